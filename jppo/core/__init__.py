@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: the maths, with no knowledge of environments or networks."""

@@ -1,0 +1,42 @@
+"""Operations across devices. With `axis_name=None` each is the single-device case."""
+
+import jax
+from jax.flatten_util import ravel_pytree
+
+from jppo.core.types import AxisName, PyTree
+
+
+def axis_size(axis_name: AxisName) -> int:
+    """The number of devices."""
+    return 1 if axis_name is None else jax.lax.axis_size(axis_name)
+
+
+def axis_index(axis_name: AxisName) -> int | jax.Array:
+    """This device's position among them."""
+    return 0 if axis_name is None else jax.lax.axis_index(axis_name)
+
+
+def psum(tree: PyTree, axis_name: AxisName) -> PyTree:
+    """Sum over devices, as one message: a message costs far more than its bytes do."""
+    if axis_name is None:
+        return tree
+    flat, unravel = ravel_pytree(tree)
+    return unravel(jax.lax.psum(flat, axis_name))
+
+
+def varying(tree: PyTree, axis_name: AxisName) -> PyTree:
+    """Mark `tree` as each device's own.
+
+    Under `shard_map(check_vma=True)` the gradient for a replicated value arrives summed over
+    devices, and under `check_vma=False` it does not. The gradient for a value marked here is the
+    device's own in both, so one explicit `psum` after it is always right.
+    """
+    if axis_name not in jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+
+    def mark(x: jax.Array) -> jax.Array:
+        if axis_name in jax.typeof(x).manual_axis_type.varying:
+            return x
+        return jax.lax.pcast(x, (axis_name,), to="varying")
+
+    return jax.tree.map(mark, tree)

@@ -1,0 +1,92 @@
+"""Action distributions.
+
+Parameters are `[..., size]`, and `log_prob` and `entropy` are `[...]`. `sample` takes its noise
+as an argument, so that a rollout can draw all of it at once.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jppo.core.types import PyTree
+
+# Finite, so that 0 * log(0) and its gradient are 0 rather than NaN.
+_ILLEGAL = -1e30
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Distribution(Protocol):
+    def sample(self, noise: PyTree) -> PyTree: ...
+    def log_prob(self, action: PyTree) -> jax.Array: ...
+    def entropy(self) -> jax.Array: ...
+
+
+def mask_logits(logits: jax.Array, legal: jax.Array | None) -> jax.Array:
+    """Logits that give no probability, and pass no gradient, where `legal` is false."""
+    return logits if legal is None else jnp.where(legal, logits, _ILLEGAL)
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """One choice out of `size`. Its noise is standard Gumbel."""
+
+    logits: jax.Array
+
+    def sample(self, noise: jax.Array) -> jax.Array:
+        return jnp.argmax(self.logits + noise, axis=-1).astype(jnp.int32)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        # A select and a sum fuse with their neighbours; a gather and its scatter do not.
+        chosen = jax.nn.one_hot(action, self.logits.shape[-1], dtype=bool)
+        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        log_probs = jax.nn.log_softmax(self.logits)
+        return -(jnp.exp(log_probs) * log_probs).sum(-1)
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """Independent normal variables. Its noise is standard normal."""
+
+    mean: jax.Array
+    log_std: jax.Array
+
+    def sample(self, noise: jax.Array) -> jax.Array:
+        return self.mean + jnp.exp(self.log_std) * noise
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        z = (action - self.mean) * jnp.exp(-self.log_std)
+        return (-0.5 * z**2 - self.log_std - _HALF_LOG_2PI).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        return (self.log_std + 0.5 + _HALF_LOG_2PI).sum(-1)
+
+
+@dataclass(frozen=True)
+class TanhGaussian(Gaussian):
+    """`tanh(u)` for a Gaussian `u`.
+
+    An action is represented by `u`, since tanh rounds to 1 from about 9 and can't be inverted.
+    """
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        return super().log_prob(action) - _log_tanh_slope(action).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        """There is no closed form, so the mean log slope is a Gauss-Hermite quadrature."""
+        nodes, weights = np.polynomial.hermite_e.hermegauss(24)
+        shape, dtype = (-1,) + (1,) * self.mean.ndim, self.mean.dtype
+        nodes = nodes.reshape(shape).astype(dtype)
+        weights = (weights / weights.sum()).reshape(shape).astype(dtype)
+        points = self.mean[None] + jnp.exp(self.log_std)[None] * nodes
+        return super().entropy() + (weights * _log_tanh_slope(points)).sum((0, -1))
+
+
+def _log_tanh_slope(u: jax.Array) -> jax.Array:
+    """`log(1 - tanh(u)**2)`, in a form that stays finite."""
+    return 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))

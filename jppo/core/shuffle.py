@@ -1,0 +1,39 @@
+"""Dealing samples into random groups of equal size, without a sort."""
+
+import jax
+import jax.numpy as jnp
+
+_ROUNDS = 3
+
+
+def random_groups(key: jax.Array, num_groups: int, group_size: int) -> jax.Array:
+    """`[num_groups, group_size]` indices that hold each of `range(num_groups * group_size)` once.
+
+    `jax.random.permutation` sorts several times, which on a CPU can cost as much as the gradient
+    steps that it feeds. Here the indices lie in a grid, and each round rotates every row, and
+    then every column, by a random amount of its own. That is a Feistel network with random round
+    functions: always a permutation, in which any two samples share a group as often as under a
+    uniform shuffle.
+    """
+    shape = (num_groups, group_size)
+    row, column = jnp.indices(shape, jnp.uint32)
+    if num_groups > 1:
+        turns = jax.random.bits(key, (_ROUNDS, num_groups + group_size), jnp.uint32)
+        row_turns = turns[:, :num_groups] % group_size
+        column_turns = turns[:, num_groups:] % num_groups
+        for i in range(_ROUNDS):
+            column = _wrap(column + row_turns[i].at[row].get(mode="promise_in_bounds"), group_size)
+            row = _wrap(row + column_turns[i].at[column].get(mode="promise_in_bounds"), num_groups)
+    return (row * group_size + column).astype(jnp.int32)
+
+
+def spread_evenly(groups: jax.Array, chosen: jax.Array) -> jax.Array:
+    """Deal `groups` again, so that the indices where `chosen` is true split evenly among them."""
+    indices = groups.ravel()
+    chosen_first = indices[jnp.argsort(~chosen[indices], stable=True)]
+    return chosen_first.reshape(groups.shape[::-1]).T
+
+
+def _wrap(x: jax.Array, size: int) -> jax.Array:
+    """`x % size`, for `x` below `2 * size`."""
+    return jnp.where(x >= size, x - size, x)

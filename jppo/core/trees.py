@@ -1,0 +1,41 @@
+"""Small operations on pytrees whose leaves share their leading axes."""
+
+import jax
+import jax.numpy as jnp
+
+from jppo.core.types import PyTree
+
+
+def align(flags: jax.Array, x: jax.Array) -> jax.Array:
+    """`flags` with trailing axes added, so that it broadcasts over the leading axes of `x`."""
+    return jnp.reshape(flags, jnp.shape(flags) + (1,) * (jnp.ndim(x) - jnp.ndim(flags)))
+
+
+def select(flags: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
+    """`where` on every leaf, with `flags` over the leading axes."""
+    return jax.tree.map(lambda x, y: jnp.where(align(flags, y), x, y), if_true, if_false)
+
+
+def zero_where(flags: jax.Array, tree: PyTree) -> PyTree:
+    """`tree` with zeros where `flags` is set. Unlike a product, this also erases NaN."""
+    return select(flags, jax.tree.map(jnp.zeros_like, tree), tree)
+
+
+def take(tree: PyTree, index: object) -> PyTree:
+    """`leaf[index]` for every leaf."""
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def merge_leading(tree: PyTree) -> PyTree:
+    """`[A, B, ...]` to `[A * B, ...]`."""
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
+def split_leading(tree: PyTree, parts: int) -> PyTree:
+    """`[parts * B, ...]` to `[parts, B, ...]`."""
+    return jax.tree.map(lambda x: x.reshape(parts, x.shape[0] // parts, *x.shape[1:]), tree)
+
+
+def all_finite(tree: PyTree) -> jax.Array:
+    """Whether no leaf holds NaN or an infinity."""
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()
