@@ -1,0 +1,1 @@
+"""Environments behind one record of pure functions, with an adapter for each suite."""

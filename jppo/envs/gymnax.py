@@ -1,0 +1,145 @@
+"""The adapter for gymnax. Importing gymnax starts a JAX backend, so that happens on use."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jppo.core.names import unknown
+from jppo.core.trees import select
+from jppo.core.types import PyTree
+from jppo.envs import spaces
+from jppo.envs.base import Env, Step
+
+# These report the end of their task as a truncation.
+_FINITE_HORIZON = {
+    "BernoulliBandit-misc",
+    "DiscountingChain-bsuite",
+    "GaussianBandit-misc",
+    "MetaMaze-misc",
+    "PointRobot-misc",
+}
+_REQUIRED = ("default_params", "reset", "step", "observation_space", "action_space")
+
+
+def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
+    """A registered environment. Each of `kwargs` sets a parameter or goes to the constructor."""
+    import gymnax
+
+    if name not in gymnax.registered_envs:
+        raise unknown("environment", name, gymnax.registered_envs)
+    factory = getattr(gymnax.registration, "_registry", {}).get(name)
+    accepted = inspect.signature(factory or gymnax.make).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+    arguments = {k: v for k, v in kwargs.items() if takes_any or k in accepted}
+    try:
+        env, _ = gymnax.make(name, **arguments)
+    except OSError as error:
+        raise ValueError(f"Environment {name} could not load its data: {error}") from error
+    except (TypeError, AssertionError) as error:
+        raise ValueError(f"Environment {name} refused env_kwargs={arguments}: {error}") from error
+    rest = {k: v for k, v in kwargs.items() if k not in arguments}
+    return adapt(env, rest, other_names=tuple(accepted))
+
+
+def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()) -> Env:
+    """A gymnax `Environment`, or a wrapper around one. `kwargs` set its parameters."""
+    if isinstance(env, type) or not all(hasattr(env, name) for name in _REQUIRED):
+        raise ValueError(
+            f"env must be an instance of a gymnax Environment, with {', '.join(_REQUIRED)}; "
+            f"got {env!r}. A name goes in Config(env=...), and gymnax.make returns (env, params)."
+        )
+    name = str(getattr(env, "name", type(env).__name__))
+    params = _override(env.default_params, kwargs, other_names)
+    _refuse_old_api(env, name, params)
+    is_raw = _inherits(env, "step") and _inherits(env, "reset")
+
+    def raw_step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Step:
+        obs, state, reward, terminated, info = env.step_env(key, state, action, params)
+        truncated = env.is_truncated(state, params)
+        return Step(
+            obs=obs,
+            state=state,
+            reward=reward,
+            terminated=terminated,
+            truncated=truncated,
+            info=info,
+        )
+
+    # A wrapper forwards `step_env` to what it wraps, so calling that would bypass the wrapper.
+    def own_step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Step:
+        outputs = env.step(key, state, action, params)
+        if len(outputs) != 6 or "final_observation" not in outputs[-1]:
+            raise ValueError(
+                "its step must return (obs, state, reward, terminated, truncated, info) with "
+                "info['final_observation'], as in gymnax 1. The five values of gymnax 0 can't "
+                "tell a time limit from a termination."
+            )
+        obs, state, reward, terminated, truncated, info = outputs
+        final = info["final_observation"]
+        if jax.tree.map(jax.numpy.shape, final) != jax.tree.map(jax.numpy.shape, obs):
+            raise ValueError(
+                "its info['final_observation'] is not shaped like its observation. A wrapper "
+                "that changes observations must change that one in the same way."
+            )
+        ended = jax.numpy.logical_or(terminated, truncated).any()
+        return Step(
+            obs=select(ended, final, obs),
+            reset_obs=obs,
+            state=state,
+            reward=reward,
+            terminated=terminated,
+            truncated=truncated,
+            info=info,
+        )
+
+    return Env(
+        name=name,
+        reset=env.reset_env if is_raw else env.reset,
+        step=raw_step if is_raw else own_step,
+        observation_space=spaces.from_gym(env.observation_space(params)),
+        action_space=spaces.from_gym(env.action_space(params)),
+        action_space_for=lambda params: spaces.from_gym(env.action_space(params)),
+        params=params,
+        finite_horizon=name in _FINITE_HORIZON,
+    )
+
+
+def _override(params: PyTree, kwargs: Mapping[str, Any], other_names: tuple[str, ...]) -> PyTree:
+    names = [f.name for f in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
+    for name, value in kwargs.items():
+        if name not in names:
+            raise unknown("key in env_kwargs", name, [*names, *other_names])
+        if isinstance(getattr(params, name), int | float) and isinstance(value, str | None):
+            raise ValueError(f"env_kwargs[{name!r}] must be a number; got {value!r}.")
+    return dataclasses.replace(params, **kwargs) if kwargs else params
+
+
+def _inherits(env: Any, method: str) -> bool:
+    """Whether `env` has `method` straight from gymnax's base class."""
+    from gymnax.environments.environment import Environment
+
+    own = getattr(type(env), method, None)
+    return own is getattr(Environment, method) and method not in vars(env)
+
+
+def _refuse_old_api(env: Any, name: str, params: PyTree) -> None:
+    """Environments written for gymnax 0 inherit the new `step`, and then go wrong silently."""
+    inner = env
+    while hasattr(inner, "_env"):
+        inner = inner._env
+    if _inherits(inner, "is_terminated") and not _inherits(inner, "is_terminal"):
+        raise ValueError(
+            f"Environment {name} defines is_terminal but not is_terminated, as in gymnax 0, "
+            "where a time limit counted as a termination. Rename it to is_terminated, take the "
+            "time limit out of it, and set max_steps_in_episode in the parameters."
+        )
+    if _inherits(inner, "step") and _inherits(inner, "is_truncated"):
+        _, state = jax.eval_shape(lambda: inner.reset_env(jax.random.key(0), params))
+        if not (hasattr(state, "time") and hasattr(params, "max_steps_in_episode")):
+            raise ValueError(
+                f"Environment {name} has no time limit that gymnax can read. Give its state a "
+                "`time` and its parameters a `max_steps_in_episode`, or define is_truncated."
+            )
