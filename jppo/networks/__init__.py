@@ -1,0 +1,1 @@
+"""Encoders, memories and heads, behind one record of pure functions."""

@@ -1,0 +1,122 @@
+"""What a network is asked to be, and the torsos that follow from it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jppo.core.trees import merge_leading, split_leading, zero_where
+from jppo.core.types import PyTree
+from jppo.envs import spaces
+from jppo.networks.base import Inputs
+from jppo.networks.encoders import Encoder, as_parts
+from jppo.networks.layers import MLP
+from jppo.networks.memories import Memory, MemoryLayers
+from jppo.networks.windows import stack_frames
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The spaces, and the config's fields of the same names."""
+
+    observation_space: PyTree
+    action_space: PyTree
+    encoder: str
+    hidden_sizes: tuple[int, ...]
+    activation: str
+    shared_torso: bool
+    critic_keys: tuple[str, ...]
+    memory: Memory | None
+
+    def seen_by(self, role: str, tree: PyTree) -> PyTree:
+        """The part of an observation, or of its space, that the torso called `role` encodes."""
+        if not isinstance(tree, dict):
+            return tree
+        hidden = (spaces.ACTION_MASK, *(self.critic_keys if role == "actor" else ()))
+        return {name: part for name, part in tree.items() if name not in hidden}
+
+    def example_inputs(self, batch: int) -> Inputs:
+        """Zeros for one step of `batch` environments."""
+        inputs = Inputs(
+            obs=spaces.example(self.observation_space, (1, batch)),
+            episode_start=jnp.ones((1, batch), bool),
+        )
+        if self.memory is None or not self.memory.feedback:
+            return inputs
+        last_action = spaces.example(self.action_space, (1, batch))
+        return inputs.replace(last_action=last_action, last_reward=jnp.zeros((1, batch)))
+
+
+class Torso(nn.Module):
+    """Encoder, memory and MLP, in that order: `[T, B]` steps to `[T * B, features]`."""
+
+    spec: Architecture
+
+    @nn.compact
+    def __call__(self, carry: PyTree, inputs: Inputs) -> tuple[PyTree, jax.Array]:
+        spec, role, starts = self.spec, str(self.name), inputs.episode_start
+        obs = merge_leading(spec.seen_by(role, inputs.obs))
+        parts = as_parts(spec.seen_by(role, spec.observation_space), obs, spec.encoder)
+        if spec.memory is None:
+            x = Encoder(name="encoder")(parts)
+            return (), MLP(spec.hidden_sizes, spec.activation, name="mlp")(x)
+
+        carry, new_carry = carry or {}, dict[str, Any]()
+        if spec.memory.feedback:
+            parts += self._feedback(inputs)
+        if spec.memory.kind == "stack":  # before the encoder, so that convolutions see motion
+            frames = split_leading(parts, len(starts))
+            new_carry["frames"], frames = stack_frames(
+                carry.get("frames"), frames, starts, spec.memory.window
+            )
+            parts = merge_leading(frames)
+        x = split_leading(Encoder(name="encoder")(parts), len(starts))
+        memory = MemoryLayers(spec.memory, spec.activation, name="memory")
+        new_carry["layers"], x = memory(carry.get("layers"), x, starts)
+        return new_carry, MLP(spec.hidden_sizes, spec.activation, name="mlp")(merge_leading(x))
+
+    def _feedback(self, inputs: Inputs) -> list[jax.Array]:
+        """The previous action, and the previous reward on a log scale, since it has any size."""
+        action, reward = merge_leading((inputs.last_action, inputs.last_reward))
+        parts = as_parts(self.spec.action_space, action, "mlp")
+        parts.append((jnp.sign(reward) * jnp.log1p(jnp.abs(reward)))[:, None])
+        return zero_where(inputs.episode_start.ravel(), parts)
+
+
+def run_torsos(
+    spec: Architecture, carry: PyTree, inputs: Inputs
+) -> tuple[PyTree, jax.Array, jax.Array]:
+    """The new carry and the actor's and the critic's features. Call it in a compact module.
+
+    A `carry` of None is an empty memory.
+    """
+    roles = ("torso",) if spec.shared_torso else ("actor", "critic")
+    carries, features = {}, []
+    for role in roles:
+        carries[role], x = Torso(spec, name=role)((carry or {}).get(role), inputs)
+        features.append(x)
+    return () if spec.memory is None else carries, features[0], features[-1]
+
+
+def zero_carry(spec: Architecture, batch: int) -> PyTree:
+    """A carry for `batch` environments. Its values never count: an episode's start resets them."""
+    if spec.memory is None:
+        return ()
+
+    def first_carry() -> PyTree:
+        return Torsos(spec).init_with_output(jax.random.key(0), None, spec.example_inputs(batch))
+
+    (like, _, _), _ = jax.eval_shape(first_carry)
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+
+
+class Torsos(nn.Module):
+    """`run_torsos` as a module of its own."""
+
+    spec: Architecture
+
+    @nn.compact
+    def __call__(self, carry: PyTree, inputs: Inputs) -> tuple[PyTree, jax.Array, jax.Array]:
+        return run_torsos(self.spec, carry, inputs)

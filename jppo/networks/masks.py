@@ -1,0 +1,50 @@
+"""Legal-action masks, which travel in the observation under `action_mask`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jppo.core.types import PyTree
+from jppo.envs import spaces
+from jppo.envs.spaces import ACTION_MASK, Box, Leaf, MultiDiscrete
+from jppo.networks.policy import output_size
+
+
+def read_masks(action_space: PyTree, obs: PyTree, leading: tuple[int, ...]) -> PyTree:
+    """The masks of `obs`, as `Policy` takes them. `leading` is the shape of its batch axes."""
+    if not isinstance(obs, dict) or ACTION_MASK not in obs:
+        return None
+    return _match(action_space, obs[ACTION_MASK], leading, f"obs[{ACTION_MASK!r}]")
+
+
+def check_masks(action_space: PyTree, observation_space: PyTree) -> None:
+    """Raise if the observation holds masks that don't fit the actions."""
+    jax.eval_shape(lambda: read_masks(action_space, spaces.example(observation_space), ()))
+
+
+def _match(space: PyTree, mask: PyTree, leading: tuple[int, ...], where: str) -> PyTree:
+    if mask is None:
+        return jax.tree.map(lambda _: None, space)
+    if isinstance(space, dict):
+        if not isinstance(mask, dict) or not set(mask) <= set(space):
+            raise ValueError(f"{where} must be a dict with keys out of the action's, {list(space)}.")
+        return {k: _match(space[k], mask.get(k), leading, f"{where}[{k!r}]") for k in space}
+    if isinstance(space, tuple):
+        if not isinstance(mask, tuple) or len(mask) != len(space):
+            raise ValueError(f"{where} must be a tuple of {len(space)} masks, like the action.")
+        return tuple(_match(s, mask[i], leading, f"{where}[{i}]") for i, s in enumerate(space))
+    return _flatten(space, mask, leading, where)
+
+
+def _flatten(space: Leaf, mask: PyTree, leading: tuple[int, ...], where: str) -> jax.Array:
+    if isinstance(space, Box):
+        raise ValueError(f"{where} masks a Box action, which has no choices to mask.")
+    size = output_size(space)
+    shape = None if isinstance(mask, dict | tuple) else mask.shape[len(leading) :]
+    if isinstance(space, MultiDiscrete) and shape == (*space.shape, max(space.sizes)):
+        exists = np.arange(max(space.sizes)) < np.array(space.sizes)[:, None]
+        mask = mask.reshape(*leading, -1)[..., np.flatnonzero(exists)]
+    elif shape is None or np.prod(shape) != size:
+        found = f"shape {shape}" if shape is not None else f"the type {type(mask).__name__}"
+        raise ValueError(f"{where} has {found}, but {space} needs {size} flags, one for each logit.")
+    return jnp.reshape(mask, (*leading, size)).astype(bool)
