@@ -4,6 +4,7 @@ Parameters are `[..., size]`, and `log_prob` and `entropy` are `[...]`. `sample`
 as an argument, so that a rollout can draw all of it at once.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Protocol
@@ -42,11 +43,23 @@ class Categorical:
     def log_prob(self, action: jax.Array) -> jax.Array:
         # A select and a sum fuse with their neighbours; a gather and its scatter do not.
         chosen = jax.nn.one_hot(action, self.logits.shape[-1], dtype=bool)
-        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0).sum(-1)
+        return _over_choices(jnp.add, jnp.where(chosen, self._log_probs, 0))
 
     def entropy(self) -> jax.Array:
-        log_probs = jax.nn.log_softmax(self.logits)
-        return -(jnp.exp(log_probs) * log_probs).sum(-1)
+        return -_over_choices(jnp.add, jnp.exp(self._log_probs) * self._log_probs)
+
+    @functools.cached_property
+    def _log_probs(self) -> jax.Array:
+        largest = _over_choices(jnp.maximum, jax.lax.stop_gradient(self.logits))
+        shifted = self.logits - largest[..., None]
+        return shifted - jnp.log(_over_choices(jnp.add, jnp.exp(shifted)))[..., None]
+
+
+def _over_choices(combine: jnp.ufunc, x: jax.Array) -> jax.Array:
+    """Reduce the last axis. A few choices are written out, which fuses where a reduction won't."""
+    if x.shape[-1] > 8:
+        return combine.reduce(x, axis=-1)
+    return functools.reduce(combine, jnp.unstack(x, axis=-1))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jppo.core.types import PyTree, Scalar, float_dtype
 from jppo.envs.spaces import Box, Leaf
 from jppo.networks.architecture import Architecture, run_torsos, zero_carry
 from jppo.networks.base import Inputs, Network, Outputs
-from jppo.networks.layers import dense
+from jppo.networks.layers import Head
 from jppo.networks.policy import output_size
 
 
@@ -24,7 +24,7 @@ class ActorCritic(nn.Module):
 
         def head(path: tuple[object, ...], space: Leaf) -> PyTree:
             suffix = jax.tree_util.keystr(path)
-            output = dense(output_size(space), f"policy{suffix}", gain=0.01)(actor)
+            output = Head(output_size(space), 0.01, name=f"policy{suffix}")(actor)
             if not isinstance(space, Box):
                 return output
             log_std = self.param(
@@ -34,7 +34,7 @@ class ActorCritic(nn.Module):
             return output, jnp.broadcast_to(log_std, output.shape)
 
         policy = jax.tree.map_with_path(head, self.spec.action_space)
-        value = dense(1, "value", gain=1.0)(critic)[:, 0]
+        value = Head(1, 1.0, name="value")(critic)[:, 0]
         policy, value = split_leading((policy, value), len(inputs.episode_start))
         return Outputs(policy=policy, value=value, carry=carry)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from jppo.core.types import float_dtype
 
@@ -26,6 +27,27 @@ def dense(size: int, name: str, gain: float = math.sqrt(2), bias_std: float = 0.
         param_dtype=float_dtype(),
         name=name,
     )
+
+
+class Head(nn.Module):
+    """A linear layer `[N, features] -> [N, size]` for few outputs. Its kernel is `[size, features]`.
+
+    A matrix product with two or three columns takes almost as long as one with 64. This layout
+    makes the kernel's gradient a wide product, and the narrowest heads are one matrix-vector
+    product for each output.
+    """
+
+    size: int
+    gain: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        init = nn.initializers.orthogonal(self.gain)
+        kernel = self.param("kernel", init, (self.size, x.shape[1]), float_dtype())
+        bias = self.param("bias", nn.initializers.zeros, (self.size,), float_dtype())
+        if self.size <= 4:
+            return jnp.stack([x @ kernel[i] + bias[i] for i in range(self.size)], axis=-1)
+        return jnp.einsum("nf,sf->ns", x, kernel) + bias[None]
 
 
 class MLP(nn.Module):

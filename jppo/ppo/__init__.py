@@ -1,0 +1,1 @@
+"""The algorithm. Start reading at `algorithm.py`."""

@@ -1,0 +1,56 @@
+"""Checks of what `train` and `init` are called with."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jppo.core.types import PyTree, float_dtype
+from jppo.ppo.context import Context
+from jppo.ppo.hyperparams import HYPERPARAMS, Hyperparams
+from jppo.ppo.options import FIELDS, parse_field, unused_error
+from jppo.ppo.state import as_key
+
+
+def check_key(key: jax.Array) -> jax.Array:
+    """A threefry key, from one typed or legacy key of any kind."""
+    dtype, shape = getattr(key, "dtype", None), jnp.shape(key)
+    is_typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if is_typed else dtype == jnp.uint32 and len(shape) == 1):
+        raise ValueError(
+            f"key must be one random key, such as jax.random.key(0); got {dtype or type(key)} of "
+            f"shape {shape}. For several seeds, use jax.vmap."
+        )
+    return as_key(jax.random.bits(key, (2,), jnp.uint32))
+
+
+def check_hyperparams(ctx: Context, hyperparams: Hyperparams | None) -> Hyperparams:
+    """`hyperparams`, or the config's own, as scalar arrays."""
+    if hyperparams is None:
+        hyperparams = ctx.config.hyperparams
+    if not isinstance(hyperparams, Hyperparams):
+        raise ValueError(
+            f"hyperparams must come from config.hyperparams.replace(...); got {type(hyperparams)}."
+        )
+    for name in HYPERPARAMS:
+        value = getattr(hyperparams, name)
+        if value is not None and jnp.shape(value) != ():
+            raise ValueError(
+                f"hyperparams.{name} has shape {jnp.shape(value)}, but one run takes one value. "
+                "For several, use jax.vmap."
+            )
+        if isinstance(value, jax.core.Tracer):
+            continue
+        value, default = parse_field(name, value), FIELDS[name].default
+        if name in ctx.unused and (value is None or not np.isclose(value, default, 1e-6, 0)):
+            raise unused_error(name, ctx.unused[name])
+    return jax.tree.map(lambda x: jnp.asarray(x, float_dtype()), hyperparams)
+
+
+def check_env_params(ctx: Context, env_params: PyTree) -> PyTree:
+    """`env_params`, if they are of the environment's kind."""
+    if env_params is not None and not isinstance(env_params, type(ctx.env.params)):
+        raise ValueError(
+            f"env_params must be like the default_params of {ctx.env.name}, "
+            f"{type(ctx.env.params)}; got {type(env_params)}."
+        )
+    return env_params

@@ -1,0 +1,156 @@
+"""Stepping vmapped environments for one rollout."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jppo.core.collectives import varying
+from jppo.core.trees import merge_leading, select, split_leading, take
+from jppo.core.types import PyTree
+from jppo.envs.info import read_info
+from jppo.networks.base import Inputs
+from jppo.networks.policy import draw_noise
+from jppo.ppo.acting import act, first_history, forward, value_of
+from jppo.ppo.context import Context
+from jppo.ppo.rollout import History, Rollout, Totals, add_up
+from jppo.ppo.state import Collector, Learner, State, as_key, as_words
+
+# Random draws of up to this many bytes are made for all steps at once, before the scan.
+_CHEAP_DRAW = 256
+
+
+def start_envs(ctx: Context, learner: Learner, keys: jax.Array) -> Collector:
+    """One fresh environment for each of `keys`."""
+    keys = jax.vmap(jax.random.split)(keys)
+    obs, env_state = jax.vmap(ctx.env.reset, (0, None))(keys[:, 0], _env_params(ctx, learner))
+    history = first_history(ctx, len(keys))
+    collector = Collector(
+        env_state=env_state,
+        obs=obs,
+        history=history,
+        totals=Totals.zeros(history.episode_start),
+        key=as_words(keys[:, 1]),
+    )
+    return varying(collector, ctx.axis_name)
+
+
+def collect(ctx: Context, state: State) -> tuple[State, Rollout]:
+    """Take `num_steps` steps in every environment, resetting those whose episodes end."""
+    learner, start = state.learner, state.collector
+    env_params = _env_params(ctx, learner)
+    key, (action_keys, step_keys, reset_keys) = _split_keys(start.key, ctx.config.num_steps)
+    noises, get_noise = _draw(functools.partial(draw_noise, ctx.env.action_space), action_keys)
+    resets, get_reset = _draw(lambda key: ctx.env.reset(key, env_params), reset_keys)
+
+    def env_step(now: Collector, draws: PyTree) -> tuple[Collector, PyTree]:
+        noise, step_key, reset = draws
+        decision = act(ctx, learner, now.obs, now.history, get_noise(noise))
+        step = jax.vmap(ctx.env.step, (0, 0, 0, None))(
+            step_key, now.env_state, decision.env_action, env_params
+        )
+        ended = step.terminated | step.truncated
+        if step.reset_obs is None:
+            obs, env_state = select(ended, get_reset(reset), (step.obs, step.state))
+        else:
+            obs, env_state = step.reset_obs, step.state
+        history = decision.history.observe(reward=step.reward, ended=ended)
+
+        record = dict(
+            obs=now.obs,
+            actions=decision.action,
+            log_probs=decision.log_prob,
+            rewards=step.reward,
+            terminated=step.terminated,
+            truncated=step.truncated,
+            info=read_info(step.info, ctx.config.info_keys),
+        )
+        # A critic with memory must run in step. One without runs once, over the whole rollout.
+        for_critic = step.obs
+        if ctx.has_memory:
+            final = _final_values(ctx, learner, step.obs, history, step.truncated)
+            for_critic = decision.value, final
+        after = now.replace(env_state=env_state, obs=obs, history=history)
+        return varying(after, ctx.axis_name), (record, for_critic)
+
+    def chunk(now: Collector, draws: PyTree) -> tuple[Collector, PyTree]:
+        after, steps = jax.lax.scan(env_step, now, draws)
+        return after, (steps, now.history if ctx.has_memory else None)
+
+    chunks = ctx.config.num_steps // ctx.chunk_length if ctx.has_memory else 1
+    draws = split_leading((noises, step_keys, resets), chunks)
+    end, (steps, histories) = jax.lax.scan(chunk, varying(start, ctx.axis_name), draws)
+    record, for_critic = merge_leading(steps)
+
+    values, final_values = (
+        for_critic
+        if ctx.has_memory
+        else _value_all(ctx, learner, record["obs"], for_critic, record["truncated"])
+    )
+    following = jnp.concatenate([values[1:], value_of(ctx, learner, end.obs, end.history)[None]])
+    next_values = jnp.where(record["terminated"], 0, following)
+    next_values = jnp.where(record["truncated"] & ~record["terminated"], final_values, next_values)
+    rollout = Rollout(**record, values=values, next_values=next_values, history=histories)
+
+    totals, each_step = add_up(end.totals, rollout.rewards, rollout.ended, learner.hyperparams.gamma)
+    state = state.replace(collector=end.replace(totals=totals, key=key))
+    return state, rollout.replace(totals=each_step)
+
+
+def _env_params(ctx: Context, learner: Learner) -> PyTree:
+    return ctx.env.params if learner.env_params is None else learner.env_params
+
+
+def _split_keys(words: jax.Array, num_steps: int) -> tuple[jax.Array, list[jax.Array]]:
+    """Each environment's next key, and `[T, B]` keys for its actions, steps and resets."""
+    keys = jax.vmap(lambda key: jax.random.split(key, 4), out_axes=1)(as_key(words))
+    per_step = jax.vmap(lambda key: jax.random.split(key, num_steps), out_axes=1)
+    return as_words(keys[0]), [per_step(keys[i]) for i in (1, 2, 3)]
+
+
+def _draw(
+    draw: Callable[[jax.Array], PyTree], keys: jax.Array
+) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    """What to scan over for `draw` of each of `[T, B]` keys, and how to finish one step of it.
+
+    A random draw inside the scan costs many small operations for each step. Outside it, it costs
+    memory for every step. The results are the same.
+    """
+    one = jax.tree.leaves(jax.eval_shape(draw, keys[0, 0]))
+    if sum(x.size * x.dtype.itemsize for x in one) > _CHEAP_DRAW:
+        return keys, jax.vmap(draw)
+    return jax.vmap(jax.vmap(draw))(keys), lambda drawn: drawn
+
+
+def _final_values(
+    ctx: Context, learner: Learner, final_obs: PyTree, history: History, truncated: jax.Array
+) -> jax.Array:
+    """The values of `final_obs` from the carry before the reset, if any step was truncated."""
+    history = history.replace(episode_start=jnp.zeros_like(truncated))
+    zeros = varying(jnp.zeros(truncated.shape), ctx.axis_name)
+    # A loop of one turn or none. Unlike `cond`, it still skips the work under `vmap`.
+    return jax.lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (carry[0] & False, value_of(ctx, learner, final_obs, history)),
+        (truncated.any(), zeros),
+    )[1]
+
+
+def _value_all(
+    ctx: Context, learner: Learner, obs: PyTree, final_obs: PyTree, truncated: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Without memory: the values of `obs`, and those of `final_obs` where `truncated`."""
+    steps, envs = jnp.indices(truncated.shape)
+    values = forward(ctx, learner, (), Inputs(obs=obs, episode_start=truncated))[1].value
+
+    def next_of_each_env(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        pending, finals = carry
+        first = pending.argmax(axis=0)
+        final = take(final_obs, (first, envs[0]))
+        value = value_of(ctx, learner, final, first_history(ctx, len(first)))
+        done = pending & (steps == first[None])
+        return pending & ~done, jnp.where(done, value[None], finals)
+
+    start = (truncated, jnp.zeros_like(values))
+    return values, jax.lax.while_loop(lambda carry: carry[0].any(), next_of_each_env, start)[1]

@@ -1,0 +1,39 @@
+"""The parts that a training step is made of. None of them changes during a run."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jppo.core.types import AxisName
+from jppo.envs.base import Env
+from jppo.networks.base import Network
+from jppo.ppo.config import Config
+from jppo.ppo.optimizer import Optimizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """
+    Attributes:
+        config: With every field resolved.
+        axis_name: The devices that the envs are split over, or None for one.
+        unused: The config's fields that have no effect here, and what each would need.
+    """
+
+    config: Config
+    env: Env
+    network: Network
+    optimizer: Optimizer
+    extra_loss: Callable[[Any, Any, Any], jax.Array] | None
+    axis_name: AxisName
+    unused: Mapping[str, str]
+
+    @property
+    def has_memory(self) -> bool:
+        return self.config.memory != "none"
+
+    @property
+    def chunk_length(self) -> int:
+        return self.config.chunk_length or 1

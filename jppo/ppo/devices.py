@@ -1,0 +1,75 @@
+"""Choosing devices, and splitting the environments over them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from jppo.ppo.config import Config
+from jppo.ppo.sizes import Sizes
+from jppo.ppo.state import State
+
+AXIS = "jppo_envs"
+
+SAME = PartitionSpec()
+STATE = State(learner=SAME, collector=PartitionSpec(AXIS))  # type: ignore[arg-type]
+ROLLOUT = PartitionSpec(None, AXIS)
+
+# Devices meet once for each minibatch, so each needs this many of its samples to gain from the
+# split. The CPU's figure is measured. The other is a cautious guess.
+_CPU_SHARE = 256
+_ACCELERATOR_SHARE = 16_384
+
+
+def choose_devices(config: Config) -> int:
+    """`num_devices` if that many exist, or for None as many as make training faster."""
+    available, backend = jax.device_count(), jax.default_backend()
+    if config.num_devices is None:
+        share = _CPU_SHARE if backend == "cpu" else _ACCELERATOR_SHARE
+        most = min(available, config.minibatch_size // share)
+        chunk = sizes_on(config, 1).chunk_length
+        fits = (n for n in range(most, 1, -1) if sizes_on(config, n, chunk).divide())
+        return next(fits, 1)
+    if config.num_devices > available:
+        mend = "Lower it"
+        if backend == "cpu":
+            mend += f", or call jppo.setup(cpu_devices={config.num_devices}) before any use of JAX"
+        raise ValueError(
+            f"num_devices={config.num_devices}, but JAX has only {available} ({backend}). {mend}."
+        )
+    return config.num_devices
+
+
+def sizes_on(config: Config, num_devices: int, chunk_length: int | None = None) -> Sizes:
+    """The config's sizes on `num_devices`, with the chunk length resolved."""
+    sizes = Sizes(
+        num_envs=config.num_envs,
+        num_steps=config.num_steps,
+        num_minibatches=config.num_minibatches,
+        num_devices=num_devices,
+    )
+    if config.memory == "none":
+        return sizes
+    return sizes.with_chunks(chunk_length or config.chunk_length or sizes.best_chunk_length())
+
+
+def shard(function: Callable[..., Any], num_devices: int, ins: Any, outs: Any) -> Callable[..., Any]:
+    """`function` on each of the first `num_devices` devices.
+
+    `check_vma` is off, since it would refuse users' environments and networks that loop from a
+    fresh constant. jppo's own code passes with it on.
+    """
+    mesh = Mesh(np.array(jax.devices()[:num_devices]), (AXIS,))
+    sharded = jax.shard_map(function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)
+
+    def call(*args: Any) -> Any:
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            raise ValueError(
+                f"jppo would split the envs over {num_devices} devices, but is already inside a "
+                "shard_map. Set num_devices=1, or give make_ppo that shard_map's axis_name."
+            )
+        return sharded(*args)
+
+    return call

@@ -1,0 +1,190 @@
+"""The entry points: `make_train`, and `make_ppo` for its parts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jppo.core.collectives import axis_size
+from jppo.core.types import AxisName, PyTree
+from jppo.networks.policy import draw_noise
+from jppo.ppo import acting, algorithm, devices
+from jppo.ppo.algorithm import Metrics
+from jppo.ppo.arguments import check_env_params, check_hyperparams, check_key
+from jppo.ppo.assemble import assemble
+from jppo.ppo.collect import collect
+from jppo.ppo.config import Config, as_config
+from jppo.ppo.context import Context
+from jppo.ppo.devices import ROLLOUT, SAME, STATE
+from jppo.ppo.hyperparams import Hyperparams
+from jppo.ppo.intake import as_observations, check_fits, check_rollout
+from jppo.ppo.optimizer import MakeOptimizer
+from jppo.ppo.rollout import History, Rollout
+from jppo.ppo.state import Result, State
+
+
+class PPO:
+    """The algorithm as pure functions, each of which works under `jit` and `vmap`."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._init = self._compile(algorithm.init, (SAME, SAME, SAME), STATE)
+        self._collect = self._compile(collect, (STATE,), (STATE, ROLLOUT))
+        self._learn = self._compile(algorithm.learn, (STATE, ROLLOUT), (STATE, SAME))
+        self._train_step = self._compile(algorithm.train_step, (STATE,), (STATE, SAME))
+        self._act = jax.jit(functools.partial(_act, ctx))
+
+    @property
+    def config(self) -> Config:
+        """The config, with `num_devices`, `finite_horizon` and `chunk_length` resolved."""
+        return self._ctx.config
+
+    def init(
+        self, key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
+    ) -> State:
+        """A new agent and fresh environments. The state keeps `hyperparams` and `env_params`."""
+        ctx = self._ctx
+        args = check_key(key), check_hyperparams(ctx, hyperparams), check_env_params(ctx, env_params)
+        if ctx.axis_name in (None, devices.AXIS):
+            return self._init(*args)
+        if self._callers_devices() is None:  # the whole state, for the caller to split
+            ctx = dataclasses.replace(ctx, axis_name=None)
+        return algorithm.init(ctx, *args)
+
+    def train_step(self, state: State) -> tuple[State, Metrics]:
+        """`collect`, and then `learn`."""
+        self._shares()
+        return self._train_step(state)
+
+    def collect(self, state: State) -> tuple[State, Rollout]:
+        """Step every environment `num_steps` times. Only `state.collector` changes."""
+        self._shares()
+        return self._collect(state)
+
+    def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
+        """Run the epochs on a rollout of any size that divides. Only `state.learner` changes."""
+        rollout = check_rollout(self._ctx, rollout, *self._shares())
+        return self._learn(state, rollout)
+
+    def act(
+        self, state: State, obs: PyTree, key: jax.Array, history: History | None = None
+    ) -> acting.Decision:
+        """Sample actions for raw observations `[B, ...]`. No `history` starts an episode."""
+        leading = jnp.shape(jax.tree.leaves(obs)[0])[:1] or (1,)
+        check_fits("obs, with its batch axis,", obs, self._ctx.env.observation_space, leading)
+        return self._act(state.learner, as_observations(self._ctx, obs), check_key(key), history)
+
+    def _compile(self, function: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
+        bound: Callable[..., Any] = functools.partial(function, self._ctx)
+        if self._ctx.axis_name == devices.AXIS:
+            bound = devices.shard(bound, self.config.num_devices or 1, ins, outs)
+        return jax.jit(bound)
+
+    def _callers_devices(self) -> int | None:
+        """The size of the caller's own axis, if we are inside it."""
+        try:
+            size = axis_size(self._ctx.axis_name)
+        except NameError:
+            return None
+        if self.config.num_devices not in (None, size):
+            raise ValueError(
+                f"num_devices={self.config.num_devices}, but the axis {self._ctx.axis_name!r} "
+                f"has {size} devices. Leave num_devices out."
+            )
+        devices.sizes_on(self.config, size).check()
+        return size
+
+    def _shares(self) -> tuple[int, bool]:
+        """The number of devices, and whether our arguments are already one device's share."""
+        if self._ctx.axis_name in (None, devices.AXIS):
+            return self.config.num_devices or 1, False
+        if (size := self._callers_devices()) is None:
+            raise ValueError(
+                f"make_ppo was given axis_name={self._ctx.axis_name!r}, so call this inside a "
+                "shard_map over that axis."
+            )
+        return size, True
+
+
+def _act(
+    ctx: Context, learner: Any, obs: PyTree, key: jax.Array, history: History | None
+) -> acting.Decision:
+    batch = len(jax.tree.leaves(obs)[0])
+    noise = jax.vmap(lambda key: draw_noise(ctx.env.action_space, key))(jax.random.split(key, batch))
+    return acting.act(ctx, learner, obs, history or acting.first_history(ctx, batch), noise)
+
+
+def make_ppo(
+    config: Config | Mapping[str, Any],
+    *,
+    env: Any = None,
+    network: Any = None,
+    optimizer: MakeOptimizer | None = None,
+    memory_cell: Callable[[int], Any] | None = None,
+    extra_loss: Callable[..., jax.Array] | None = None,
+    axis_name: AxisName = None,
+) -> PPO:
+    """PPO as its parts: `init`, `train_step`, `collect`, `learn` and `act`.
+
+    Args:
+        config: A `Config`, or a mapping of its fields.
+        env: A gymnax environment, in place of `config.env`.
+        network: A linen module, a function from `nnx.Rngs` to an NNX module, or a pair of
+            functions `(init, apply)`. It maps observations to `(policy, value)`.
+        optimizer: A function from a learning rate to an optax transformation. Adam by default.
+        memory_cell: With `memory="custom"`, a function from a size to a linen recurrent cell.
+        extra_loss: `(params, minibatch, predictions) -> loss`, added to PPO's own.
+        axis_name: The axis of the caller's own `shard_map`, over which the envs are split.
+    """
+    ctx = assemble(
+        as_config(config),
+        env=env,
+        network=network,
+        optimizer=optimizer,
+        memory_cell=memory_cell,
+        extra_loss=extra_loss,
+        axis_name=axis_name,
+    )
+    return PPO(ctx)
+
+
+def make_train(
+    config: Config | Mapping[str, Any],
+    *,
+    env: Any = None,
+    network: Any = None,
+    optimizer: MakeOptimizer | None = None,
+    memory_cell: Callable[[int], Any] | None = None,
+    extra_loss: Callable[..., jax.Array] | None = None,
+) -> Callable[..., Result]:
+    """A whole run as a pure function, `train(key, hyperparams=None, env_params=None) -> Result`.
+
+    The arguments are those of `make_ppo`.
+
+    >>> train = make_train(Config(env="CartPole-v1", total_timesteps=4096))
+    >>> jax.jit(train)(jax.random.key(0)).metrics["episode_return"].shape
+    (2,)
+    """
+    ppo = make_ppo(
+        config,
+        env=env,
+        network=network,
+        optimizer=optimizer,
+        memory_cell=memory_cell,
+        extra_loss=extra_loss,
+    )
+
+    def train(
+        key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
+    ) -> Result:
+        state = ppo.init(key, hyperparams, env_params)
+        state, metrics = jax.lax.scan(step, state, length=ppo.config.num_updates)
+        return Result(state=state, metrics=metrics)
+
+    def step(state: State, _: None) -> tuple[State, Metrics]:
+        return ppo.train_step(state)
+
+    return train

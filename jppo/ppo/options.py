@@ -1,0 +1,199 @@
+"""The fields of a config: each one's default, range and meaning, and what it depends on."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jppo.core.losses import CLIP_MODES
+from jppo.networks.encoders import ENCODERS
+from jppo.networks.layers import ACTIVATIONS
+from jppo.networks.memories import MEMORIES
+from jppo.ppo import parsers
+from jppo.ppo.parsers import boolean, choice, optional, real, sequence, text, whole
+
+_positive, _fraction = real(0, above=True), real(0, 1)
+_names = sequence(text, "names")
+
+
+def _option(default: Any, parser: parsers.Parser, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"parser": parser, "help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The fields alone. `Config` adds the checks and the derived sizes."""
+
+    # fmt: off
+    env: str | None = _option(None, optional(text),
+        "The name of a gymnax environment.")
+    env_kwargs: Mapping[str, Any] = _option(parsers.FrozenMapping(), parsers.mapping,
+        "Arguments of the environment's constructor, and values for its parameters.")
+    finite_horizon: bool | None = _option(None, optional(boolean),
+        "True ends the return at a time limit, and False bootstraps it from the final "
+        "observation. None is False, but for the gymnax tasks whose horizon is finite.")
+    info_keys: tuple[str, ...] = _option((), _names,
+        "Entries of the environment's info to average into the metrics. Write a/b if nested.")
+
+    total_timesteps: int = _option(500_000, whole(),
+        "Environment steps over all envs, rounded down to whole updates.")
+    num_envs: int = _option(16, whole(),
+        "Environments stepped side by side, over all devices.")
+    num_steps: int = _option(128, whole(),
+        "Steps of each environment in one rollout.")
+    num_epochs: int = _option(4, whole(),
+        "Passes over each rollout.")
+    num_minibatches: int = _option(8, whole(),
+        "Gradient steps in each pass.")
+    num_devices: int | None = _option(None, optional(whole()),
+        "Devices that split the envs. None takes as many as make it faster.")
+
+    learning_rate: float = _option(1e-3, real(0),
+        "The optimizer's learning rate at the start.")
+    anneal_lr: bool = _option(True, boolean,
+        "Lower the rate linearly to 0 over the run.")
+    adaptive_kl: float | None = _option(None, optional(_positive),
+        "After each update, divide the rate by 1.5 if approx_kl was above twice this, and "
+        "multiply it by 1.5 if it was below half of this.")
+    target_kl: float | None = _option(None, optional(_positive),
+        "End an update's epochs when a minibatch's approx_kl passes 1.5 times this.")
+    max_grad_norm: float | None = _option(0.5, optional(_positive),
+        "Scale the gradient down to this global norm.")
+    adam_eps: float = _option(1e-5, _positive,
+        "Epsilon of the default optimizer, Adam.")
+
+    gamma: float = _option(0.99, _fraction,
+        "The discount.")
+    gae_lambda: float = _option(0.95, _fraction,
+        "GAE's trade of bias (0) against variance (1).")
+    advantage_norm: str = _option("rollout", choice(("rollout", "minibatch", "running", "none")),
+        "Normalize advantages over each rollout, each minibatch, with running statistics, or "
+        "not at all.")
+    advantage_clip: float | None = _option(None, optional(_positive),
+        "Clip advantages to plus or minus this, after normalizing them.")
+    advantage_momentum: float = _option(0.1, _fraction,
+        "The least weight of a new rollout in the running statistics.")
+    advantage_ddof: int = _option(0, whole(0, 1),
+        "0 normalizes by the biased variance, and 1 by the unbiased one.")
+    advantage_eps: float = _option(1e-8, _positive,
+        "Keeps the normalization from dividing by zero.")
+    advantage_eps_mode: str = _option("var", choice(("var", "std")),
+        "Divide by sqrt(var + eps), or by std + eps as torch code usually does.")
+
+    clip_eps: float = _option(0.2, _positive,
+        "The probability ratio is clipped to 1 plus or minus this.")
+    dual_clip: float | None = _option(None, optional(real(1, above=True)),
+        "Where the advantage is negative, a ratio above this gives no gradient.")
+    dual_clip_positive: bool = _option(False, boolean,
+        "Apply the dual clip to positive advantages too, which erases their gradient. For "
+        "reproducing code that does so.")
+    value_clip: float | None = _option(None, optional(_positive),
+        "Clip the value's change within an update to plus or minus this.")
+    value_clip_mode: str = _option("max", choice(CLIP_MODES),
+        "Take the max of the clipped and unclipped value loss, or the min to reproduce code "
+        "that does so.")
+    value_coef: float = _option(0.5, real(0),
+        "The weight of the value loss, which is half the squared error.")
+    entropy_coef: float = _option(0.0, real(0),
+        "The weight of the entropy bonus.")
+
+    normalize_obs: bool = _option(False, boolean,
+        "Standardize Box observations by their running mean and variance.")
+    obs_clip: float | None = _option(10.0, optional(_positive),
+        "Clip normalized observations to plus or minus this.")
+    normalize_reward: bool = _option(True, boolean,
+        "Divide rewards by the running standard deviation of the discounted return.")
+
+    encoder: str = _option("auto", choice(ENCODERS),
+        "mlp flattens every observation, cnn convolves those with two or three axes, and auto "
+        "convolves those with three.")
+    hidden_sizes: tuple[int, ...] = _option((64, 64), sequence(whole(), "positive whole numbers"),
+        "The widths of the MLP's layers.")
+    activation: str = _option("tanh", choice(tuple(ACTIVATIONS)),
+        f"The MLP's activation: {', '.join(ACTIVATIONS)}.")
+    shared_torso: bool = _option(False, boolean,
+        "The actor and the critic share one encoder, memory and MLP.")
+    critic_keys: tuple[str, ...] = _option((), _names,
+        "Entries of a dict observation that only the critic sees.")
+    squash_actions: bool = _option(False, boolean,
+        "Bring Box actions into their bounds by tanh, rather than by clipping.")
+    init_std: float = _option(1.0, _positive,
+        "The standard deviation of Box actions at the start.")
+
+    memory: str = _option("none", choice(MEMORIES),
+        f"How the episode so far is summarized: {', '.join(MEMORIES)}.")
+    memory_size: int = _option(64, whole(),
+        "The width of each memory layer.")
+    memory_layers: int = _option(1, whole(),
+        "The number of memory layers.")
+    memory_window: int = _option(8, whole(2),
+        "Steps that each layer of a stack or a transformer sees, the present one included.")
+    memory_heads: int = _option(4, whole(),
+        "A transformer's attention heads.")
+    memory_feedback: bool = _option(False, boolean,
+        "Give the memory the previous action and reward too.")
+    chunk_length: int | None = _option(None, optional(whole()),
+        "Consecutive steps that gradients flow through. None takes the length nearest 16 that "
+        "divides the rollout.")
+    # fmt: on
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Options)}
+
+_NEEDS: tuple[tuple[tuple[str, ...], str, Callable[[Options], bool]], ...] = (
+    (("advantage_momentum",), "advantage_norm='running'", lambda c: c.advantage_norm == "running"),
+    (
+        ("advantage_ddof",),
+        "advantage_norm='rollout' or 'minibatch'",
+        lambda c: c.advantage_norm in ("rollout", "minibatch"),
+    ),
+    (
+        ("advantage_eps", "advantage_eps_mode"),
+        "an advantage_norm other than 'none'",
+        lambda c: c.advantage_norm != "none",
+    ),
+    (("dual_clip_positive",), "dual_clip", lambda c: c.dual_clip is not None),
+    (("value_clip_mode",), "value_clip", lambda c: c.value_clip is not None),
+    (("obs_clip",), "normalize_obs=True", lambda c: c.normalize_obs),
+    (("critic_keys",), "shared_torso=False", lambda c: not c.shared_torso),
+    (("memory_heads",), "memory='transformer'", lambda c: c.memory == "transformer"),
+    (
+        ("memory_window",),
+        "memory='stack' or 'transformer'",
+        lambda c: c.memory in ("stack", "transformer"),
+    ),
+    (
+        ("memory_size",),
+        "a memory with weights; a stack has them from memory_layers=2",
+        lambda c: c.memory != "none" and (c.memory != "stack" or c.memory_layers > 1),
+    ),
+    (
+        ("memory_layers", "memory_feedback", "chunk_length"),
+        "a memory other than 'none'",
+        lambda c: c.memory != "none",
+    ),
+)
+
+
+def unused_fields(options: Options) -> dict[str, str]:
+    """The fields that the other fields leave without effect, and what each would need."""
+    return {name: need for names, need, met in _NEEDS if not met(options) for name in names}
+
+
+def unused_error(name: str, need: str) -> ValueError:
+    return ValueError(f"{name} has no effect here: it needs {need}. Set that, or leave it out.")
+
+
+def parse_field(name: str, value: Any) -> Any:
+    """The canonical value of a field, from a value or from its text."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(
+            f"{name} is traced, but a Config holds plain values. To vary it under jit or vmap, "
+            "pass config.hyperparams.replace(...) to train."
+        )
+    try:
+        return FIELDS[name].metadata["parser"](value)
+    except ValueError as error:
+        raise ValueError(f"{name} {error}; got {value!r}.") from None

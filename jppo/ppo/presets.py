@@ -1,0 +1,50 @@
+"""Named configs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jppo.core.names import unknown
+from jppo.ppo.options import FIELDS, parse_field
+
+
+def _torch_dual_clip(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A standalone PyTorch dual-clip PPO, quirks and all. `docs/parity.md` lists them.
+
+    Each quirk follows the option that it belongs to, so that `fields` may turn any on or off.
+    """
+    preset = {
+        "learning_rate": 3e-4,
+        "adam_eps": 1e-5,
+        "anneal_lr": False,
+        "max_grad_norm": None,
+        "num_epochs": 10,
+        "num_minibatches": 32,
+        "advantage_norm": "none",
+        "normalize_reward": False,
+        "clip_eps": 0.2,
+        "dual_clip": 5.0,
+        "value_clip": fields.get("clip_eps", 0.2),
+        "value_coef": 0.5,
+        "entropy_coef": 0.01,
+        **fields,
+    }
+    if preset["dual_clip"] is not None:
+        preset["dual_clip_positive"] = True
+    if preset["value_clip"] is not None:
+        preset["value_clip_mode"] = "min"
+    if preset["advantage_norm"] == "rollout":
+        preset |= {"advantage_ddof": 1, "advantage_eps": 1e-6, "advantage_eps_mode": "std"}
+    return preset
+
+
+PRESETS: dict[str, Callable[[Mapping[str, Any]], dict[str, Any]]] = {
+    "torch_dual_clip": _torch_dual_clip,
+}
+
+
+def fields_of(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of the preset `name`, with `overrides` in place of its own."""
+    if name not in PRESETS:
+        raise unknown("preset", name, PRESETS)
+    overrides = {k: parse_field(k, v) if k in FIELDS else v for k, v in overrides.items()}
+    return PRESETS[name](overrides) | overrides
