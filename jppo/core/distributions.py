@@ -7,7 +7,7 @@ as an argument, so that a rollout can draw all of it at once.
 import functools
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 from jppo.core.types import PyTree
 
 # Finite, so that 0 * log(0) and its gradient are 0 rather than NaN.
-_ILLEGAL = -1e30
+ILLEGAL = -1e30
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -28,7 +28,7 @@ class Distribution(Protocol):
 
 def mask_logits(logits: jax.Array, legal: jax.Array | None) -> jax.Array:
     """Logits that give no probability, and pass no gradient, where `legal` is false."""
-    return logits if legal is None else jnp.where(legal, logits, _ILLEGAL)
+    return logits if legal is None else jnp.where(legal, logits, ILLEGAL)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Categorical:
         return shifted - jnp.log(_over_choices(jnp.add, jnp.exp(shifted)))[..., None]
 
 
-def _over_choices(combine: jnp.ufunc, x: jax.Array) -> jax.Array:
+def _over_choices(combine: Any, x: jax.Array) -> jax.Array:
     """Reduce the last axis. A few choices are written out, which fuses where a reduction won't."""
     if x.shape[-1] > 8:
         return combine.reduce(x, axis=-1)
@@ -93,11 +93,9 @@ class TanhGaussian(Gaussian):
     def entropy(self) -> jax.Array:
         """There is no closed form, so the mean log slope is a Gauss-Hermite quadrature."""
         nodes, weights = np.polynomial.hermite_e.hermegauss(24)
-        shape, dtype = (-1,) + (1,) * self.mean.ndim, self.mean.dtype
-        nodes = nodes.reshape(shape).astype(dtype)
-        weights = (weights / weights.sum()).reshape(shape).astype(dtype)
-        points = self.mean[None] + jnp.exp(self.log_std)[None] * nodes
-        return super().entropy() + (weights * _log_tanh_slope(points)).sum((0, -1))
+        nodes, weights = nodes.astype(self.mean.dtype), weights.astype(self.mean.dtype)
+        points = self.mean[..., None] + jnp.tensordot(jnp.exp(self.log_std), nodes, axes=0)
+        return super().entropy() + (_log_tanh_slope(points) @ (weights / weights.sum())).sum(-1)
 
 
 def _log_tanh_slope(u: jax.Array) -> jax.Array:

@@ -100,7 +100,7 @@ def _check_scalar(name: str, value: Any) -> None:
 
 def _widen(before: PyTree, after: PyTree) -> PyTree:
     """`after` in the shapes of `before`, and in dtypes that hold both."""
-    if jax.tree.structure(before) != jax.tree.structure(after):
+    if len({jax.tree.structure(before), jax.tree.structure(after)}) > 1:
         raise ValueError(
             f"its state is {jax.tree.structure(before)} after reset, but "
             f"{jax.tree.structure(after)} after a step. They must be the same."

@@ -92,11 +92,12 @@ def _from_nnx(constructor: Callable[..., Any]) -> tuple[Init, Apply]:
 
     def split(key: jax.Array) -> Any:
         rngs = nnx.Rngs(key)
-        by_name = "rngs" in inspect.signature(constructor).parameters
+        function = constructor.__init__ if inspect.isclass(constructor) else constructor
+        by_name = "rngs" in inspect.signature(function).parameters
         module = constructor(rngs=rngs) if by_name else constructor(rngs)
         if not isinstance(module, nnx.Module):
             raise ValueError(f"network(rngs) must return an NNX module; got {type(module)}.")
-        graph, params, others = nnx.split(module, nnx.Param, ...)
+        graph, (params, others) = nnx.graphdef(module), nnx.state(module, nnx.Param, ...)
         if paths := ["/".join(map(str, path)) for path, _ in nnx.to_flat_state(others)]:
             raise ValueError(f"The network has the variables {paths}. {_PURE}")
         return graph, params

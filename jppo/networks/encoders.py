@@ -20,7 +20,13 @@ def is_image(space: Leaf, encoder: str) -> bool:
         return False
     if encoder == "cnn":
         return len(space.shape) in (2, 3)
-    return len(space.shape) == 3 and min(space.shape[:2]) >= _SMALLEST_AUTO_IMAGE
+    if len(space.shape) != 3:
+        return False
+    return min(space.shape[:2]) >= _SMALLEST_AUTO_IMAGE or _has_channels_first(space)
+
+
+def _has_channels_first(space: Leaf) -> bool:
+    return len(space.shape) == 3 and space.shape[0] <= 4 and min(space.shape[1:]) >= 16
 
 
 def as_vector(space: Leaf, x: jax.Array) -> jax.Array:
@@ -43,8 +49,7 @@ def as_parts(space: PyTree, obs: PyTree, encoder: str) -> list[jax.Array]:
         if not is_image(leaf, encoder):
             return vector
         image = vector.reshape(-1, *leaf.shape, *(1,) * (3 - len(leaf.shape)))
-        channels_first = leaf.shape[0] <= 4 and min(image.shape[2:]) >= 16
-        return jnp.moveaxis(image, 1, -1) if channels_first else image
+        return jnp.moveaxis(image, 1, -1) if _has_channels_first(leaf) else image
 
     return jax.tree.leaves(jax.tree.map(convert, space, obs))
 

@@ -30,7 +30,7 @@ def dense(size: int, name: str, gain: float = math.sqrt(2), bias_std: float = 0.
 
 
 class Head(nn.Module):
-    """A linear layer `[N, features] -> [N, size]` for few outputs. Its kernel is `[size, features]`.
+    """A linear layer for few outputs, with a kernel of `[size, features]`.
 
     A matrix product with two or three columns takes almost as long as one with 64. This layout
     makes the kernel's gradient a wide product, and the narrowest heads are one matrix-vector

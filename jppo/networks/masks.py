@@ -27,7 +27,9 @@ def _match(space: PyTree, mask: PyTree, leading: tuple[int, ...], where: str) ->
         return jax.tree.map(lambda _: None, space)
     if isinstance(space, dict):
         if not isinstance(mask, dict) or not set(mask) <= set(space):
-            raise ValueError(f"{where} must be a dict with keys out of the action's, {list(space)}.")
+            raise ValueError(
+                f"{where} must be a dict with keys out of the action's, {list(space)}."
+            )
         return {k: _match(space[k], mask.get(k), leading, f"{where}[{k!r}]") for k in space}
     if isinstance(space, tuple):
         if not isinstance(mask, tuple) or len(mask) != len(space):
@@ -46,5 +48,7 @@ def _flatten(space: Leaf, mask: PyTree, leading: tuple[int, ...], where: str) ->
         mask = mask.reshape(*leading, -1)[..., np.flatnonzero(exists)]
     elif shape is None or np.prod(shape) != size:
         found = f"shape {shape}" if shape is not None else f"the type {type(mask).__name__}"
-        raise ValueError(f"{where} has {found}, but {space} needs {size} flags, one for each logit.")
+        raise ValueError(
+            f"{where} has {found}, but {space} needs {size} flags, one for each logit."
+        )
     return jnp.reshape(mask, (*leading, size)).astype(bool)

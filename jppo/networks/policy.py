@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jppo.core.distributions import Categorical, Distribution, Gaussian, TanhGaussian, mask_logits
+from jppo.core.distributions import (
+    ILLEGAL,
+    Categorical,
+    Distribution,
+    Gaussian,
+    TanhGaussian,
+    mask_logits,
+)
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.envs.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
@@ -32,7 +39,7 @@ def draw_noise(action_space: PyTree, key: jax.Array) -> PyTree:
             return jax.random.normal(key, (spaces.size(space),), float_dtype())
         return jax.random.gumbel(key, _table_shape(space), float_dtype())
 
-    return tree.unflatten(map(draw, leaves, keys))
+    return jax.tree.unflatten(tree, map(draw, leaves, keys))
 
 
 @dataclass(frozen=True)
@@ -82,8 +89,7 @@ class Policy:
         def per_sample(space: Leaf, x: jax.Array) -> jax.Array:
             return x.sum(-1) if isinstance(space, MultiDiscrete | MultiBinary) else x
 
-        first, *rest = jax.tree.leaves(jax.tree.map(per_sample, self.space, per_part))
-        return sum(rest, first)
+        return jax.tree.reduce(jnp.add, jax.tree.map(per_sample, self.space, per_part))
 
 
 def to_env_action(action_space: PyTree, action: PyTree, squash: bool) -> PyTree:
@@ -120,4 +126,4 @@ def _logit_table(space: Discrete | MultiDiscrete | MultiBinary, logits: jax.Arra
     exists = choice < sizes
     table = logits[..., np.where(exists, np.cumsum(sizes)[:, None] - sizes + choice, 0)]
     # Below any masked logit, so that even a row with nothing legal picks a choice that exists.
-    return jnp.where(jnp.broadcast_to(exists, table.shape), table, 2 * mask_logits(table, False))
+    return jnp.where(jnp.broadcast_to(exists, table.shape), table, 2 * ILLEGAL)

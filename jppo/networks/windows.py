@@ -47,7 +47,9 @@ def stack_frames(
 
     def stack(x: jax.Array) -> jax.Array:
         spans = [slice(i, i + length) for i in range(window)]
-        return jnp.concatenate([zero_where(episodes[s] != episodes[past:], x[s]) for s in spans], -1)
+        return jnp.concatenate(
+            [zero_where(episodes[s] != episodes[past:], x[s]) for s in spans], -1
+        )
 
     return _next_carry(steps, episodes, past), jax.tree.map(stack, steps)
 

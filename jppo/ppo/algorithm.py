@@ -67,7 +67,9 @@ def _advantages(ctx: Context, hp: Hyperparams, rollout: Rollout, rewards: jax.Ar
         values=rollout.values,
         next_values=rollout.next_values,
         terminated=rollout.ended if ctx.config.finite_horizon else rollout.terminated,
-        truncated=rollout.truncated if rollout.valid is None else rollout.truncated | ~rollout.valid,
+        truncated=rollout.truncated
+        if rollout.valid is None
+        else rollout.truncated | ~rollout.valid,
         gamma=hp.gamma,
         gae_lambda=hp.gae_lambda,
     )

@@ -7,7 +7,7 @@ import numpy as np
 from jppo.core.types import PyTree, float_dtype
 from jppo.ppo.context import Context
 from jppo.ppo.hyperparams import HYPERPARAMS, Hyperparams
-from jppo.ppo.options import FIELDS, parse_field, unused_error
+from jppo.ppo.options import parse_field, unused_error
 from jppo.ppo.state import as_key
 
 
@@ -40,7 +40,7 @@ def check_hyperparams(ctx: Context, hyperparams: Hyperparams | None) -> Hyperpar
             )
         if isinstance(value, jax.core.Tracer):
             continue
-        value, default = parse_field(name, value), FIELDS[name].default
+        value, default = parse_field(name, value), getattr(ctx.config, name)
         if name in ctx.unused and (value is None or not np.isclose(value, default, 1e-6, 0)):
             raise unused_error(name, ctx.unused[name])
     return jax.tree.map(lambda x: jnp.asarray(x, float_dtype()), hyperparams)

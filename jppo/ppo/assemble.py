@@ -60,7 +60,9 @@ def assemble(
         check_network(spec, adapted)
     resolved = config.replace(
         num_devices=num_devices,
-        finite_horizon=env.finite_horizon if config.finite_horizon is None else config.finite_horizon,
+        finite_horizon=env.finite_horizon
+        if config.finite_horizon is None
+        else config.finite_horizon,
         chunk_length=None if config.memory == "none" else sizes.chunk_length,
     )
     return Context(

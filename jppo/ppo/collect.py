@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jppo.core.collectives import varying
 from jppo.core.trees import merge_leading, select, split_leading, take
-from jppo.core.types import PyTree
+from jppo.core.types import PyTree, float_dtype
 from jppo.envs.info import read_info
 from jppo.networks.base import Inputs
 from jppo.networks.policy import draw_noise
@@ -17,8 +17,8 @@ from jppo.ppo.context import Context
 from jppo.ppo.rollout import History, Rollout, Totals, add_up
 from jppo.ppo.state import Collector, Learner, State, as_key, as_words
 
-# Random draws of up to this many bytes are made for all steps at once, before the scan.
-_CHEAP_DRAW = 256
+# Up to this many bytes for each step, holding a value for all steps beats handling it in the scan.
+_SMALL = 256
 
 
 def start_envs(ctx: Context, learner: Learner, keys: jax.Array) -> Collector:
@@ -43,6 +43,7 @@ def collect(ctx: Context, state: State) -> tuple[State, Rollout]:
     key, (action_keys, step_keys, reset_keys) = _split_keys(start.key, ctx.config.num_steps)
     noises, get_noise = _draw(functools.partial(draw_noise, ctx.env.action_space), action_keys)
     resets, get_reset = _draw(lambda key: ctx.env.reset(key, env_params), reset_keys)
+    keeps_final_obs = not ctx.has_memory and _is_small(take(start.obs, 0))
 
     def env_step(now: Collector, draws: PyTree) -> tuple[Collector, PyTree]:
         noise, step_key, reset = draws
@@ -57,22 +58,22 @@ def collect(ctx: Context, state: State) -> tuple[State, Rollout]:
             obs, env_state = step.reset_obs, step.state
         history = decision.history.observe(reward=step.reward, ended=ended)
 
-        record = dict(
-            obs=now.obs,
-            actions=decision.action,
-            log_probs=decision.log_prob,
-            rewards=step.reward,
-            terminated=step.terminated,
-            truncated=step.truncated,
-            info=read_info(step.info, ctx.config.info_keys),
-        )
-        # A critic with memory must run in step. One without runs once, over the whole rollout.
-        for_critic = step.obs
-        if ctx.has_memory:
-            final = _final_values(ctx, learner, step.obs, history, step.truncated)
-            for_critic = decision.value, final
+        record = {
+            "obs": now.obs,
+            "actions": decision.action,
+            "log_probs": decision.log_prob,
+            "rewards": step.reward,
+            "terminated": step.terminated,
+            "truncated": step.truncated,
+            "info": read_info(step.info, ctx.config.info_keys),
+        }
+        # A critic without memory runs after the scan, once over the whole rollout.
+        value = decision.value if ctx.has_memory else None
+        final = step.obs
+        if not keeps_final_obs:
+            final = _value_if_truncated(ctx, learner, step.obs, history, step.truncated)
         after = now.replace(env_state=env_state, obs=obs, history=history)
-        return varying(after, ctx.axis_name), (record, for_critic)
+        return varying(after, ctx.axis_name), (record, value, final)
 
     def chunk(now: Collector, draws: PyTree) -> tuple[Collector, PyTree]:
         after, steps = jax.lax.scan(env_step, now, draws)
@@ -81,25 +82,31 @@ def collect(ctx: Context, state: State) -> tuple[State, Rollout]:
     chunks = ctx.config.num_steps // ctx.chunk_length if ctx.has_memory else 1
     draws = split_leading((noises, step_keys, resets), chunks)
     end, (steps, histories) = jax.lax.scan(chunk, varying(start, ctx.axis_name), draws)
-    record, for_critic = merge_leading(steps)
+    record, values, final_values = merge_leading(steps)
 
-    values, final_values = (
-        for_critic
-        if ctx.has_memory
-        else _value_all(ctx, learner, record["obs"], for_critic, record["truncated"])
-    )
+    if not ctx.has_memory:
+        inputs = Inputs(obs=record["obs"], episode_start=record["truncated"])  # flags are unread
+        values = forward(ctx, learner, (), inputs)[1].value
+    if keeps_final_obs:
+        final_values = _value_where_truncated(ctx, learner, final_values, record["truncated"])
     following = jnp.concatenate([values[1:], value_of(ctx, learner, end.obs, end.history)[None]])
     next_values = jnp.where(record["terminated"], 0, following)
     next_values = jnp.where(record["truncated"] & ~record["terminated"], final_values, next_values)
     rollout = Rollout(**record, values=values, next_values=next_values, history=histories)
 
-    totals, each_step = add_up(end.totals, rollout.rewards, rollout.ended, learner.hyperparams.gamma)
+    totals, each_step = add_up(
+        end.totals, rollout.rewards, rollout.ended, learner.hyperparams.gamma
+    )
     state = state.replace(collector=end.replace(totals=totals, key=key))
     return state, rollout.replace(totals=each_step)
 
 
 def _env_params(ctx: Context, learner: Learner) -> PyTree:
     return ctx.env.params if learner.env_params is None else learner.env_params
+
+
+def _is_small(tree: PyTree) -> bool:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) <= _SMALL
 
 
 def _split_keys(words: jax.Array, num_steps: int) -> tuple[jax.Array, list[jax.Array]]:
@@ -117,13 +124,12 @@ def _draw(
     A random draw inside the scan costs many small operations for each step. Outside it, it costs
     memory for every step. The results are the same.
     """
-    one = jax.tree.leaves(jax.eval_shape(draw, keys[0, 0]))
-    if sum(x.size * x.dtype.itemsize for x in one) > _CHEAP_DRAW:
+    if not _is_small(jax.eval_shape(draw, keys[0, 0])):
         return keys, jax.vmap(draw)
     return jax.vmap(jax.vmap(draw))(keys), lambda drawn: drawn
 
 
-def _final_values(
+def _value_if_truncated(
     ctx: Context, learner: Learner, final_obs: PyTree, history: History, truncated: jax.Array
 ) -> jax.Array:
     """The values of `final_obs` from the carry before the reset, if any step was truncated."""
@@ -137,20 +143,22 @@ def _final_values(
     )[1]
 
 
-def _value_all(
-    ctx: Context, learner: Learner, obs: PyTree, final_obs: PyTree, truncated: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Without memory: the values of `obs`, and those of `final_obs` where `truncated`."""
+def _value_where_truncated(
+    ctx: Context, learner: Learner, final_obs: PyTree, truncated: jax.Array
+) -> jax.Array:
+    """Without memory: the values of `[T, B]` final observations, where `truncated`.
+
+    Each turn values one truncation of every environment, and most rollouts need one turn or none.
+    """
     steps, envs = jnp.indices(truncated.shape)
-    values = forward(ctx, learner, (), Inputs(obs=obs, episode_start=truncated))[1].value
 
-    def next_of_each_env(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        pending, finals = carry
+    def turn(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        pending, values = carry
         first = pending.argmax(axis=0)
-        final = take(final_obs, (first, envs[0]))
-        value = value_of(ctx, learner, final, first_history(ctx, len(first)))
-        done = pending & (steps == first[None])
-        return pending & ~done, jnp.where(done, value[None], finals)
+        obs = take(final_obs, (first, envs[0]))
+        value = value_of(ctx, learner, obs, first_history(ctx, len(first)))
+        valued = pending & (steps == first[None])
+        return pending & ~valued, jnp.where(valued, value[None], values)
 
-    start = (truncated, jnp.zeros_like(values))
-    return values, jax.lax.while_loop(lambda carry: carry[0].any(), next_of_each_env, start)[1]
+    start = (truncated, jnp.zeros_like(truncated, float_dtype()))
+    return jax.lax.while_loop(lambda carry: carry[0].any(), turn, start)[1]

@@ -55,7 +55,9 @@ def sizes_on(config: Config, num_devices: int, chunk_length: int | None = None) 
     return sizes.with_chunks(chunk_length or config.chunk_length or sizes.best_chunk_length())
 
 
-def shard(function: Callable[..., Any], num_devices: int, ins: Any, outs: Any) -> Callable[..., Any]:
+def shard(
+    function: Callable[..., Any], num_devices: int, ins: Any, outs: Any
+) -> Callable[..., Any]:
     """`function` on each of the first `num_devices` devices.
 
     `check_vma` is off, since it would refuse users' environments and networks that loop from a

@@ -47,7 +47,11 @@ class PPO:
     ) -> State:
         """A new agent and fresh environments. The state keeps `hyperparams` and `env_params`."""
         ctx = self._ctx
-        args = check_key(key), check_hyperparams(ctx, hyperparams), check_env_params(ctx, env_params)
+        args = (
+            check_key(key),
+            check_hyperparams(ctx, hyperparams),
+            check_env_params(ctx, env_params),
+        )
         if ctx.axis_name in (None, devices.AXIS):
             return self._init(*args)
         if self._callers_devices() is None:  # the whole state, for the caller to split
@@ -113,7 +117,9 @@ def _act(
     ctx: Context, learner: Any, obs: PyTree, key: jax.Array, history: History | None
 ) -> acting.Decision:
     batch = len(jax.tree.leaves(obs)[0])
-    noise = jax.vmap(lambda key: draw_noise(ctx.env.action_space, key))(jax.random.split(key, batch))
+    noise = jax.vmap(lambda key: draw_noise(ctx.env.action_space, key))(
+        jax.random.split(key, batch)
+    )
     return acting.act(ctx, learner, obs, history or acting.first_history(ctx, batch), noise)
 
 

@@ -69,7 +69,10 @@ def ppo_loss(
     if ctx.extra_loss is not None:
         batch = batch.replace(obs=normalize_obs(learner, batch.obs), advantages=advantages)
         predictions = Predictions(
-            policy=merge_leading(outputs.policy), log_probs=log_probs, entropy=entropy, values=values
+            policy=merge_leading(outputs.policy),
+            log_probs=log_probs,
+            entropy=entropy,
+            values=values,
         )
         terms["extra_loss"] = _per_sample(ctx.extra_loss(learner.params, batch, predictions), loss)
         loss = loss + terms["extra_loss"]
@@ -85,7 +88,10 @@ def ppo_loss(
 
 
 def _per_sample(extra: PyTree, like: jax.Array) -> jax.Array:
-    if getattr(extra, "shape", () if isinstance(extra, float | int) else None) not in ((), like.shape):
+    if getattr(extra, "shape", () if isinstance(extra, float | int) else None) not in (
+        (),
+        like.shape,
+    ):
         raise ValueError(
             f"extra_loss must return one number, or one for each of the {len(like)} samples; "
             f"got {jax.tree.map(jnp.shape, extra)}."

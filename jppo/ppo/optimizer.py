@@ -47,7 +47,13 @@ class Optimizer:
         return self._build(hp.learning_rate, hp).init(self.pack(params)[0])
 
     def step(
-        self, packed: PyTree, state: PyTree, grads: PyTree, rate: Scalar, hp: Hyperparams, **extra: Any
+        self,
+        packed: PyTree,
+        state: PyTree,
+        grads: PyTree,
+        rate: Scalar,
+        hp: Hyperparams,
+        **extra: Any,
     ) -> tuple[PyTree, PyTree]:
         """The parameters and the state after one step. Line searches read `extra`."""
         # `optax.inject_hyperparams` keeps the rate that it was first given in its state.

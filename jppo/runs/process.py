@@ -1,2 +1,93 @@
-def setup(**k):
-    import jax; jax.config.update("jax_num_cpu_devices",2)
+"""`setup`: the settings of the whole process that make JAX fast for PPO."""
+
+import math
+import os
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+
+from jppo.ppo.parsers import whole
+
+# XLA ends the process on a flag that it doesn't know, so only releases that were tried get them.
+_TRIED_JAXLIB = ("0.10.", "0.11.")
+_CPU_FLAGS = {
+    # Handing small operations from thread to thread costs more than it gains.
+    "--xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "--xla_cpu_prefer_vector_width": "512",
+}
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def setup(
+    cpu_devices: int | None = None, *, compilation_cache: bool | str | os.PathLike[str] = True
+) -> None:
+    """Prepare this process for fast training. Call it before anything else uses JAX.
+
+    It makes each core a CPU device, so that `num_devices=None` can spread large runs over them,
+    and sets options of the CPU compiler. Accelerators need neither, and are used as they are.
+    Whatever you have set yourself, in `XLA_FLAGS` or JAX's config, is kept. Calling it again
+    with the same arguments does nothing.
+
+    Args:
+        cpu_devices: The number of CPU devices. By default, the cores that this process may use.
+        compilation_cache: Whether to keep compiled programs for later processes, or the folder
+            to keep them in. By default `jppo/xla` in the user's cache folder.
+    """
+    if cpu_devices is not None:
+        try:
+            cpu_devices = whole(1, 1024)(cpu_devices)
+        except ValueError as error:
+            raise ValueError(f"cpu_devices {error}; got {cpu_devices!r}.") from None
+    _set_cpu_devices(cpu_devices)
+    if version("jaxlib").startswith(_TRIED_JAXLIB):
+        own = os.environ.get("XLA_FLAGS", "")
+        added = [f"{flag}={value}" for flag, value in _CPU_FLAGS.items() if flag not in own]
+        if not own or own.lstrip().startswith("--"):  # otherwise it names a file of flags
+            os.environ["XLA_FLAGS"] = " ".join([own, *added]).strip()
+    _set_cache(compilation_cache)
+
+
+def _set_cpu_devices(count: int | None) -> None:
+    is_chosen = jax.config.jax_num_cpu_devices > 0  # type: ignore[attr-defined]
+    is_chosen |= "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if count is None and is_chosen:
+        return
+    try:
+        jax.config.update("jax_num_cpu_devices", count or _usable_cores())
+    except RuntimeError:
+        started = jax.device_count("cpu")
+        problem = (
+            f"JAX has already started, with {started} CPU device(s). Call jppo.setup() first, "
+            "before importing gymnax or making any array; in a notebook, restart the kernel."
+        )
+        if count not in (None, started):
+            raise RuntimeError(problem) from None
+        warnings.warn(problem, stacklevel=3)
+
+
+def _usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    try:
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+    except (OSError, ValueError):  # no such file, or "max"
+        return cores
+    return max(1, min(cores, math.floor(quota / period)))
+
+
+def _set_cache(cache: bool | str | os.PathLike[str]) -> None:
+    if cache is False or (cache is True and jax.config.jax_compilation_cache_dir):  # type: ignore[attr-defined]
+        return
+    try:
+        if cache is True:
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jppo", "xla")
+        folder = Path(cache).expanduser().absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        warnings.warn(f"Compiled programs will not be kept: {error}", stacklevel=3)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -1,0 +1,122 @@
+import re
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnax.environments import spaces as gymnax_spaces
+
+import jppo
+from jppo.envs.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from jppo.networks.encoders import as_parts
+from jppo.networks.masks import read_masks
+from jppo.networks.policy import Policy
+from jppo.networks.windows import AttentionBlock, stack_frames
+from tests.toys import BOX, TWO, Toy, assert_close, assert_same, tiny
+
+
+def shapes(toy, **fields):
+    ppo = jppo.make_ppo(tiny(**fields), env=toy)
+    return jax.eval_shape(lambda: ppo.collect(ppo.init(jax.random.key(0))))
+
+
+def image_toy(shape):
+    observations = gymnax_spaces.Tuple([gymnax_spaces.Box(0, 255, shape, jnp.uint8), TWO])
+    return Toy(observe=lambda s: (jnp.zeros(shape, jnp.uint8), 1), observations=observations)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fields", "first_kernel", "features"),
+    [
+        ((10, 10, 4), {}, (3, 3, 4, 16), 1024),
+        ((30, 40, 3), {}, (4, 4, 3, 16), 1728),
+        ((4, 84, 84), {}, (8, 8, 4, 32), 3136),
+        ((10, 5), {"encoder": "cnn"}, (3, 3, 1, 16), 384),
+        ((10, 5), {}, None, 50),
+        ((10, 10, 4), {"encoder": "mlp"}, None, 400),
+    ],
+)
+def test_the_encoder_suits_the_observation(shape, fields, first_kernel, features):
+    state, rollout = shapes(image_toy(shape), **fields)
+    actor = state.learner.params["actor"]
+    found = actor["encoder"]["cnn_0"]["conv_0"]["kernel"].shape if "encoder" in actor else None
+    assert found == first_kernel
+    assert actor["mlp"]["dense_0"]["kernel"].shape == (features + 2, 64)
+    assert rollout.obs[0].dtype == np.uint8
+
+
+@pytest.mark.parametrize(("shared", "roles"), [(False, {"actor", "critic"}), (True, {"torso"})])
+def test_each_torso_has_its_own_memory_and_carries_are_stored_for_chunks(shared, roles):
+    state, rollout = shapes(Toy(), memory="gru", shared_torso=shared, num_steps=32, chunk_length=8)
+    assert set(state.learner.params) == roles | {"policy", "value"}
+    carries = {role: c["layers"]["layer_0"].shape for role, c in rollout.history.carry.items()}
+    assert carries == dict.fromkeys(roles, (4, 4, 64))
+
+
+def test_observations_become_floats():
+    space = (Box(0, 255, (2,), np.uint8), Box(0, 1, (), np.uint8), MultiDiscrete((2, 3), (2,)))
+    obs = (jnp.array([[255, 51]], jnp.uint8), jnp.ones(1, jnp.uint8), jnp.array([[1, 2]]))
+    assert_close(np.hstack(as_parts(space, obs, "auto")), np.array([[1, 0.2, 1, 0, 1, 0, 0, 1]]))
+
+
+def test_a_stack_holds_the_last_frames_of_the_episode():
+    frames, starts = jnp.arange(1.0, 6).reshape(5, 1, 1), jnp.array([1, 0, 0, 0, 1], bool)[:, None]
+    carry, stacked = stack_frames(None, frames, starts, 3)
+    assert stacked[:, 0].tolist() == [[0, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 4], [0, 0, 5]]
+    assert carry.ravel().tolist() == [0, 5]
+
+
+def test_attention_reaches_back_over_its_window_and_within_its_episode():
+    block, starts = AttentionBlock(window=3, heads=2), (jnp.arange(7) == 5)[:, None]
+    x = np.random.default_rng(0).normal(size=(7, 1, 4)).astype(np.float32)
+
+    def outputs(x):
+        return block.init_with_output(jax.random.key(0), None, x, starts)[0][1].sum((1, 2))
+
+    reaches = np.asarray(jax.jit(jax.jacobian(outputs))(x)).any(axis=(2, 3))
+    expected = [[0], [0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 4], [5], [5, 6]]
+    assert [np.flatnonzero(row).tolist() for row in reaches] == expected
+
+
+def test_the_parts_of_an_action_add_up():
+    space = {"a": MultiDiscrete((2, 3), (2,)), "b": MultiBinary((2,)), "c": Discrete(2)}
+    outputs = {"a": np.log([1, 3, 1, 1, 2]), "b": np.log([3, 9]), "c": np.zeros(2)}
+    policy = Policy(
+        space, jax.tree.map(jnp.asarray, outputs), {"a": None, "b": np.array([1, 0]), "c": None}
+    )
+    action = jax.tree.map(jnp.asarray, {"a": np.array([1, 2]), "b": np.array([1, 0]), "c": 0})
+    assert_close(jax.jit(policy.log_prob)(action), np.log(3 / 4 * 1 / 2 * 3 / 4 * 1 / 2))
+    quarters = -(0.25 * np.log(0.25) + 0.75 * np.log(0.75))
+    assert_close(jax.jit(policy.entropy)(), 2 * quarters + 1.5 * np.log(2) + np.log(2))
+
+
+def test_with_nothing_legal_an_action_still_exists():
+    policy = Policy(MultiDiscrete((2, 3), (2,)), jnp.zeros(5), jnp.zeros(5, bool))
+    action = policy.sample(jnp.array([[0.0, 0, 9], [0, 0, 0]]))
+    assert action[0] < 2
+    assert_close(policy.log_prob(action), np.log(1 / 6))
+
+
+def test_a_multi_discrete_mask_may_have_a_row_for_each_choice():
+    rows = jnp.array([[[1, 0, 0], [0, 1, 1]]])
+    mask = read_masks(MultiDiscrete((2, 3), (2,)), {"action_mask": rows}, (1,))
+    assert_same(mask, np.array([[1, 0, 0, 1, 1]], bool))
+
+
+@pytest.mark.parametrize(
+    ("actions", "message"),
+    [
+        (TWO, "has shape (3,), but Discrete(n=2, shape=()) needs 2 flags"),
+        (BOX, "masks a Box action"),
+        (gymnasium.spaces.Dict(a=gymnasium.spaces.Discrete(3)), "must be a dict with keys out of"),
+    ],
+)
+def test_a_mask_that_does_not_fit_is_refused(actions, message):
+    toy = Toy(
+        observe=lambda s: {"x": jnp.ones(2), "action_mask": jnp.ones(3)},
+        observations=gymnax_spaces.Dict({"x": BOX, "action_mask": gymnax_spaces.Box(0, 1, (3,))}),
+        actions=actions,
+    )
+    with pytest.raises(ValueError, match=re.escape(message)):
+        jppo.make_train({}, env=toy)

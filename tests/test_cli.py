@@ -1,0 +1,83 @@
+import contextlib
+import os
+import pty
+import re
+import subprocess
+import sys
+import termios
+
+import pytest
+
+from jppo import cli
+from jppo.ppo.options import FIELDS
+
+TRAIN = ["train", "CartPole-v1", "--total-timesteps", "1.1e3", "--num_envs=4", "--num-steps", "32"]
+
+
+@pytest.fixture(autouse=True)
+def _leave_this_process_as_it_is(monkeypatch):
+    monkeypatch.setattr(cli, "setup", lambda: None)
+
+
+def test_in_a_pipe_it_prints_the_sizes_and_plain_lines(capsys):
+    assert cli.main([*TRAIN, "--no-anneal-lr", "--normalize-obs", "--hidden-sizes", "8,8"]) == 0
+    out, err = capsys.readouterr()
+    assert "4 envs x 32 steps = 128 samples" in out
+    assert "8 updates = 1,024 steps (1,100 asked for)" in out
+    assert re.search(r"^step 1,024 of 1,024: return \d+\.\d$", out, re.MULTILINE)
+    assert err == ""
+
+
+def test_skipped_steps_are_reported(capsys):
+    cli.main([*TRAIN, "--env-kwargs", '{"gravity": NaN}'])
+    assert "gradient steps were not finite" in capsys.readouterr().err
+
+
+def test_in_a_terminal_it_shows_a_bar_and_caches_what_it_compiles(tmp_path):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 120))
+    env = os.environ | {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    command = [sys.executable, "-m", "jppo", *TRAIN]
+    process = subprocess.Popen(command, stdout=theirs, stderr=theirs, env=env)
+    os.close(theirs)
+    screen = b""
+    with contextlib.suppress(OSError):  # how a terminal says that the other side has closed
+        while text := os.read(ours, 4096):
+            screen += text
+    os.close(ours)
+    assert process.wait() == 0
+    assert re.search(r"100%\|.+\| 1.02k/1.02k .+ steps/s, return \d+", screen.decode())
+    assert list((tmp_path / "jppo" / "xla").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["CartPol-v1"], "Did you mean 'CartPole-v1'?"),
+        (["CartPole-v1", "--learning-rat", "1"], "Did you mean '--learning-rate'?"),
+        (["CartPole-v1", "--gamma", "2"], "gamma must be"),
+        (["CartPole-v1", "--total-timesteps", "10"], "less than one update"),
+        (["CartPole-v1", "--num-devices", "64"], "JAX has only 4"),
+        (["CartPole-v1", "--num-minibatches", "3"], "The nearest sizes that do"),
+        (["CartPole-v1", "--seed", "-1"], "must be a whole number"),
+        (["CartPole-v1", "--hidden-sizes", "8", "8"], "Write a list with commas"),
+        (["CartPole-v1", "--env-kwargs", "{"], "env_kwargs must be a mapping"),
+        ([], "required: ENV"),
+    ],
+)
+def test_a_mistake_is_one_line(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["train", *arguments])
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+def test_help_explains_every_field(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["train", "--help"])
+    shown = "".join(capsys.readouterr().out.split())
+    assert all("".join(field.metadata["help"].split()) in shown for field in FIELDS.values())
