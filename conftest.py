@@ -1,4 +1,4 @@
-"""Four CPU devices, and a compiler that favours compile time, which is most of a test's time."""
+"""Eight CPU devices, and a compiler that favours compile time, which is most of a test's time."""
 
 import os
 from importlib.metadata import version
@@ -16,4 +16,4 @@ if version("jaxlib").startswith("0.10."):  # XLA ends the process on a flag that
 os.environ.setdefault("XLA_FLAGS", " ".join(FAST_COMPILE))
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)

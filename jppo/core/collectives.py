@@ -31,12 +31,11 @@ def varying(tree: PyTree, axis_name: AxisName) -> PyTree:
     devices, and under `check_vma=False` it does not. The gradient for a value marked here is the
     device's own in both, so one explicit `psum` after it is always right.
     """
-    if axis_name not in jax.sharding.get_abstract_mesh().manual_axes:
-        return tree
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    manual = [name for name in names if name in jax.sharding.get_abstract_mesh().manual_axes]
 
     def mark(x: jax.Array) -> jax.Array:
-        if axis_name in jax.typeof(x).manual_axis_type.varying:
-            return x
-        return jax.lax.pcast(x, (axis_name,), to="varying")
+        missing = tuple(n for n in manual if n not in jax.typeof(x).manual_axis_type.varying)
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(mark, tree)

@@ -14,6 +14,7 @@ import numpy as np
 
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
+from jppo.envs.arrange import arrange, same_layout
 from jppo.envs.base import Env, Step
 from jppo.envs.info import numeric
 
@@ -27,7 +28,9 @@ def conform(env: Env) -> Env:
         raise ValueError(f"Environment {env.name}: {error}") from error
 
     def fit_obs(obs: PyTree) -> PyTree:
-        return _cast(_arrange(obs, env.observation_space), spaces.example(observation_space))
+        return _cast(
+            arrange(obs, observation_space, "observation"), spaces.example(observation_space)
+        )
 
     def reset(key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         obs, state = env.reset(key, params)
@@ -70,16 +73,18 @@ def _probe(env: Env) -> tuple[PyTree, PyTree]:
     def transition() -> tuple[list[PyTree], PyTree]:
         key, action = jax.random.key(0), spaces.example(env.action_space)
         obs, state = env.reset(key, env.params)
-        observations = [_arrange(obs, env.observation_space, "observation from reset")]
-        # A dtype can take a second step to settle: a position may start as the integer 0 and
+        observations = [arrange(obs, env.observation_space, "its observation from reset")]
+        # Dtypes can take several steps to settle: a position may start as the integer 0, and
         # turn into a float only after its velocity has.
-        for _ in range(2):
-            state = jax.tree.map(jnp.asarray, state)
+        before, state = None, jax.tree.map(jnp.asarray, state)
+        while (dtypes := [x.dtype for x in jax.tree.leaves(state)]) != before:
             step = env.step(key, state, action, env.params)
             for name in ("reward", "terminated", "truncated"):
                 _check_scalar(name, getattr(step, name))
-            observations.append(_arrange(step.obs, env.observation_space, "observation from step"))
-            state = _widen(state, step.state)
+            observations.append(
+                arrange(step.obs, env.observation_space, "its observation from step")
+            )
+            before, state = dtypes, _widen(state, step.state)
         return observations, state
 
     def with_real_dtype(leaf: spaces.Leaf, *seen: jax.ShapeDtypeStruct) -> spaces.Leaf:
@@ -108,7 +113,7 @@ def _widen(before: PyTree, after: PyTree) -> PyTree:
 
     def widen(path: Any, old: jax.Array, new: Any) -> jax.Array:
         new = jnp.asarray(new)
-        if not _same_layout(old.shape, new.shape):
+        if not same_layout(old.shape, new.shape):
             raise ValueError(
                 f"its state{jax.tree_util.keystr(path)} has shape {old.shape} after reset, but "
                 f"{new.shape} after a step. They must be the same."
@@ -120,46 +125,15 @@ def _widen(before: PyTree, after: PyTree) -> PyTree:
     return jax.tree.map_with_path(widen, before, after)
 
 
-def _arrange(value: Any, space: PyTree, where: str = "observation") -> PyTree:
-    """`value` in the containers and shapes of `space`."""
-    if isinstance(space, dict):
-        parts = _named_parts(value)
-        if parts is None or set(parts) != set(space):
-            found = f"the keys {list(parts)}" if parts else f"the type {type(value).__name__}"
-            raise ValueError(f"its {where} has {found}, but its space has the keys {list(space)}.")
-        return {name: _arrange(parts[name], space[name], f"{where}[{name!r}]") for name in space}
-    if isinstance(space, tuple):
-        if not isinstance(value, tuple | list) or len(value) != len(space):
-            raise ValueError(f"its {where} is not the tuple of {len(space)} that its space says.")
-        return tuple(_arrange(value[i], part, f"{where}[{i}]") for i, part in enumerate(space))
-    if _named_parts(value) is not None:
-        raise ValueError(f"its {where} is a {type(value).__name__}, but its space is one array.")
-
-    array = jnp.asarray(value)
-    if not _same_layout(array.shape, space.shape):
-        raise ValueError(f"its {where} has shape {array.shape}, but its space says {space.shape}.")
-    is_index = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-    if is_index and jnp.issubdtype(array.dtype, jnp.floating):
-        raise ValueError(
-            f"its {where} is {array.dtype}, but its space is {type(space).__name__}. "
-            "Return integers, or declare a Box."
-        )
-    return array.reshape(space.shape)
-
-
-def _named_parts(value: Any) -> Mapping[str, Any] | None:
-    if isinstance(value, Mapping):
-        return value
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value._asdict() if hasattr(value, "_asdict") else None
-
-
-def _same_layout(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    """Whether the shapes differ only by axes of length 1, or by one of them being flattened."""
-    a, b = (tuple(n for n in shape if n != 1) for shape in (a, b))
-    return a == b or (math.prod(a) == math.prod(b) and min(len(a), len(b)) == 1)
-
-
 def _cast(tree: PyTree, like: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype).reshape(y.shape), tree, like)
+    def cast(path: Any, x: Any, y: Any) -> jax.Array:
+        x = jnp.asarray(x)
+        if jnp.issubdtype(x.dtype, jnp.floating) and not jnp.issubdtype(y.dtype, jnp.floating):
+            raise ValueError(
+                f"The environment's output{jax.tree_util.keystr(path)} is {y.dtype} under its "
+                f"default parameters, but {x.dtype} under env_params, and would be rounded. Give "
+                "the parameter a float as its default."
+            )
+        return x.astype(y.dtype).reshape(y.shape)
+
+    return jax.tree.map_with_path(cast, tree, like)

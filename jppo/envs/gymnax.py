@@ -109,12 +109,19 @@ def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
 
 def _override(params: PyTree, kwargs: Mapping[str, Any], other_names: tuple[str, ...]) -> PyTree:
     names = [f.name for f in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
+    changes = dict(kwargs)
     for name, value in kwargs.items():
         if name not in names:
             raise unknown("key in env_kwargs", name, [*names, *other_names])
-        if isinstance(getattr(params, name), int | float) and isinstance(value, str | None):
-            raise ValueError(f"env_kwargs[{name!r}] must be a number; got {value!r}.")
-    return dataclasses.replace(params, **kwargs) if kwargs else params
+        default = getattr(params, name)
+        if isinstance(default, int | float | jax.Array) and not isinstance(value, int | float):
+            try:
+                changes[name] = jax.numpy.asarray(value)
+            except (TypeError, ValueError):
+                raise ValueError(
+                    f"env_kwargs[{name!r}] must be a number, or an array of them; got {value!r}."
+                ) from None
+    return dataclasses.replace(params, **changes) if changes else params
 
 
 def _inherits(env: Any, method: str) -> bool:

@@ -7,7 +7,6 @@ from jppo.core.advantages import gae
 from jppo.core.collectives import axis_index, axis_size
 from jppo.core.counter import Counter
 from jppo.core.moments import count_samples
-from jppo.core.trees import all_finite, select
 from jppo.core.types import PyTree, float_dtype
 from jppo.ppo import normalizers, schedule
 from jppo.ppo.collect import collect, start_envs
@@ -33,7 +32,7 @@ def learn(ctx: Context, state: State, rollout: Rollout) -> tuple[State, Metrics]
     """Estimate and normalize the advantages once, and then run the epochs."""
     learner, hp = state.learner, state.learner.hyperparams
     rollout = complete(ctx, learner, rollout)
-    statistics = normalizers.observe(ctx, learner.statistics, rollout)
+    statistics = normalizers.observe(ctx, learner, rollout)
 
     raw = _advantages(ctx, hp, rollout, rollout.rewards / normalizers.reward_scale(statistics))
     targets = rollout.values + raw
@@ -50,12 +49,15 @@ def learn(ctx: Context, state: State, rollout: Rollout) -> tuple[State, Metrics]
     metrics["learning_rate"] = rate
     metrics |= rollout_metrics(ctx, rollout, targets, normalizers.reward_scale(learner.statistics))
 
-    steps = count_samples(raw.shape, rollout.valid, ctx.axis_name)
-    new = (statistics.replace(advantages=running), schedule.adapt(learner, metrics["approx_kl"]))
-    is_sound = (metrics["skipped_updates"] == 0) & all_finite(new) & (steps > 0)
-    statistics, lr_scale = select(is_sound, new, (learner.statistics, learner.lr_scale))
+    is_sound = metrics["skipped_updates"] == 0
+    statistics = statistics.replace(advantages=running)
     learner = learner.replace(
-        statistics=statistics, lr_scale=lr_scale, steps=learner.steps.add(steps), key=as_words(key)
+        statistics=normalizers.accept(is_sound, statistics, learner.statistics),
+        lr_scale=jnp.where(
+            is_sound, schedule.adapt(learner, metrics["approx_kl"]), learner.lr_scale
+        ),
+        steps=learner.steps.add(count_samples(raw.shape, rollout.valid, ctx.axis_name)),
+        key=as_words(key),
     )
     return state.replace(learner=learner), metrics
 

@@ -72,6 +72,7 @@ def assemble(
         optimizer=Optimizer(optimizer),
         extra_loss=extra_loss,
         axis_name=devices.AXIS if axis_name is None and num_devices != 1 else axis_name,
+        chose_devices=config.num_devices is None and num_devices not in (None, 1),
         unused=unused,
     )
 

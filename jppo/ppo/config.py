@@ -92,8 +92,9 @@ class Config(Options):
 
     @property
     def hyperparams(self) -> Hyperparams:
-        """The floats that set no shape and no branch."""
-        return Hyperparams(**{name: getattr(self, name) for name in HYPERPARAMS})
+        """The floats that set no shape and no branch. Those without effect here are None."""
+        values: dict[str, Any] = {name: getattr(self, name) for name in HYPERPARAMS}
+        return Hyperparams(**values | dict.fromkeys(values.keys() & unused_fields(self).keys()))
 
 
 def check_normalizable(config: Config, batch_size: int) -> None:

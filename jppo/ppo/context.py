@@ -15,10 +15,12 @@ from jppo.ppo.optimizer import Optimizer
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """
+    """Made by `assemble`.
+
     Attributes:
         config: With every field resolved.
         axis_name: The devices that the envs are split over, or None for one.
+        chose_devices: Whether jppo, and not the user, chose to split them.
         unused: The config's fields that have no effect here, and what each would need.
     """
 
@@ -28,6 +30,7 @@ class Context:
     optimizer: Optimizer
     extra_loss: Callable[[Any, Any, Any], jax.Array] | None
     axis_name: AxisName
+    chose_devices: bool
     unused: Mapping[str, str]
 
     @property

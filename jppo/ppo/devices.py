@@ -11,10 +11,11 @@ from jppo.ppo.config import Config
 from jppo.ppo.sizes import Sizes
 from jppo.ppo.state import State
 
-AXIS = "jppo_envs"
+AXIS = "jppo_devices"
 
 SAME = PartitionSpec()
-STATE = State(learner=SAME, collector=PartitionSpec(AXIS))  # type: ignore[arg-type]
+SPLIT = PartitionSpec(AXIS)
+STATE = State(learner=SAME, collector=SPLIT)  # type: ignore[arg-type]
 ROLLOUT = PartitionSpec(None, AXIS)
 
 # Devices meet once for each minibatch, so each needs this many of its samples to gain from the
@@ -25,21 +26,39 @@ _ACCELERATOR_SHARE = 16_384
 
 def choose_devices(config: Config) -> int:
     """`num_devices` if that many exist, or for None as many as make training faster."""
+    check_exist(config.num_devices)
+    if config.num_devices is not None:
+        return config.num_devices
+    if jax.process_count() > 1:
+        return jax.device_count()
+    share = _CPU_SHARE if jax.default_backend() == "cpu" else _ACCELERATOR_SHARE
+    chunk = sizes_on(config, 1).chunk_length
+    counts = range(most_devices(config.minibatch_size // share), 1, -1)
+    return next((n for n in counts if sizes_on(config, n, chunk).divide()), 1)
+
+
+def most_devices(parts: int) -> int:
+    """How many devices `parts` pieces of work keep busy. Several hosts use all of theirs."""
+    return jax.device_count() if jax.process_count() > 1 else min(jax.device_count(), parts)
+
+
+def check_exist(num_devices: int | None) -> None:
+    """Raise unless there are `num_devices`. On several hosts, none may be left without work."""
+    if num_devices is None or num_devices == 1:
+        return
     available, backend = jax.device_count(), jax.default_backend()
-    if config.num_devices is None:
-        share = _CPU_SHARE if backend == "cpu" else _ACCELERATOR_SHARE
-        most = min(available, config.minibatch_size // share)
-        chunk = sizes_on(config, 1).chunk_length
-        fits = (n for n in range(most, 1, -1) if sizes_on(config, n, chunk).divide())
-        return next(fits, 1)
-    if config.num_devices > available:
+    if num_devices > available:
         mend = "Lower it"
         if backend == "cpu":
-            mend += f", or call jppo.setup(cpu_devices={config.num_devices}) before any use of JAX"
+            mend += f", or call jppo.setup(cpu_devices={num_devices}) before any use of JAX"
         raise ValueError(
-            f"num_devices={config.num_devices}, but JAX has only {available} ({backend}). {mend}."
+            f"num_devices={num_devices}, but JAX has only {available} ({backend}). {mend}."
         )
-    return config.num_devices
+    if jax.process_count() > 1 and num_devices != available:
+        raise ValueError(
+            f"num_devices={num_devices}, but the {jax.process_count()} hosts have {available} "
+            "devices, and a run over several hosts takes them all. Leave num_devices out."
+        )
 
 
 def sizes_on(config: Config, num_devices: int, chunk_length: int | None = None) -> Sizes:
@@ -69,7 +88,7 @@ def shard(
     def call(*args: Any) -> Any:
         if jax.sharding.get_abstract_mesh().manual_axes:
             raise ValueError(
-                f"jppo would split the envs over {num_devices} devices, but is already inside a "
+                f"jppo would split its work over {num_devices} devices, but is already inside a "
                 "shard_map. Set num_devices=1, or give make_ppo that shard_map's axis_name."
             )
         return sharded(*args)

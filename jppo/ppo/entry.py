@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jppo.core.collectives import axis_size
 from jppo.core.types import AxisName, PyTree
@@ -20,7 +20,7 @@ from jppo.ppo.config import Config, as_config
 from jppo.ppo.context import Context
 from jppo.ppo.devices import ROLLOUT, SAME, STATE
 from jppo.ppo.hyperparams import Hyperparams
-from jppo.ppo.intake import as_observations, check_fits, check_rollout
+from jppo.ppo.intake import as_observations, check_rollout
 from jppo.ppo.optimizer import MakeOptimizer
 from jppo.ppo.rollout import History, Rollout
 from jppo.ppo.state import Result, State
@@ -35,6 +35,9 @@ class PPO:
         self._collect = self._compile(collect, (STATE,), (STATE, ROLLOUT))
         self._learn = self._compile(algorithm.learn, (STATE, ROLLOUT), (STATE, SAME))
         self._train_step = self._compile(algorithm.train_step, (STATE,), (STATE, SAME))
+        unsplit = dataclasses.replace(ctx, axis_name=None)
+        self._init_unsplit = jax.jit(functools.partial(algorithm.init, unsplit))
+        self._learn_unsplit = jax.jit(functools.partial(algorithm.learn, unsplit))
         self._act = jax.jit(functools.partial(_act, ctx))
 
     @property
@@ -52,11 +55,9 @@ class PPO:
             check_hyperparams(ctx, hyperparams),
             check_env_params(ctx, env_params),
         )
-        if ctx.axis_name in (None, devices.AXIS):
-            return self._init(*args)
-        if self._callers_devices() is None:  # the whole state, for the caller to split
-            ctx = dataclasses.replace(ctx, axis_name=None)
-        return algorithm.init(ctx, *args)
+        if ctx.axis_name not in (None, devices.AXIS) and self._callers_devices() is None:
+            return self._init_unsplit(*args)  # the whole state, for the caller to split
+        return self._init(*args)
 
     def train_step(self, state: State) -> tuple[State, Metrics]:
         """`collect`, and then `learn`."""
@@ -70,16 +71,21 @@ class PPO:
 
     def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
         """Run the epochs on a rollout of any size that divides. Only `state.learner` changes."""
-        rollout = check_rollout(self._ctx, rollout, *self._shares())
-        return self._learn(state, rollout)
+        if not isinstance(rollout, Rollout):
+            raise ValueError(f"learn takes a jppo.Rollout; got {type(rollout).__name__}.")
+        # Devices that jppo chose suit the config's rollout. They are no reason to refuse another.
+        own_size = np.shape(rollout.rewards) == (self.config.num_steps, self.config.num_envs)
+        if self._ctx.chose_devices and not own_size:
+            return self._learn_unsplit(state, check_rollout(self._ctx, rollout, 1, False))
+        return self._learn(state, check_rollout(self._ctx, rollout, *self._shares()))
 
     def act(
         self, state: State, obs: PyTree, key: jax.Array, history: History | None = None
     ) -> acting.Decision:
         """Sample actions for raw observations `[B, ...]`. No `history` starts an episode."""
-        leading = jnp.shape(jax.tree.leaves(obs)[0])[:1] or (1,)
-        check_fits("obs, with its batch axis,", obs, self._ctx.env.observation_space, leading)
-        return self._act(state.learner, as_observations(self._ctx, obs), check_key(key), history)
+        first = jax.tree.leaves(obs, is_leaf=lambda x: isinstance(x, list))[0]
+        obs = as_observations(self._ctx, obs, "obs", np.shape(first)[:1] or (1,))
+        return self._act(state.learner, obs, check_key(key), history)
 
     def _compile(self, function: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
         bound: Callable[..., Any] = functools.partial(function, self._ctx)
@@ -182,6 +188,14 @@ def make_train(
         memory_cell=memory_cell,
         extra_loss=extra_loss,
     )
+    return scan_updates(ppo)
+
+
+def scan_updates(ppo: PPO) -> Callable[..., Result]:
+    """`init`, and then `train_step` for every update of the run."""
+
+    def step(state: State, _: None) -> tuple[State, Metrics]:
+        return ppo.train_step(state)
 
     def train(
         key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
@@ -189,8 +203,5 @@ def make_train(
         state = ppo.init(key, hyperparams, env_params)
         state, metrics = jax.lax.scan(step, state, length=ppo.config.num_updates)
         return Result(state=state, metrics=metrics)
-
-    def step(state: State, _: None) -> tuple[State, Metrics]:
-        return ppo.train_step(state)
 
     return train

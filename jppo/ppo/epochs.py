@@ -1,7 +1,11 @@
 """The gradient steps of one update."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import optax
 
 from jppo.core.collectives import psum, varying
 from jppo.core.trees import select
@@ -32,8 +36,11 @@ def run_epochs(
         def loss_of(packed: PyTree) -> tuple[jax.Array, dict[str, jax.Array]]:
             return ppo_loss(ctx, learner.replace(params=unpack(packed)), *minibatch)
 
-        shares = jax.value_and_grad(loss_of, has_aux=True)(varying(packed, ctx.axis_name))
-        (loss, report), grads = psum(shares, ctx.axis_name)
+        def evaluate(packed: PyTree) -> PyTree:
+            shares = jax.value_and_grad(loss_of, has_aux=True)(varying(packed, ctx.axis_name))
+            return psum(shares, ctx.axis_name)
+
+        (loss, report), grads = evaluate(packed)
         grads, report["grad_norm"] = clip_by_global_norm(grads, hp.max_grad_norm)
 
         # Every decision is made from sums over all devices, so all of them make the same one.
@@ -41,8 +48,8 @@ def run_epochs(
         counts = finite & (report["any_valid"] > 0)
         if hp.target_kl is not None:
             stopped = counts & (report["approx_kl"] > _KL_MARGIN * hp.target_kl)
-        extra = {} if ctx.axis_name is not None else {"value_fn": lambda p: loss_of(p)[0]}
-        stepped = ctx.optimizer.step(packed, opt_state, grads, rate, hp, value=loss, **extra)
+        extra = {"value": loss, "value_fn": functools.partial(_pooled_loss, evaluate)}
+        stepped = ctx.optimizer.step(packed, opt_state, grads, rate, hp, **extra)
         packed, opt_state = select(counts & ~stopped, stepped, (packed, opt_state))
 
         row = [*(jnp.where(counts, report[name], 0) for name in names), counts, ~finite]
@@ -61,3 +68,10 @@ def run_epochs(
     metrics = {name: total / counted for name, total in zip(names, sums, strict=True)}
     metrics["skipped_updates"] = skipped.astype(jnp.int32)
     return learner.replace(params=unpack(packed), opt_state=opt_state), metrics
+
+
+def _pooled_loss(evaluate: Callable[[PyTree], PyTree], packed: PyTree) -> jax.Array:
+    """For line searches: the loss over all devices, whose gradient is that over all devices."""
+    fixed = jax.lax.stop_gradient(packed)
+    (loss, _), grads = evaluate(fixed)
+    return loss + optax.tree.vdot(grads, optax.tree.sub(packed, fixed))

@@ -25,8 +25,8 @@ class Hyperparams:
     gamma: Scalar
     gae_lambda: Scalar
     advantage_clip: Scalar | None
-    advantage_momentum: Scalar
-    advantage_eps: Scalar
+    advantage_momentum: Scalar | None
+    advantage_eps: Scalar | None
     clip_eps: Scalar
     dual_clip: Scalar | None
     value_clip: Scalar | None

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jppo.core.trees import take, zero_where
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
+from jppo.envs.arrange import arrange
 from jppo.ppo.acting import as_samples, first_history
 from jppo.ppo.config import check_normalizable
 from jppo.ppo.context import Context
-from jppo.ppo.rollout import History, Rollout, Totals, add_up
+from jppo.ppo.rollout import History, Rollout, Totals, add_up, breaks
 from jppo.ppo.sizes import Sizes
 from jppo.ppo.state import Learner
 
@@ -22,8 +23,6 @@ def check_rollout(ctx: Context, rollout: Rollout, num_devices: int, is_share: bo
 
     It holds the envs of all `num_devices`, or if `is_share` those of one.
     """
-    if not isinstance(rollout, Rollout):
-        raise ValueError(f"learn takes a jppo.Rollout; got {type(rollout).__name__}.")
     shape = jnp.shape(rollout.rewards)
     if len(shape) != 2 or 0 in shape:
         raise ValueError(
@@ -33,8 +32,8 @@ def check_rollout(ctx: Context, rollout: Rollout, num_devices: int, is_share: bo
     for name in (*_FLOATS, *_FLAGS):
         if (x := getattr(rollout, name)) is not None and jnp.shape(x) != shape:
             raise ValueError(f"rollout.{name} has shape {jnp.shape(x)}, but rewards has {shape}.")
-    check_fits("rollout.obs", rollout.obs, ctx.env.observation_space, shape)
-    check_fits("rollout.actions", rollout.actions, ctx.env.action_space, shape)
+    obs = as_observations(ctx, rollout.obs, "rollout.obs", shape)
+    actions = arrange(rollout.actions, ctx.env.action_space, "rollout.actions", shape)
     for name in ("totals", "info", "extras"):
         for path, x in jax.tree.leaves_with_path(getattr(rollout, name)):
             if jnp.shape(x)[:2] != shape:
@@ -53,29 +52,19 @@ def check_rollout(ctx: Context, rollout: Rollout, num_devices: int, is_share: bo
     ).check(mend=" rollout.pad_to(num_steps) adds steps that count for nothing.")
     check_normalizable(ctx.config, shape[0] * envs)
     return rollout.replace(
-        obs=as_observations(ctx, rollout.obs),
-        actions=as_samples(ctx, rollout.actions),
+        obs=obs,
+        actions=as_samples(ctx, actions),
         history=_check_history(ctx, rollout.history, shape[1]),
         **{name: jnp.asarray(getattr(rollout, name), float_dtype()) for name in _FLOATS},
         **{n: jnp.asarray(x, bool) for n in _FLAGS if (x := getattr(rollout, n)) is not None},
     )
 
 
-def check_fits(name: str, value: PyTree, space: PyTree, leading: tuple[int, ...]) -> None:
-    """Raise unless `value` is `leading` axes of values of `space`."""
-    expected = jax.tree.map(lambda leaf: [*leading, *leaf.shape], space)
-    found = jax.tree.map(lambda x: list(jnp.shape(x)), value)
-    if found != expected:
-        raise ValueError(f"{name} must have the shape {expected}, but has {found}.")
-
-
-def as_observations(ctx: Context, obs: PyTree) -> PyTree:
-    """`obs` in the dtypes that the environment gives, since uint8 is scaled and floats are not."""
-
-    def cast(space: spaces.Leaf, x: jax.Array) -> jax.Array:
-        return jnp.asarray(x, spaces.dtype(space))
-
-    return jax.tree.map(cast, ctx.env.observation_space, obs)
+def as_observations(ctx: Context, obs: PyTree, what: str, leading: tuple[int, ...]) -> PyTree:
+    """`obs` as `collect` has them. The dtype matters: uint8 is scaled, and floats aren't."""
+    space = ctx.env.observation_space
+    obs = arrange(obs, space, what, leading)
+    return jax.tree.map(lambda leaf, x: x.astype(spaces.dtype(leaf)), space, obs)
 
 
 def _check_history(ctx: Context, history: History | None, envs: int) -> History | None:
@@ -99,8 +88,3 @@ def complete(ctx: Context, learner: Learner, rollout: Rollout) -> Rollout:
         zeros, gamma = Totals.zeros(rollout.rewards[0]), learner.hyperparams.gamma
         rollout = rollout.replace(totals=add_up(zeros, rollout.rewards, breaks(rollout), gamma)[1])
     return rollout
-
-
-def breaks(rollout: Rollout) -> jax.Array:
-    """The steps that the next one does not follow from: an episode's last, and padding."""
-    return rollout.ended if rollout.valid is None else rollout.ended | ~rollout.valid

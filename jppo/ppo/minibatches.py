@@ -17,8 +17,7 @@ from jppo.core.types import PyTree
 from jppo.networks.base import Inputs
 from jppo.ppo.acting import first_history, forward
 from jppo.ppo.context import Context
-from jppo.ppo.intake import breaks
-from jppo.ppo.rollout import History, Rollout
+from jppo.ppo.rollout import History, Rollout, breaks
 from jppo.ppo.state import Learner
 
 

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 
 from jppo.core.advantages import follow_moments, standardize
 from jppo.core.moments import Moments, moments
+from jppo.core.trees import all_finite, select
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs.spaces import ACTION_MASK, Box
 from jppo.ppo.context import Context
 from jppo.ppo.hyperparams import Hyperparams
-from jppo.ppo.rollout import Rollout
+from jppo.ppo.rollout import Rollout, discounted_returns
 from jppo.ppo.state import Learner, Statistics
 
 _OBS_EPS = 1e-8
@@ -32,18 +33,31 @@ def empty_statistics(ctx: Context) -> Statistics:
     )
 
 
-def observe(ctx: Context, statistics: Statistics, rollout: Rollout) -> Statistics:
-    """`statistics` with the rollout's observations and discounted returns added."""
+def observe(ctx: Context, learner: Learner, rollout: Rollout) -> Statistics:
+    """The learner's statistics, with the rollout's observations and discounted returns added."""
 
     def add(x: jax.Array, running: Moments | None) -> Moments | None:
         if running is None:
             return None
+        # An infinite reading, as of a ray that hits nothing, is clipped for the network. Here it
+        # counts as an average one.
+        x = jnp.where(jnp.isinf(x), running.mean[None, None], x)
         return running.merge(moments(x, sample_axes=2, mask=rollout.valid, axis_name=ctx.axis_name))
 
-    assert rollout.totals is not None
+    statistics = learner.statistics
     return statistics.replace(
         obs=None if statistics.obs is None else jax.tree.map(add, rollout.obs, statistics.obs),
-        returns=add(rollout.totals.discounted, statistics.returns),
+        returns=add(discounted_returns(rollout, learner.hyperparams.gamma), statistics.returns),
+    )
+
+
+def accept(is_sound: jax.Array, new: Statistics, old: Statistics) -> Statistics:
+    """Each of the `new` moments, if the update `is_sound` and they are finite."""
+    return jax.tree.map(
+        lambda a, b: select(is_sound & all_finite(a), a, b),
+        new,
+        old,
+        is_leaf=lambda x: isinstance(x, Moments),
     )
 
 
@@ -86,7 +100,10 @@ def normalize_once(
         return None, _clip(hp, raw)
     pooled = moments(raw, mask=valid, axis_name=ctx.axis_name)
     if running is not None:
-        pooled = running = follow_moments(running, pooled, hp.advantage_momentum)
+        assert hp.advantage_momentum is not None
+        moved = follow_moments(running, pooled, hp.advantage_momentum)
+        running = select(pooled.count.low > 1, moved, running)
+        pooled = pooled.replace(mean=moved.mean, var=moved.var)
     return running, _normalize(ctx, hp, pooled, raw, valid)
 
 
@@ -103,9 +120,13 @@ def normalize_minibatch(
 def _normalize(
     ctx: Context, hp: Hyperparams, by: Moments, advantages: jax.Array, valid: jax.Array | None
 ) -> jax.Array:
+    assert hp.advantage_eps is not None
     var, eps = by.variance(ctx.config.advantage_ddof), hp.advantage_eps
     std = jnp.sqrt(var + eps) if ctx.config.advantage_eps_mode == "var" else jnp.sqrt(var) + eps
-    return _clip(hp, standardize(advantages, by.mean, std, valid))
+    normalized = standardize(advantages, by.mean, std, valid)
+    if valid is not None:  # a mask may leave a single sample, which would become 0
+        normalized = jnp.where(by.count.low > 1, normalized, advantages)
+    return _clip(hp, normalized)
 
 
 def _clip(hp: Hyperparams, advantages: jax.Array) -> jax.Array:

@@ -28,7 +28,7 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         if self.make is not None and not (
-            callable(self.make) and isinstance(self.make(1e-3), optax.GradientTransformation)
+            callable(self.make) and hasattr(self.make(1e-3), "update")
         ):
             raise ValueError(
                 "optimizer must be a function from a learning rate to an optax transformation, "

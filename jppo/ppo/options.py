@@ -48,7 +48,8 @@ class Options:
     num_minibatches: int = _option(8, whole(),
         "Gradient steps in each pass.")
     num_devices: int | None = _option(None, optional(whole()),
-        "Devices that split the envs. None takes as many as make it faster.")
+        "Devices that split the envs, or in a sweep the runs. None takes as many as make it "
+        "faster.")
 
     learning_rate: float = _option(1e-3, real(0),
         "The optimizer's learning rate at the start.")
@@ -193,7 +194,4 @@ def parse_field(name: str, value: Any) -> Any:
             f"{name} is traced, but a Config holds plain values. To vary it under jit or vmap, "
             "pass config.hyperparams.replace(...) to train."
         )
-    try:
-        return FIELDS[name].metadata["parser"](value)
-    except ValueError as error:
-        raise ValueError(f"{name} {error}; got {value!r}.") from None
+    return parsers.parse_argument(name, FIELDS[name].metadata["parser"], value)

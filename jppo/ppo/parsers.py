@@ -1,6 +1,6 @@
 """Parsers for config values. Each takes a value or its text, and returns the canonical value.
 
-A parser raises ValueError with what the value must be; the caller adds the field's name.
+A parser raises ValueError with what the value must be, and `parse_argument` adds the name.
 """
 
 import ast
@@ -15,6 +15,14 @@ import numpy as np
 from jppo.core.names import unknown
 
 Parser = Callable[[Any], Any]
+
+
+def parse_argument(name: str, parser: Parser, value: Any) -> Any:
+    """`parser(value)`, or its error as a sentence about `name`."""
+    try:
+        return parser(value)
+    except ValueError as error:
+        raise ValueError(f"{name} {error}; got {value!r}.") from None
 
 
 class FrozenMapping(Mapping[str, Any]):

@@ -30,7 +30,10 @@ class History(struct.PyTreeNode, kw_only=True):
 
 
 class Totals(struct.PyTreeNode, kw_only=True):
-    """Sums over the episode so far. `discounted` is what scales the rewards."""
+    """Sums over the episode so far.
+
+    In a rollout, the return and the length include the step, and `discounted` stops before it.
+    """
 
     episode_return: jax.Array
     episode_length: jax.Array
@@ -58,7 +61,7 @@ class Rollout(struct.PyTreeNode, kw_only=True):
         valid: False for padding, which may hold anything. None if every step is real.
         history: With memory, the `History` before the first step; None if every column begins
             an episode. `collect` gives one for each chunk, as `[T / chunk_length, B, ...]`.
-        totals: Each episode's sums up to and with the step. None starts them at the first step.
+        totals: Each episode's running sums, from `collect`. None starts them at the first step.
         info: The config's `info_keys`, for the metrics.
         extras: Any pytree of the user's. It reaches `extra_loss` with its steps.
     """
@@ -108,10 +111,23 @@ def add_up(
         after = Totals(
             episode_return=before.episode_return + reward,
             episode_length=before.episode_length + 1,
-            # One non-finite reward spoils its own rollout, and not the rest of a long episode.
-            discounted=gamma * zero_where(~jnp.isfinite(before.discounted), before.discounted)
-            + reward,
+            # A non-finite reward spoils its own rollout, and not the rest of a long episode.
+            discounted=gamma * before.discounted + zero_where(~jnp.isfinite(reward), reward),
         )
-        return zero_where(ended, after), after
+        return zero_where(ended, after), after.replace(discounted=before.discounted)
 
     return jax.lax.scan(step, totals, (rewards, ended))
+
+
+def breaks(rollout: Rollout) -> jax.Array:
+    """The steps that the next one does not follow from: an episode's last, and padding."""
+    return rollout.ended if rollout.valid is None else rollout.ended | ~rollout.valid
+
+
+def discounted_returns(rollout: Rollout, gamma: Scalar) -> jax.Array:
+    """The discounted sum of each episode so far, from the rewards as they are now.
+
+    They are summed again since a user may have reshaped them after `collect`.
+    """
+    _, totals = add_up(take(rollout.totals, 0), rollout.rewards, breaks(rollout), gamma)
+    return gamma * totals.discounted + rollout.rewards

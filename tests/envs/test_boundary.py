@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from gymnax.environments import spaces
 
+import jppo
 from jppo.envs.make import make_env
-from tests.toys import BOX, TWO, Toy
+from tests.toys import BOX, TWO, Toy, ToyParams, ToyState, tiny
 
 
 def first_step(toy):
@@ -32,17 +33,25 @@ def test_harmless_shapes_and_dtypes_are_absorbed():
     assert (step.terminated.shape, step.terminated.dtype) == ((), bool)
 
 
-def test_a_state_that_starts_as_an_integer_is_not_rounded():
-    class Drifting(Toy):
-        def reset_env(self, key, params):
-            obs, state = super().reset_env(key, params)
-            return obs, state.replace(secret=0)
+class Falling(Toy):
+    """Its state starts as integers, which turn into floats one step after another."""
 
-        def step_env(self, key, state, action, params):
-            return super().step_env(key, state.replace(secret=state.secret + 0.5), action, params)
+    def reset_env(self, key, params):
+        state = ToyState(time=0, secret=(0, 0, 0, params.max_steps_in_episode, key))
+        return jnp.zeros(2), state
 
-    _, state, step = first_step(Drifting())
-    assert (state.secret.dtype, step.state.secret) == (np.float32, 0.5)
+    def step_env(self, key, state, action, params):
+        push, speed, height, limit, own_key = state.secret
+        secret = (0.5, speed + push, height + speed, limit, own_key)
+        return jnp.zeros(2), ToyState(time=state.time + 1, secret=secret), 0.0, False, {}
+
+
+def test_a_state_is_never_rounded():
+    ppo = jppo.make_ppo(tiny(), env=Falling())
+    state, _ = ppo.collect(ppo.init(jax.random.key(0)))
+    assert state.collector.env_state.secret[2].tolist() == [10.5] * 4
+    with pytest.raises(ValueError, match="would be rounded"):
+        ppo.init(jax.random.key(0), env_params=ToyParams(max_steps_in_episode=1.5))
 
 
 class Pair(NamedTuple):
@@ -58,6 +67,14 @@ def test_any_container_with_the_right_names_is_a_dict(container):
     )
     obs, _, _ = first_step(toy)
     assert jax.tree.map(lambda x: x.tolist(), obs) == {"a": [1, 1], "b": 1}
+
+    def act_on_its_own_observations(keys):
+        ppo = jppo.make_ppo(tiny(), env=toy)
+        return ppo.act(ppo.init(keys[0]), jax.vmap(toy.reset)(keys)[0], keys[0]).action
+
+    assert jax.eval_shape(
+        act_on_its_own_observations, jax.random.split(jax.random.key(0), 3)
+    ).shape == (3,)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,8 @@ def test_kwargs_reach_the_constructor_and_the_parameters():
     env = make_env("Catch-bsuite", {"rows": 6, "max_steps_in_episode": 7})
     assert env.observation_space.shape == (6, 5)
     assert env.params.max_steps_in_episode == 7
+    torques = make_env("Acrobot-v1", {"available_torque": (-2, 0, 2)}).params.available_torque
+    assert torques.tolist() == [-2, 0, 2]
 
 
 def test_finite_horizons_are_known():

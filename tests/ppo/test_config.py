@@ -97,7 +97,7 @@ def test_mistakes_in_the_config(fields, message):
 @pytest.mark.parametrize(
     ("fields", "parts", "message"),
     [
-        ({"num_devices": 8}, {}, "JAX has only 4 (cpu)"),
+        ({"num_devices": 16}, {}, "JAX has only 8 (cpu)"),
         ({"num_devices": 3}, {}, "num_envs=15 or 18; num_devices=2 or 4"),
         ({"init_std": 0.5}, {}, "init_std has no effect here: it needs Box actions"),
         ({"encoder": "cnn"}, {}, "needs an observation with two or three axes"),

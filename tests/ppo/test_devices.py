@@ -47,34 +47,53 @@ def test_replicas_stay_identical_through_a_kl_stop_and_a_fault_on_one_device():
         assert_same(others, [first] * 3)
 
 
-def test_padding_that_falls_unevenly_on_the_devices():
+@pytest.mark.parametrize("optimizer", [optax.sgd, optax.lbfgs], ids=["sgd", "line search"])
+def test_padding_that_falls_unevenly_on_the_devices(optimizer):
     rollout = random_rollout(8, 4, valid=np.arange(8)[:, None] < np.array([8, 5, 1, 0]))
     outcomes = []
     for num_devices in (1, 4):
-        ppo = jppo.make_ppo(CONFIG.replace(num_devices=num_devices), env=TOY, optimizer=optax.sgd)
+        config = CONFIG.replace(num_devices=num_devices, hidden_sizes=(4,), num_epochs=1)
+        ppo = jppo.make_ppo(config, env=TOY, optimizer=optimizer)
         outcomes.append(ppo.learn(ppo.init(jax.random.key(0)), rollout))
     assert_close(*outcomes)
 
 
-def in_own_shard_map(function, check_vma, ins):
-    outs = (jppo.State(learner=PartitionSpec(), collector=PartitionSpec("mine")), PartitionSpec())
+def test_one_episode_is_refused_only_for_devices_that_the_user_asked_for():
+    config, episode = tiny(num_steps=512, total_timesteps=2048), random_rollout(6, 1)
+    ppo = jppo.make_ppo(config, env=TOY)
+    state, _ = ppo.learn(ppo.init(jax.random.key(0)), episode)
+    assert (ppo.config.num_devices, int(state.learner.steps)) == (4, 6)
+    with pytest.raises(ValueError, match="num_envs=4; num_devices=1"):
+        jppo.make_ppo(ppo.config, env=TOY).learn(state, episode)
+
+
+def in_own_shard_map(function, check_vma, given, axis="mine"):
+    state = jppo.State(learner=PartitionSpec(), collector=PartitionSpec(axis))
     mesh = Mesh(jax.devices()[:2], ("mine",))
-    ins = outs[0] if ins == "state" else PartitionSpec()
-    return jax.jit(
-        jax.shard_map(function, mesh=mesh, in_specs=(ins,), out_specs=outs, check_vma=check_vma)
-    )
+    if axis != "mine":
+        mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), axis)
+    specs = {
+        "in_specs": (state if given == "state" else PartitionSpec(),),
+        "out_specs": (state, PartitionSpec()),
+    }
+    return jax.jit(jax.shard_map(function, mesh=mesh, check_vma=check_vma, **specs))
 
 
-@pytest.mark.parametrize(("check_vma", "given"), [(True, "key"), (True, "state"), (False, "key")])
-def test_inside_the_callers_own_shard_map(on_one, check_vma, given):
-    ppo = jppo.make_ppo(CONFIG, env=TOY, optimizer=optax.sgd, axis_name="mine")
+@pytest.mark.parametrize(
+    ("check_vma", "given", "axis"),
+    [(True, "key", ("x", "y")), (True, "state", "mine"), (False, "key", "mine")],
+)
+def test_inside_the_callers_own_shard_map(on_one, check_vma, given, axis):
+    ppo = jppo.make_ppo(CONFIG, env=TOY, optimizer=optax.sgd, axis_name=axis)
 
     def train(start):
         state = ppo.init(start) if given == "key" else start
         return jax.lax.scan(lambda state, _: ppo.train_step(state), state, length=4)
 
     start = jax.random.key(0) if given == "key" else ppo.init(jax.random.key(0))
-    assert_close(in_own_shard_map(train, check_vma, given)(start), (on_one.state, on_one.metrics))
+    assert_close(
+        in_own_shard_map(train, check_vma, given, axis)(start), (on_one.state, on_one.metrics)
+    )
 
 
 @pytest.mark.parametrize("memory", ["stack", "gru", "lstm", "transformer"])
@@ -93,6 +112,6 @@ def test_misuse_of_an_axis_is_explained(on_one):
             in_own_shard_map(ppo.init, False, "key")(jax.random.key(0))
 
 
-@pytest.mark.parametrize(("num_envs", "expected"), [(4, 1), (2048, 4), (1023, 3), (1021, 1)])
+@pytest.mark.parametrize(("num_envs", "expected"), [(4, 1), (2048, 8), (1023, 3), (1021, 1)])
 def test_devices_are_chosen_where_they_help_and_divide(num_envs, expected):
     assert jppo.make_ppo({"num_envs": num_envs}, env=TOY).config.num_devices == expected

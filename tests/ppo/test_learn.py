@@ -136,12 +136,37 @@ def test_only_the_minibatches_with_a_non_finite_gradient_are_skipped(full):
     assert np.isfinite(metrics["policy_loss"])
 
 
-def test_an_infinite_observation_never_reaches_the_statistics(full):
+def test_an_infinite_observation_neither_spoils_nor_freezes_the_statistics(full):
     ppo, state = full
     rollout = random_rollout(8, 4)
     rollout.obs[0, 0, 0] = np.inf  # clipped, so the gradient stays finite
-    after, _ = ppo.learn(state, rollout)
-    assert_same(after.learner.statistics, state.learner.statistics)
+    after, metrics = ppo.learn(state, rollout)
+    assert metrics["skipped_updates"] == 0
+    assert_close(
+        after.learner.statistics.obs.mean, np.nan_to_num(rollout.obs, posinf=0).mean((0, 1))
+    )
+    rollout.obs[0, 0, 0] = 1e30  # its square overflows
+    statistics = ppo.learn(state, rollout)[0].learner.statistics
+    assert (int(statistics.obs.count), int(statistics.returns.count)) == (0, 32)
+
+
+def test_rewards_that_the_user_reshapes_are_scaled_by_their_own_spread(full):
+    ppo, state = full
+    state, rollout = ppo.collect(state)
+    plain, shaped = (
+        ppo.learn(state, rollout.replace(rewards=rollout.rewards * factor))[0].learner.statistics
+        for factor in (1, 100)
+    )
+    assert_close(shaped.returns.var, 100**2 * plain.returns.var)
+
+
+@pytest.mark.parametrize("mode", ["rollout", "minibatch", "running"])
+def test_a_single_real_step_keeps_its_advantage(mode):
+    def error(params, minibatch, predictions):
+        return abs(minibatch.advantages - (minibatch.targets - minibatch.values))
+
+    ppo, state = start(tiny(advantage_norm=mode), extra_loss=error)
+    assert ppo.learn(state, random_rollout(1, 1).pad_to(4))[1]["extra_loss"] < 1e-6
 
 
 @pytest.mark.parametrize(("target_kl", "steps"), [(1e9, 16), (1e-9, 0)])
@@ -214,11 +239,15 @@ def test_gradient_clipping():
     assert_same(clip_by_global_norm(jnp.array([3.0, 4]), 10.0)[0], np.array([3, 4]))
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [optax.contrib.muon, optax.inject_hyperparams(optax.sgd), optax.polyak_sgd, optax.lbfgs],
-    ids=["needs shapes", "keeps its rate", "needs the loss", "searches a line"],
-)
+OPTIMIZERS = {
+    "needs shapes": optax.contrib.muon,
+    "keeps its rate": optax.inject_hyperparams(optax.sgd),
+    "needs the loss": optax.polyak_sgd,
+    "is a class": lambda rate: optax.MultiSteps(optax.adam(rate), 2),
+}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_any_optax_optimizer_follows_the_rate(optimizer):
     ppo, state = start(tiny(hidden_sizes=(4,)), optimizer=optimizer)
     rollout = random_rollout(8, 4)
@@ -235,7 +264,7 @@ def test_any_optax_optimizer_follows_the_rate(optimizer):
         (lambda r: vars(r), "learn takes a jppo.Rollout"),
         (lambda r: jax.tree.map(lambda x: x[:, 0], r), "One episode is [steps, 1]"),
         (lambda r: r.replace(values=r.values[..., None]), "rollout.values has shape (8, 4, 1)"),
-        (lambda r: r.replace(obs=r.obs[..., :1]), "rollout.obs must have the shape [8, 4, 2]"),
+        (lambda r: r.replace(obs=r.obs[..., :1]), "rollout.obs has shape (8, 4, 1), but"),
         (lambda r: r.replace(extras={"a": np.ones(8)}), "rollout.extras['a'] has shape (8,)"),
         (lambda r: jax.tree.map(lambda x: x[:7, :1], r), "num_steps=6 or 8"),
         (lambda r: r.pad_to(3), "Can't pad a rollout of 8 steps to 3"),

@@ -76,11 +76,12 @@ def test_new_hyperparams_cause_no_new_trace():
     ("arguments", "message"),
     [
         ({"key": 0}, "key must be one random key"),
-        ({"key": np.zeros((3, 2), np.uint32)}, "For several seeds, use jax.vmap"),
+        ({"key": np.zeros((3, 2), np.uint32)}, "For several seeds, use make_sweep"),
         ({"hyperparams": {"gamma": 0.9}}, "must come from config.hyperparams"),
         ({"hyperparams": CONFIG.hyperparams.replace(gamma=[0.9, 1])}, "one run takes one value"),
         ({"hyperparams": CONFIG.hyperparams.replace(gamma=None)}, "gamma must be a finite number"),
         ({"hyperparams": CONFIG.hyperparams.replace(init_std=2)}, "init_std has no effect here"),
+        ({"hyperparams": CONFIG.hyperparams.replace(obs_clip=10)}, "needs normalize_obs=True"),
         ({"env_params": {"scale": 2}}, "env_params must be like the default_params of Toy"),
     ],
 )

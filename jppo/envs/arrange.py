@@ -1,0 +1,58 @@
+"""Putting a value into the containers and shapes of its space, or saying why it doesn't fit."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from jppo.core.types import PyTree
+from jppo.envs import spaces
+
+
+def arrange(value: Any, space: PyTree, what: str, leading: tuple[int, ...] = ()) -> PyTree:
+    """`value`, which has `leading` batch axes, as a value of `space`. Errors call it `what`."""
+    parts = _named_parts(value)
+    if isinstance(space, dict):
+        if parts is None or set(parts) != set(space):
+            found = f"the keys {list(parts)}" if parts else f"the type {type(value).__name__}"
+            raise ValueError(f"{what} has {found}, but its space has the keys {list(space)}.")
+        return {k: arrange(parts[k], space[k], f"{what}[{k!r}]", leading) for k in space}
+    if isinstance(space, tuple):
+        if not isinstance(value, tuple | list) or len(value) != len(space):
+            raise ValueError(f"{what} is not the tuple of {len(space)} that its space says.")
+        return tuple(arrange(value[i], s, f"{what}[{i}]", leading) for i, s in enumerate(space))
+    if parts is not None:
+        raise ValueError(f"{what} is a {type(value).__name__}, but its space is one array.")
+
+    array = jnp.asarray(value)
+    batch, own = array.shape[: len(leading)], array.shape[len(leading) :]
+    if batch != leading or not same_layout(own, space.shape):
+        after = f" after the batch axes {leading}" if leading else ""
+        raise ValueError(
+            f"{what} has shape {array.shape}, but its space says {space.shape}{after}."
+        )
+    is_index = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    if is_index and jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(
+            f"{what} is {array.dtype}, but its space is {type(space).__name__}, which holds "
+            "integers."
+        )
+    if isinstance(space, spaces.MultiBinary):
+        array = array.astype(spaces.dtype(space))
+    return array.reshape(leading + space.shape)
+
+
+def _named_parts(value: Any) -> Mapping[str, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value._asdict() if hasattr(value, "_asdict") else None
+
+
+def same_layout(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """Whether the shapes differ only by axes of length 1, or by one of them being flattened."""
+    a, b = (tuple(n for n in shape if n != 1) for shape in (a, b))
+    return a == b or (math.prod(a) == math.prod(b) and min(len(a), len(b)) == 1)
