@@ -1,21 +1,19 @@
-"""The command line."""
+"""The command line: from arguments to a call in `runs/commands.py`."""
 
 import argparse
+import math
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
-
-import jax
+from pathlib import Path
+from typing import Any, NoReturn
 
 from jppo.core.names import unknown
 from jppo.ppo.config import Config
-from jppo.ppo.entry import make_ppo
 from jppo.ppo.options import FIELDS
-from jppo.ppo.parsers import boolean
+from jppo.ppo.parsers import boolean, whole
+from jppo.runs import commands, hosts
 from jppo.runs.process import setup
-from jppo.runs.progress import Progress
-
-_OPTIONS = [name for name in FIELDS if name != "env"]
+from jppo.sweeps.plans import Setting, grid, random_search
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,97 +22,130 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"jppo: error: {message}\n")
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _whole(least: int, most: int = 2**31) -> Any:
+    def parse(text: str) -> int:
+        try:
+            return whole(least, most)(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{error}; got {text!r}") from None
+
+    return parse
 
 
-def _seed(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 2**32):  # without x64, a larger one would wrap
-        raise argparse.ArgumentTypeError(f"must be a whole number below 2**32; got {text!r}")
-    return int(text)
+def _add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    """A command that takes an environment, a seed, every config field and the hosts."""
+    usage = f"jppo {name} ENV [--OPTION VALUE ...]"
+    command = commands.add_parser(name, help=summary, usage=usage, allow_abbrev=False)
+    command.add_argument("env", metavar="ENV", help=FIELDS["env"].metadata["help"])
+    command.add_argument("--seed", type=_whole(0), default=0, help="The (first) seed. Default: 0.")
+
+    fields = command.add_argument_group("config", argument_default=argparse.SUPPRESS)
+    for field in (field for field in FIELDS.values() if field.name != "env"):
+        flag = field.name.replace("_", "-")
+        is_switch = field.metadata["parser"] is boolean or field.name == "finite_horizon"
+        bare = {"nargs": "?", "const": True} if is_switch else {}
+        text = f"{field.metadata['help']} Default: {field.default}."
+        fields.add_argument(f"--{flag}", metavar="VALUE", help=text, **bare)
+        if flag != field.name:
+            fields.add_argument(f"--{field.name}", help=argparse.SUPPRESS, **bare)
+        if is_switch:
+            off = {"dest": field.name, "action": "store_false", "help": argparse.SUPPRESS}
+            fields.add_argument(f"--no-{flag}", **off)
+
+    add = command.add_argument_group("several hosts").add_argument
+    add("--distributed", action="store_true", help="Find the other hosts from Slurm or a TPU pod.")
+    add("--coordinator", metavar="HOST:PORT", help="By hand: an address of the first host.")
+    add("--num-hosts", metavar="N", type=_whole(1), help="By hand: how many hosts there are.")
+    add("--host-index", metavar="I", type=_whole(0), help="By hand: which this is, from 0.")
+    return command
 
 
-def _make_parser() -> argparse.ArgumentParser:
+def _make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = _Parser(prog="jppo", description="Proximal Policy Optimization in JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
-    train = commands.add_parser(
-        "train",
-        help="train an agent, and show its return as it learns",
-        usage="jppo train ENV [--FIELD VALUE ...]",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
+    _add_command(commands, "train", "train an agent, and show its return as it learns")
+    add = _add_command(
+        commands, "sweep", "train many seeds and settings, and rank them"
+    ).add_argument
+    add("--seeds", metavar="N", type=_whole(1), default=8, help="For each setting. Default: 8.")
+    add(
+        "--vary",
+        metavar="NAME=VALUES",
+        action="append",
+        default=[],
+        help="A hyperparameter or env.PARAMETER, and its values: 0.9,0.99, or with --samples also "
+        "LOW:HIGH or LOW:HIGH:log. Repeat it for more.",
     )
-    train.add_argument("env", metavar="ENV", help=FIELDS["env"].metadata["help"])
-    train.add_argument("--seed", type=_seed, default=0, help="The random seed. Default: 0.")
-    for name in _OPTIONS:
-        field = FIELDS[name]
-        help_text = f"{field.metadata['help']} Default: {field.default}."
-        bare = {"nargs": "?", "const": True} if _is_switch(name) else {}
-        train.add_argument(_flag(name), metavar="VALUE", help=help_text, **bare)  # type: ignore[arg-type]
-        if "_" in name:
-            train.add_argument(f"--{name}", help=argparse.SUPPRESS, **bare)  # type: ignore[arg-type]
-        if bare:
-            off = _flag(f"no_{name}")
-            train.add_argument(off, dest=name, action="store_false", help=argparse.SUPPRESS)
-    return parser
+    add("--samples", metavar="N", type=_whole(1), help="Draw N random settings in place of a grid.")
+    add("--runs-per-batch", metavar="N", type=_whole(1), help="Default: as many as fit in memory.")
+    add("--out", metavar="DIR", type=Path, help="Where the table goes. Default: runs/sweep-TIME.")
+    return parser, commands.choices
 
 
-def _is_switch(name: str) -> bool:
-    return FIELDS[name].metadata["parser"] is boolean or name == "finite_horizon"
+def _settings(varied: Sequence[str], samples: int | None, seed: int) -> list[Setting]:
+    values = {}
+    for text in varied:
+        name, _, spec = text.partition("=")
+        name = name.strip().replace("-", "_")
+        if name in values:
+            raise ValueError(f"--vary names {name} twice. Give all its values in one list.")
+        if ":" in spec and samples is None:
+            raise ValueError(f"--vary {text} is a range, which needs --samples N.")
+        try:
+            values[name] = _range(spec) if ":" in spec else [float(x) for x in spec.split(",")]
+        except ValueError:
+            raise ValueError(
+                f"--vary takes NAME=A,B,... or NAME=LOW:HIGH[:log] with LOW below HIGH (and above "
+                f"0 for log); got {text!r}."
+            ) from None
+    if samples is not None and not values:
+        raise ValueError("--samples needs something to --vary.")
+    return grid(values) if samples is None else random_search(values, samples, seed=seed)
 
 
-def _describe(config: Config) -> str:
-    return (
-        f"{config.env} on {config.num_devices} x {jax.devices()[0].device_kind}\n"
-        f"rollout    {config.num_envs:,} envs x {config.num_steps:,} steps = "
-        f"{config.batch_size:,} samples\n"
-        f"update     {config.num_epochs} epochs x {config.num_minibatches:,} minibatches of "
-        f"{config.minibatch_size:,} samples\n"
-        f"run        {config.num_updates:,} updates = {config.actual_timesteps:,} steps "
-        f"({config.total_timesteps:,} asked for)"
-    )
+def _range(spec: str) -> Any:
+    from scipy import stats  # slow to import
+
+    is_log = spec.endswith(":log")
+    low, high = map(float, spec.removesuffix(":log").split(":"))
+    if not (0 if is_log else -math.inf) < low < high < math.inf:
+        raise ValueError(spec)
+    return stats.loguniform(low, high) if is_log else stats.uniform(low, high - low)
 
 
-def _train(config: Config, seed: int) -> int:
+def _refuse_extras(command: argparse.ArgumentParser, extras: Sequence[str]) -> None:
+    flags = [flag for flag in command._option_string_actions if "_" not in flag]
+    for word in extras:
+        if word.startswith("--"):
+            raise unknown("option", word.split("=")[0], flags)
+    if extras:
+        raise ValueError(f"Unexpected argument {extras[0]!r}. Write a list with commas: 64,64.")
+
+
+def _run(args: argparse.Namespace) -> None:
+    config = Config(**{name: value for name, value in vars(args).items() if name in FIELDS})
+    settings = _settings(args.vary, args.samples, args.seed) if args.command == "sweep" else []
     setup()
-    ppo = make_ppo(config)
-    print(_describe(ppo.config), "Compiling...", sep="\n", flush=True)
-    state = ppo.init(jax.random.key(seed))
-    train_step = jax.jit(ppo.train_step).lower(state).compile()
-
-    progress = Progress(ppo.config)
-    try:
-        for _ in range(config.num_updates):
-            state, metrics = train_step(state)
-            progress.update(metrics)
-    finally:
-        progress.close()
-    print(progress.summary())
-    if progress.skipped:
-        print(
-            f"jppo: warning: {progress.skipped:,} gradient steps were not finite and were "
-            "skipped. Look for NaN or infinity in the rewards and observations, or lower the "
-            "learning rate.",
-            file=sys.stderr,
-        )
-    return 0
+    by_hand = (args.coordinator, args.num_hosts, args.host_index)
+    if args.distributed or by_hand != (None, None, None):
+        hosts.join(*by_hand)
+    with hosts.leaving_on_failure():
+        if args.command == "train":
+            commands.train(config, args.seed)
+        else:
+            seeds = range(args.seed, args.seed + args.seeds)
+            commands.sweep(config, settings, seeds, args.out, args.runs_per_batch)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _make_parser()
-    arguments, extra = parser.parse_known_args(argv)
-    fields = vars(arguments)
-    del fields["command"]
-    seed = fields.pop("seed")
+    parser, by_name = _make_parsers()
+    args, extras = parser.parse_known_args(argv)
     try:
-        for word in extra:
-            if word.startswith("--"):
-                raise unknown("option", word.split("=")[0], map(_flag, ["seed", *_OPTIONS]))
-        if extra:
-            raise ValueError(f"Unexpected argument {extra[0]!r}. Write a list with commas: 64,64.")
-        return _train(Config(**fields), seed)
-    except ValueError as error:
+        _refuse_extras(by_name[args.command], extras)
+        _run(args)
+    except (ValueError, OSError) as error:
         parser.error(str(error))
     except KeyboardInterrupt:
         print("jppo: interrupted", file=sys.stderr)
         return 130
+    return 0

@@ -60,7 +60,7 @@ def test_in_a_terminal_it_shows_a_bar_and_caches_what_it_compiles(tmp_path):
         (["CartPole-v1", "--learning-rat", "1"], "Did you mean '--learning-rate'?"),
         (["CartPole-v1", "--gamma", "2"], "gamma must be"),
         (["CartPole-v1", "--total-timesteps", "10"], "less than one update"),
-        (["CartPole-v1", "--num-devices", "64"], "JAX has only 4"),
+        (["CartPole-v1", "--num-devices", "64"], "JAX has only 8"),
         (["CartPole-v1", "--num-minibatches", "3"], "The nearest sizes that do"),
         (["CartPole-v1", "--seed", "-1"], "must be a whole number"),
         (["CartPole-v1", "--hidden-sizes", "8", "8"], "Write a list with commas"),
@@ -81,3 +81,45 @@ def test_help_explains_every_field(capsys):
         cli.main(["train", "--help"])
     shown = "".join(capsys.readouterr().out.split())
     assert all("".join(field.metadata["help"].split()) in shown for field in FIELDS.values())
+
+
+def test_a_sweep_ranks_its_settings_and_saves_the_table(capsys, tmp_path):
+    out = tmp_path / "new folder"
+    varied = ["--vary", "env.max_steps_in_episode=2,4", "--vary", "learning-rate=1e-3"]
+    command = ["sweep", *TRAIN[1:], *varied, "--seeds", "3", "--out", str(out)]
+    assert cli.main(command) == 0
+    assert "2 settings x 3 seeds = 6 runs" in capsys.readouterr().out
+    table = [
+        "rank,env.max_steps_in_episode,learning_rate,iqm,low,high,seeds,diverged",
+        "1,4.0,0.001,4.0,4.0,4.0,3,0",
+        "2,2.0,0.001,2.0,2.0,2.0,3,0",
+    ]
+    assert (out / "summary.csv").read_text().splitlines() == table
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(command)
+    assert "already exists" in capsys.readouterr().err
+    assert (out / "summary.csv").read_text().splitlines() == table
+
+
+def test_ranges_become_a_random_search():
+    settings = cli._settings(["gamma=0.5:0.6", "learning_rate=1e-6:1:log"], samples=50, seed=0)
+    assert all(0.5 <= setting["gamma"] <= 0.6 for setting in settings)
+    assert sum(setting["learning_rate"] < 1e-2 for setting in settings) > 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--vary", "gamma"], "--vary takes NAME=A,B"),
+        (["--vary", "gamma=0.5:1"], "needs --samples"),
+        (["--vary", "gamma=0:1:log", "--samples", "2"], "above 0 for log"),
+        (["--vary", "gamma=1", "--vary", "gamma=0"], "twice"),
+        (["--vary", "init_std=1,2"], "init_std has no effect here"),
+        (["--samples", "2"], "needs something to --vary"),
+    ],
+)
+def test_a_mistake_in_a_sweep_leaves_nothing_behind(capsys, tmp_path, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["sweep", "CartPole-v1", *arguments, "--out", str(tmp_path / "out")])
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

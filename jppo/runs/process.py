@@ -8,13 +8,15 @@ from pathlib import Path
 
 import jax
 
-from jppo.ppo.parsers import whole
+from jppo.ppo.parsers import parse_argument, whole
 
 # XLA ends the process on a flag that it doesn't know, so only releases that were tried get them.
 _TRIED_JAXLIB = ("0.10.", "0.11.")
 _CPU_FLAGS = {
-    # Handing small operations from thread to thread costs more than it gains.
+    # Handing small operations, or parts of them, between threads costs more than it gains.
     "--xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "--xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    # No effect without AVX-512.
     "--xla_cpu_prefer_vector_width": "512",
 }
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -36,10 +38,7 @@ def setup(
             to keep them in. By default `jppo/xla` in the user's cache folder.
     """
     if cpu_devices is not None:
-        try:
-            cpu_devices = whole(1, 1024)(cpu_devices)
-        except ValueError as error:
-            raise ValueError(f"cpu_devices {error}; got {cpu_devices!r}.") from None
+        cpu_devices = parse_argument("cpu_devices", whole(1, 1024), cpu_devices)
     _set_cpu_devices(cpu_devices)
     if version("jaxlib").startswith(_TRIED_JAXLIB):
         own = os.environ.get("XLA_FLAGS", "")

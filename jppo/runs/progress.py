@@ -1,5 +1,6 @@
 """Showing a run as it learns: a bar in a terminal, and plain lines in a pipe."""
 
+import contextlib
 import math
 import sys
 import time
@@ -13,11 +14,12 @@ from jppo.ppo.config import Config
 _PARTS = 20
 
 
-class Progress:
+class Progress(contextlib.AbstractContextManager["Progress"]):
     """Takes each update's metrics. The return shown is over the episodes of the last 5%."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, visible: bool) -> None:
         self._config = config
+        self._in_lines = visible and not sys.stderr.isatty()
         self._every = math.ceil(config.num_updates / _PARTS)
         self._recent: deque[tuple[float, int]] = deque(maxlen=self._every)
         self._updates = 0
@@ -28,7 +30,7 @@ class Progress:
             unit=" steps",
             unit_scale=True,
             dynamic_ncols=True,
-            disable=not sys.stderr.isatty(),
+            disable=self._in_lines or not visible,
         )
 
     def update(self, metrics: Mapping[str, float]) -> None:
@@ -38,14 +40,14 @@ class Progress:
         self._bar.set_postfix_str(f"return {self._recent_return()}", refresh=False)
         self._bar.update(self._config.batch_size)
         is_due = self._updates % self._every == 0 or self._updates == self._config.num_updates
-        if self._bar.disable and is_due:
+        if self._in_lines and is_due:
             print(
                 f"step {self._steps():,} of {self._config.actual_timesteps:,}: "
                 f"return {self._recent_return()}",
                 flush=True,
             )
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._bar.close()
 
     def summary(self) -> str:

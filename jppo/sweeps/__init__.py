@@ -1,0 +1,1 @@
+"""Many runs in one program: planning them, running them and ranking them."""

@@ -1,0 +1,149 @@
+"""From the values to try to the arguments of a sweep.
+
+A setting maps names to numbers. A name is a hyperparameter, or `env.NAME` for a parameter of the
+environment.
+"""
+
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jppo.core.names import unknown
+from jppo.core.types import PyTree
+from jppo.envs.make import make_env
+from jppo.ppo.config import Config, as_config
+from jppo.ppo.hyperparams import HYPERPARAMS, Hyperparams
+from jppo.ppo.options import FIELDS
+from jppo.ppo.parsers import parse_argument, whole
+
+Setting = Mapping[str, Any]
+_ENV = "env."
+
+
+def grid(values: Mapping[str, Iterable[Any]]) -> list[Setting]:
+    """Every combination of `values`.
+
+    >>> grid({"gamma": [0.9, 0.99], "env.gravity": [9.8]})
+    [{'gamma': 0.9, 'env.gravity': 9.8}, {'gamma': 0.99, 'env.gravity': 9.8}]
+    """
+    lists = [_listed(name, options) for name, options in values.items()]
+    return [dict(zip(values, row, strict=True)) for row in itertools.product(*lists)]
+
+
+def random_search(values: Mapping[str, Any], count: int, *, seed: int = 0) -> list[Setting]:
+    """`count` settings, each value drawn from a list or from a `scipy.stats` distribution.
+
+    >>> from scipy.stats import loguniform
+    >>> len(random_search({"learning_rate": loguniform(1e-4, 1e-2), "gamma": [0.9, 0.99]}, 5))
+    5
+    """
+    rng = np.random.default_rng(seed)
+
+    def draw(name: str, source: Any) -> Any:
+        if hasattr(source, "rvs"):
+            return np.asarray(source.rvs(random_state=rng)).item()
+        options = _listed(name, source)
+        return options[rng.integers(len(options))]
+
+    count = parse_argument("count", whole(), count)
+    return [{name: draw(name, source) for name, source in values.items()} for _ in range(count)]
+
+
+def _listed(name: str, options: Any) -> list[Any]:
+    if hasattr(options, "tolist"):
+        options = options.tolist()
+    if isinstance(options, str) or not isinstance(options, Iterable) or not (found := [*options]):
+        raise ValueError(f"The values of {name!r} must be a list of one or more; got {options!r}.")
+    return found
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The three arguments of a sweep, and for each run a label: its setting and its `seed`."""
+
+    keys: jax.Array
+    hyperparams: Hyperparams
+    env_params: PyTree
+    labels: list[dict[str, Any]]
+
+
+def plan_sweep(
+    config: Config | Mapping[str, Any],
+    settings: Sequence[Setting] = ({},),
+    *,
+    seeds: int | Iterable[int],
+    env: Any = None,
+) -> Plan:
+    """One run for each setting and seed. A repeated setting runs once.
+
+    Every setting gets the same `seeds`: a list, or a number of them from 0. A run with seed s is
+    the run `train(jax.random.key(s))`.
+    """
+    config = as_config(config)
+    if isinstance(seeds, Iterable):
+        seeds = [parse_argument("a seed", whole(0, 2**32 - 1), s) for s in _listed("seeds", seeds)]
+    else:
+        seeds = range(parse_argument("seeds", whole(), seeds))
+    names = _shared_names(settings)
+    rows = dict.fromkeys(tuple(_number(name, s[name]) for name in names) for s in settings)
+    labels = [
+        dict(zip(names, row, strict=True)) | {"seed": seed}
+        for row in rows
+        for seed in dict.fromkeys(seeds)
+    ]
+    columns = {name: np.array([label[name] for label in labels]) for name in (*names, "seed")}
+    of_env = {name: columns[name] for name in names if name.startswith(_ENV)}
+    of_config = {name: columns[name] for name in names if name not in of_env}
+    for name in of_config.keys() & FIELDS.keys() - set(HYPERPARAMS):
+        raise ValueError(
+            f"{name} sets a shape or a branch, so it can't vary within one program. Run a sweep "
+            f"for each of its values. These can vary: {', '.join(HYPERPARAMS)} and env.NAME."
+        )
+    return Plan(
+        keys=jax.vmap(jax.random.key)(columns["seed"].astype(np.uint32)),
+        hyperparams=config.hyperparams.replace(**of_config),
+        env_params=_env_params(config, env, of_env) if of_env else None,
+        labels=labels,
+    )
+
+
+def _shared_names(settings: Sequence[Setting]) -> list[str]:
+    if isinstance(settings, Mapping) or not settings:
+        raise ValueError("settings must be a list of one or more dicts, such as jppo.grid gives.")
+    for setting in settings:
+        if set(setting) != set(settings[0]):
+            raise ValueError(f"Settings must name the same things: {settings[0]} and {setting}.")
+    return list(settings[0])
+
+
+def _number(name: str, value: Any) -> float | int:
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, numbers.Real) or not np.isfinite(float(number)):
+        raise ValueError(f"Every value of {name!r} must be a finite number; got {value!r}.")
+    return number if isinstance(number, int) else float(number)
+
+
+def _env_params(config: Config, env: Any, columns: Mapping[str, np.ndarray]) -> PyTree:
+    params = make_env(config.env, config.env_kwargs, env).params
+    fields = dataclasses.fields(params) if dataclasses.is_dataclass(params) else ()
+    scalars = {
+        _ENV + field.name: value
+        for field in fields
+        if field.metadata.get("pytree_node", True)
+        and isinstance(value := getattr(params, field.name), numbers.Real | jax.Array | np.ndarray)
+        and np.ndim(value) == 0
+    }
+    changes = {}
+    for name, column in columns.items():
+        if name not in scalars:
+            raise unknown("scalar parameter of the environment", name, scalars)
+        # The default's dtype, where that loses nothing.
+        cast = column.astype(np.asarray(scalars[name]).dtype)
+        changes[name.removeprefix(_ENV)] = jnp.asarray(cast if (cast == column).all() else column)
+    return dataclasses.replace(params, **changes)

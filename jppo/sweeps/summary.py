@@ -1,0 +1,142 @@
+"""Ranking a sweep's settings by the interquartile mean over seeds (Agarwal et al., 2021)."""
+
+import csv
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jppo.core.names import unknown
+from jppo.ppo.parsers import parse_argument, real
+from jppo.ppo.state import Result
+
+_RESAMPLES = 2000
+_COLUMNS = ("iqm", "low", "high", "seeds", "diverged")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Summary:
+    """A ranked table. `print` shows it.
+
+    Attributes:
+        rows: One dict for each setting, best first: its values, then `iqm`, the 95% interval
+            `low` to `high`, the number of `seeds`, and how many of them `diverged`.
+        scores: Each run's score, in the order of the runs.
+    """
+
+    rows: list[dict[str, Any]]
+    scores: np.ndarray
+
+    def __repr__(self) -> str:
+        table = [[_shown(cell) for cell in row] for row in self._table()]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in table)
+
+    def to_csv(self) -> str:
+        """The table as CSV, with numbers in full."""
+        text = io.StringIO()
+        csv.writer(text).writerows([_inert(cell) for cell in row] for row in self._table())
+        return text.getvalue()
+
+    def _table(self) -> list[list[Any]]:
+        names = list(self.rows[0])
+        body = [[rank, *(row[name] for name in names)] for rank, row in enumerate(self.rows, 1)]
+        return [["rank", *names], *body]
+
+
+def _shown(cell: Any) -> str:
+    if isinstance(cell, float):
+        return f"{cell:.4g}"
+    return str(cell) if str(cell).isprintable() else repr(cell)
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
+
+
+def summarize(
+    result: Result,
+    labels: Sequence[Mapping[str, Any]] | None = None,
+    *,
+    metric: str = "episode_return",
+    last: float = 0.05,
+) -> Summary:
+    """Score each run of a sweep, and rank the settings, highest first.
+
+    A run's score is the mean of `metric` over the `last` share of its updates; for the return
+    and the length, over the episodes that ended there. Runs whose labels differ only in `seed`
+    are one setting. A run has diverged if it skipped a gradient step. One with no score counts
+    as the worst rather than being left out, which would flatter its setting.
+    """
+    if metric not in result.metrics:
+        raise unknown("metric", metric, result.metrics)
+    values, episodes, skipped = (
+        _fetch(result.metrics[name]) for name in (metric, "episodes", "skipped_updates")
+    )
+    if values.ndim != 2:
+        raise ValueError(f"summarize needs metrics of [runs, updates]; got {values.shape}.")
+    labels = [{}] * len(values) if labels is None else labels
+    if len(labels) != len(values):
+        raise ValueError(f"There are {len(labels)} labels for {len(values)} runs.")
+    window = math.ceil(parse_argument("last", real(0, 1, above=True), last) * values.shape[1])
+    weights = episodes if metric.startswith("episode_") else np.ones_like(episodes)
+    scores = np.array([_score(*run, window) for run in zip(values, weights, strict=True)])
+
+    names = list(dict.fromkeys(name for label in labels for name in label if name != "seed"))
+    for name in {"rank", *_COLUMNS} & set(names):
+        raise ValueError(f"The label {name!r} is a column of the table. Give it another name.")
+    groups: dict[tuple[Any, ...], list[int]] = {}
+    for run, label in enumerate(labels):
+        setting = (label.get(name) for name in names)
+        groups.setdefault(tuple(x.item() if hasattr(x, "item") else x for x in setting), []).append(
+            run
+        )
+
+    rows = []
+    for setting_values, runs in groups.items():
+        cells = (*iqm_with_interval(scores[runs]), len(runs), int(skipped[runs].any(axis=1).sum()))
+        rows.append(dict(zip([*names, *_COLUMNS], [*setting_values, *cells], strict=True)))
+    return Summary(rows=sorted(rows, key=lambda row: -row["iqm"]), scores=scores)
+
+
+def _fetch(x: jax.Array) -> np.ndarray:
+    if not getattr(x, "is_fully_addressable", True):
+        x = multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x)
+
+
+def _score(values: np.ndarray, weights: np.ndarray, window: int) -> float:
+    """If no episode ended in the window, those of the last update in which one did stand in."""
+    counted = np.flatnonzero(weights)
+    if not len(counted):
+        return math.nan
+    recent = counted[counted >= min(len(values) - window, counted[-1])]
+    return float(np.average(values[recent].astype(float), weights=weights[recent]))
+
+
+def iqm_with_interval(scores: np.ndarray) -> tuple[float, float, float]:
+    """The mean of the middle half of `scores`, and its 95% percentile bootstrap interval.
+
+    One score has no interval.
+
+    >>> iqm_with_interval(np.array([0.0, 1, 3, 100]))[0]
+    2.0
+    """
+    scores = np.where(np.isfinite(scores), scores, -np.inf)
+    cut = len(scores) // 4
+
+    def iqm(samples: np.ndarray) -> np.ndarray:
+        return np.sort(samples)[..., cut : len(scores) - cut].mean(axis=-1)
+
+    if len(scores) == 1:
+        return float(scores[0]), math.nan, math.nan
+    resampled = iqm(np.random.default_rng(0).choice(scores, (_RESAMPLES, len(scores))))
+    low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
+    return float(iqm(scores)), float(low), float(high)

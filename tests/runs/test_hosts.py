@@ -1,0 +1,108 @@
+"""Two real processes, which meet on the loopback interface."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jppo.runs import hosts
+from tests.runs import host
+from tests.toys import assert_close
+
+PATIENCE = 240  # against a hang only
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Start `python -m ...` twice, with the arguments for the coordinator and each index."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XDG_CACHE_HOME": str(tmp_path)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = []
+
+    def start(arguments):
+        for index in (0, 1):
+            command = [sys.executable, "-m", *map(str, arguments(coordinator, index))]
+            processes.append(
+                subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2], **pipes)
+            )
+        return processes
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def train(steps):
+    def arguments(coordinator, index):
+        sizes = ["--num-envs", 4, "--num-steps", 16, "--total-timesteps", steps]
+        place = ["--coordinator", coordinator, "--num-hosts", 2, "--host-index", index]
+        return ["jppo", "train", "CartPole-v1", *sizes, *place]
+
+    return arguments
+
+
+def test_two_hosts_equal_one_with_two_devices(launch, tmp_path):
+    processes = launch(lambda address, i: ["tests.runs.host", address, i, tmp_path / f"{i}.npz"])
+    expected, obs = host.compute(host.CONFIG.replace(num_devices=2))
+    for index, process in enumerate(processes):
+        _, errors = process.communicate(timeout=PATIENCE)
+        assert process.returncode == 0, errors
+        own_envs = np.split(np.asarray(obs), 2)[index]
+        assert_close(list(np.load(tmp_path / f"{index}.npz").values()), [*expected, own_envs], 1e-6)
+
+
+@pytest.mark.slow
+def test_only_the_first_host_prints(launch):
+    first, second = (process.communicate(timeout=PATIENCE)[0] for process in launch(train(640)))
+    assert "on 2 x cpu" in first
+    assert "step 640 of 640" in first
+    assert [line for line in second.splitlines() if not line.startswith("[Gloo]")] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("victim", "fate"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)]
+)
+def test_when_a_peer_dies_the_other_ends_and_says_why(launch, victim, fate):
+    processes = launch(train(64 * 10_000))
+    assert any(line.startswith("step ") for line in processes[0].stdout)
+    processes[victim].send_signal(fate)
+    survivor = processes[1 - victim]
+    _, errors = survivor.communicate(timeout=PATIENCE)
+    assert survivor.returncode != 0
+    # JAX itself ends the process, if its own watch on the peers is the first to notice.
+    assert "lost contact with another host" in errors or "another task died" in errors, errors
+    assert "Traceback" not in errors
+
+
+def test_a_cluster_is_left_to_jax_to_detect(monkeypatch):
+    def nothing_found(**options):
+        assert set(options) == {"initialization_timeout", "heartbeat_timeout_seconds"}
+        raise ValueError("coordinator_address should be defined.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", nothing_found)
+    with pytest.raises(ValueError, match="found no cluster"):
+        hosts.join(None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        (("127.0.0.1:1", 2, None), "go together"),
+        (("127.0.0.1", 2, 0), "must be HOST:PORT"),
+        (("127.0.0.1:1", 2, 2), "must be below 2"),
+    ],
+)
+def test_mistakes(place, message):
+    with pytest.raises(ValueError, match=message):
+        hosts.join(*place)

@@ -1,0 +1,89 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jppo
+from jppo.sweeps import footprint
+from tests.toys import Toy, ToyParams, assert_close, assert_same, tiny
+
+TOY = Toy(limit=5, reward=lambda s, action: action * s.secret)
+CONFIG = tiny(target_kl=0.01, normalize_obs=True, hidden_sizes=(8,))
+KEYS = jax.random.split(jax.random.key(0), 5)
+RATES = np.array([0, 1e-3, 1e-2, 3e-2, 1e-3])
+LIMITS = np.array([5, 5, 3, 2, 7])
+
+
+def run_of(result, index):
+    return jax.tree.map(lambda x: np.asarray(x)[index], result)
+
+
+@pytest.fixture(scope="module")
+def alone():
+    train, hyperparams = jax.jit(jppo.make_train(CONFIG, env=TOY)), CONFIG.hyperparams
+    return [
+        train(key, hyperparams.replace(learning_rate=rate), ToyParams(limit, 2.0))
+        for key, rate, limit in zip(KEYS, RATES, LIMITS, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(("num_devices", "runs_per_batch"), [(2, 2), (8, None)])
+def test_each_run_is_the_run_done_alone(alone, num_devices, runs_per_batch):
+    config = CONFIG.replace(num_devices=num_devices)
+    sweep = jax.jit(jppo.make_sweep(config, env=TOY, runs_per_batch=runs_per_batch))
+    result = sweep(KEYS, config.hyperparams.replace(learning_rate=RATES), ToyParams(LIMITS, 2.0))
+    assert result.metrics["episodes"].shape == (5, 4)
+    for i, expected in enumerate(alone):
+        assert_close(run_of(result, i), expected, 1e-4)
+
+
+def test_a_diverging_run_leaves_the_others_alone_and_new_values_cause_no_trace():
+    traces, sweep = [], jppo.make_sweep(CONFIG.replace(num_devices=2), env=TOY)
+    counted = jax.jit(lambda *args: traces.append(None) or sweep(*args))
+
+    def run(keys, rates, scales):
+        return counted(keys, CONFIG.hyperparams.replace(learning_rate=rates), ToyParams(5, scales))
+
+    healthy = run(KEYS, RATES, np.ones(5))
+    sick = run(KEYS, RATES * [1, 1e35, 1, 1, 1], np.array([1, 1, 1, np.nan, 1]))
+    assert np.any(sick.metrics["skipped_updates"], axis=1).tolist() == [0, 1, 0, 1, 0]
+    assert_same(run_of(sick, [0, 2, 4]), run_of(healthy, [0, 2, 4]))
+    run(jax.random.split(jax.random.key(1), 5), RATES[::-1], np.zeros(5))
+    assert len(traces) == 1
+
+
+def test_32_seeds_of_orthogonal_layers_finish():
+    """Batched, their QR factorizations can wait on each other for good."""
+    sweep = jppo.make_sweep(tiny(env="CartPole-v1", num_devices=1))
+    result = jax.jit(sweep)(jax.random.split(jax.random.PRNGKey(0), 32))
+    kernels = np.asarray(result.state.learner.params["actor"]["mlp"]["dense_1"]["kernel"])
+    assert len({kernel.tobytes() for kernel in kernels}) == 32
+
+
+def test_a_sweep_too_large_for_memory_runs_in_batches(monkeypatch):
+    config = tiny(num_envs=64, num_steps=32, total_timesteps=2048, num_devices=1)
+    keys = jax.random.split(jax.random.key(0), 24)
+
+    def needs(memory):
+        monkeypatch.setattr(footprint, "device_bytes", lambda _: memory)
+        compiled = jax.jit(jppo.make_sweep(config, env=TOY)).lower(keys).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert needs(30e6) < 30e6 < needs(1e12)
+    with pytest.raises(ValueError, match=r"need about 0.00\d+ GB, but it has 0.001 GB"):
+        needs(1e6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((KEYS[0],), "one key for each run"),
+        ((KEYS, CONFIG.hyperparams.replace(gamma=[0.9, 1])), "5 keys takes one value or 5"),
+        ((KEYS, CONFIG.hyperparams.replace(init_std=RATES + 1)), "init_std has no effect"),
+        ((KEYS, None, ToyParams(5, np.ones(3))), "env_params.scale has shape (3,)"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        jppo.make_sweep(CONFIG, env=TOY)(*arguments)
