@@ -1,0 +1,45 @@
+"""The throughput workloads.
+
+All use separate 64x64 networks for the actor and the critic, 4 epochs, a clipped value loss and
+float32, and normalize neither observations nor rewards.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """`updates` sets the length of one timed run, and `peer` is what jppo is compared with."""
+
+    env: str = "CartPole-v1"
+    num_envs: int = 4
+    num_steps: int = 128
+    num_minibatches: int = 4
+    activation: str = "tanh"
+    seeds: int = 1
+    lstm: bool = False
+    updates: int
+    peer: str = "rejax"
+
+    @property
+    def timesteps(self) -> int:
+        """The steps of one seed."""
+        return self.updates * self.num_envs * self.num_steps
+
+
+WORKLOADS = {
+    "small": Workload(updates=400),
+    "sweep": Workload(seeds=32, updates=32),
+    "wide": Workload(num_envs=2048, num_steps=32, num_minibatches=16, updates=8),
+    "pixels": Workload(
+        env="Breakout-MinAtar", num_envs=64, num_minibatches=8, activation="relu", updates=24
+    ),
+    "recurrent": Workload(lstm=True, updates=16, peer="sb3_contrib"),
+}
+
+LEARNING_RATE = 2.5e-4
+NUM_EPOCHS = 4
+HIDDEN_SIZES = (64, 64)
+CLIP_EPS = 0.2
+ENTROPY_COEF = 0.01
+MAX_GRAD_NORM = 0.5
