@@ -6,6 +6,7 @@ same noise, and the ratio is the median of the ratios of neighbouring runs.
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import statistics
@@ -22,10 +23,14 @@ ROOT = Path(__file__).resolve().parent.parent
 class Worker(contextlib.AbstractContextManager):
     """A compiled trainer that waits in another process."""
 
-    def __init__(self, python: str, trainer: str, workload: str, scale: float) -> None:
+    def __init__(
+        self, python: str, trainer: str, workload: str, scale: float, changes: dict | None = None
+    ) -> None:
+        work = dataclasses.asdict(WORKLOADS[workload]) | (changes or {})
+        work["updates"] = max(1, round(work["updates"] * scale))
         self.trainer = trainer
         self._process = subprocess.Popen(
-            [python, "-m", "benchmarks.trainers", trainer, workload, str(scale)],
+            [python, "-m", "benchmarks.trainers", trainer, json.dumps(work)],
             cwd=ROOT,
             env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},  # two share one GPU
             stdin=subprocess.PIPE,
@@ -33,11 +38,11 @@ class Worker(contextlib.AbstractContextManager):
             text=True,
         )
         self.facts = self._reply()
-        self.steps_per_second()
 
-    def steps_per_second(self) -> float:
+    def seconds(self) -> float:
+        """Time one run."""
         print(file=self._process.stdin, flush=True)
-        return self.facts["steps"] / self._reply()
+        return self._reply()
 
     def _reply(self) -> Any:
         line = self._process.stdout.readline()
@@ -54,7 +59,7 @@ def measure(name: str, pythons: dict[str, str], repeats: int, scale: float) -> d
     trainers = [trainer for trainer in ("jppo", WORKLOADS[name].peer) if trainer in pythons]
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(Worker(pythons[t], t, name, scale)) for t in trainers]
-        rounds = [[worker.steps_per_second() for worker in workers] for _ in range(repeats)]
+        rounds = [[w.facts["steps"] / w.seconds() for w in workers] for _ in range(repeats)]
     result: dict[str, Any] = {
         worker.trainer: worker.facts | {"steps_per_second": statistics.median(rates)}
         for worker, rates in zip(workers, zip(*rounds, strict=True), strict=True)

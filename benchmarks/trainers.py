@@ -1,11 +1,11 @@
 """One trainer on one workload, in a process of its own, since peers need other packages.
 
-`python -m benchmarks.trainers TRAINER WORKLOAD SCALE` compiles, prints a line of JSON, and then
-does one timed run, and prints another line, for each line that it reads.
+`python -m benchmarks.trainers TRAINER WORKLOAD` takes the workload as JSON. It compiles, runs once
+and prints its facts. For each line that it then reads, it does one run and prints the seconds.
 """
 
-import dataclasses
 import json
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from importlib.metadata import version
 from typing import Any
 
 from benchmarks import workloads
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload
 
 # A function that trains to the end, and facts about it.
 Prepared = tuple[Callable[[], object], dict[str, Any]]
@@ -28,8 +28,14 @@ def compile_jax(train: Callable[[Any], Any], seeds: int, package: str) -> Prepar
         key = jax.random.split(key, seeds)
     start = time.perf_counter()
     compiled = jax.jit(train).lower(key).compile()
+    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+    jax.block_until_ready(compiled(key))  # once untimed
+    peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    in_bytes = 1 if sys.platform == "darwin" else 1024
     facts = {
-        "compile_seconds": time.perf_counter() - start,
+        "compile_seconds": seconds,
+        "program_bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes,
+        "peak_bytes": peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * in_bytes,
         "device": jax.devices()[0].device_kind,
         "versions": {name: version(name) for name in (package, "jax", "gymnax")},
     }
@@ -45,6 +51,7 @@ def jppo_config(work: Workload) -> dict[str, Any]:
         "num_minibatches": work.num_minibatches,
         "num_epochs": workloads.NUM_EPOCHS,
         "learning_rate": workloads.LEARNING_RATE,
+        "num_devices": work.num_devices,
         "anneal_lr": False,
         "clip_eps": workloads.CLIP_EPS,
         "value_clip": workloads.CLIP_EPS,
@@ -114,6 +121,7 @@ def prepare_sb3_contrib(work: Workload) -> Prepared:
             seed=0,
         ).learn(work.timesteps)
 
+    train()  # once untimed
     versions = {name: version(name) for name in ("sb3-contrib", "torch")}
     return train, {"compile_seconds": 0.0, "versions": versions}
 
@@ -121,9 +129,8 @@ def prepare_sb3_contrib(work: Workload) -> Prepared:
 TRAINERS = {"jppo": prepare_jppo, "rejax": prepare_rejax, "sb3_contrib": prepare_sb3_contrib}
 
 
-def main(trainer: str, workload: str, scale: str) -> None:
-    work = WORKLOADS[workload]
-    work = dataclasses.replace(work, updates=max(1, round(work.updates * float(scale))))
+def main(trainer: str, workload: str) -> None:
+    work = Workload(**json.loads(workload))
     replies, sys.stdout = sys.stdout, sys.stderr  # whatever a library prints is no reply
     run, facts = TRAINERS[trainer](work)
     print(json.dumps(facts | {"steps": work.timesteps * work.seeds}), file=replies, flush=True)

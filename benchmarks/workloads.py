@@ -18,6 +18,7 @@ class Workload:
     activation: str = "tanh"
     seeds: int = 1
     lstm: bool = False
+    num_devices: int | None = None
     updates: int
     peer: str = "rejax"
 
