@@ -5,11 +5,11 @@ take turns, and each ratio is the median over the turns. "Program" is the memory
 for; "peak" is that of the whole process on a CPU, and of the first device on an accelerator.
 """
 
-import argparse
 import contextlib
 import statistics
 import sys
 
+from benchmarks.options import make_parser
 from benchmarks.throughput import Worker
 
 # What varies, the workload that it starts from, and the changes for each case.
@@ -44,14 +44,10 @@ def measure(name: str, repeats: int, scale: float) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("series", nargs="*", help=f"out of {', '.join(SERIES)}; default all")
-    parser.add_argument("--repeats", type=int, default=7, help="timed runs of each case")
+    parser = make_parser(__doc__, SERIES, repeats=7)
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on each run's length")
     args = parser.parse_args()
-    for name in set(args.series) - set(SERIES):
-        parser.error(f"unknown series {name!r}; choose from {', '.join(SERIES)}")
-    for name in args.series or SERIES:
+    for name in args.names:
         measure(name, args.repeats, args.scale)
 
 

@@ -4,7 +4,6 @@ Each trainer compiles alone and runs once untimed. They then take turns, so that
 same noise, and the ratio is the median of the ratios of neighbouring runs.
 """
 
-import argparse
 import contextlib
 import dataclasses
 import json
@@ -15,6 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from benchmarks.options import make_parser
 from benchmarks.workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -81,16 +81,12 @@ def row(name: str, result: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"out of {', '.join(WORKLOADS)}; default all")
+    parser = make_parser(__doc__, WORKLOADS, repeats=7)
     parser.add_argument("--rejax-python", default=str(ROOT / ".venv-rejax/bin/python"))
     parser.add_argument("--no-peers", action="store_true", help="time jppo alone")
-    parser.add_argument("--repeats", type=int, default=5, help="timed runs of each trainer")
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on each run's length")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
-    for name in set(args.workloads) - set(WORKLOADS):
-        parser.error(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
 
     pythons = {"jppo": sys.executable}
     if not args.no_peers:
@@ -98,7 +94,7 @@ def main() -> None:
             parser.error(f"{args.rejax_python} is missing: run `make benchmark`, or --no-peers")
         pythons |= {"rejax": args.rejax_python, "sb3_contrib": sys.executable}
     results = {}
-    for name in args.workloads or WORKLOADS:
+    for name in args.names:
         results[name] = measure(name, pythons, args.repeats, args.scale)
         print(row(name, results[name]), flush=True)
     if args.json:

@@ -48,6 +48,7 @@ def test_the_examples_run(page, tmp_path):
     [
         ("throughput small --no-peers --scale 0.01 --repeats 1", r"small .* [\d,]+ steps/s"),
         ("scaling seeds --scale 0.01 --repeats 1", r"'seeds': 40.* peak +[\d.]+ MB"),
+        ("breakdown small --repeats 1", r"small .*bare gradients +[\d.]+ ms"),
         ("learning chain-none", r"chain-none .*< 0.9: met"),
     ],
 )

@@ -1,19 +1,22 @@
 """The error for a name that does not exist."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
-    """An error that suggests the nearest of the `known` names, or else lists them."""
+def nearest(name: object, known: Iterable[str]) -> str | None:
+    """The one of the `known` names that `name` was probably meant to be."""
     by_folded = {option.casefold(): option for option in known}
     folded = str(name).casefold()
-    nearest = difflib.get_close_matches(folded, by_folded, n=1)
-    nearest = nearest or [option for option in by_folded if folded and folded in option]
-    if nearest:
-        hint = f"Did you mean {by_folded[nearest[0]]!r}?"
-    elif by_folded:
-        hint = f"Choose from: {', '.join(by_folded.values())}."
+    matches = difflib.get_close_matches(folded, by_folded, n=1)
+    matches = matches or [option for option in by_folded if folded and folded in option]
+    return by_folded[matches[0]] if matches else None
+
+
+def unknown(kind: str, name: object, known: Collection[str]) -> ValueError:
+    """An error that suggests the nearest of the `known` names, or else lists them."""
+    if near := nearest(name, known):
+        hint = f"Did you mean {near!r}?"
     else:
-        hint = "There are none to choose from."
+        hint = f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
     return ValueError(f"Unknown {kind} {name!r}. {hint}")

@@ -16,7 +16,7 @@ from jppo.ppo.hyperparams import Hyperparams
 from jppo.ppo.intake import complete
 from jppo.ppo.metrics import rollout_metrics
 from jppo.ppo.minibatches import make_gather, minibatch_order
-from jppo.ppo.rollout import Rollout
+from jppo.ppo.rollout import Rollout, breaks
 from jppo.ppo.state import Learner, State, as_key, as_words
 
 Metrics = dict[str, jax.Array]
@@ -51,11 +51,10 @@ def learn(ctx: Context, state: State, rollout: Rollout) -> tuple[State, Metrics]
 
     is_sound = metrics["skipped_updates"] == 0
     statistics = statistics.replace(advantages=running)
+    lr_scale = schedule.adapt(learner, metrics["approx_kl"])
     learner = learner.replace(
         statistics=normalizers.accept(is_sound, statistics, learner.statistics),
-        lr_scale=jnp.where(
-            is_sound, schedule.adapt(learner, metrics["approx_kl"]), learner.lr_scale
-        ),
+        lr_scale=jnp.where(is_sound, lr_scale, learner.lr_scale),
         steps=learner.steps.add(count_samples(raw.shape, rollout.valid, ctx.axis_name)),
         key=as_words(key),
     )
@@ -69,9 +68,7 @@ def _advantages(ctx: Context, hp: Hyperparams, rollout: Rollout, rewards: jax.Ar
         values=rollout.values,
         next_values=rollout.next_values,
         terminated=rollout.ended if ctx.config.finite_horizon else rollout.terminated,
-        truncated=rollout.truncated
-        if rollout.valid is None
-        else rollout.truncated | ~rollout.valid,
+        truncated=breaks(rollout),  # with `terminated` too, that flag wins
         gamma=hp.gamma,
         gae_lambda=hp.gae_lambda,
     )

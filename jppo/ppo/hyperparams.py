@@ -47,7 +47,7 @@ def _checked(name: str, value: Any) -> Any:
     if name not in HYPERPARAMS:
         raise unknown("hyperparameter", name, HYPERPARAMS)
     if value is None or isinstance(value, jax.core.Tracer):
-        return value  # also None for "not mapped", where the result is to be vmap's in_axes
+        return value
     if np.ndim(value) == 0:
         return parse_field(name, value)
     for one in np.unique(value):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jppo.core.names import unknown
+from jppo.core.names import nearest
 
 Parser = Callable[[Any], Any]
 
@@ -124,9 +124,8 @@ def choice(options: Sequence[str]) -> Parser:
     def parse(value: Any) -> str:
         spelled = str(value).lower()
         if spelled not in options:
-            hint = str(unknown("value", value, options)).rpartition("Did you mean ")
-            nearest = f" (did you mean {hint[2]})" if hint[1] else ""
-            raise ValueError(f"must be one of {', '.join(options)}{nearest}")
+            hint = f" (did you mean {near!r}?)" if (near := nearest(value, options)) else ""
+            raise ValueError(f"must be one of {', '.join(options)}{hint}")
         return spelled
 
     return parse

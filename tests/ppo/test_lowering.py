@@ -50,6 +50,14 @@ def test_eight_devices_exchange_one_gradient_and_a_few_statistics(platform, memo
     assert max(statistics) <= 8
 
 
+def test_ten_times_the_steps_is_the_same_program_to_compile():
+    def without_numbers(total_timesteps):
+        train = jppo.make_train(CONFIG.replace(num_devices=1, total_timesteps=total_timesteps))
+        return re.sub(r"\d+", "", jax.jit(train).lower(jax.random.key(0)).as_text())
+
+    assert without_numbers(10**5) == without_numbers(10**6)
+
+
 def test_the_compiler_adds_no_exchange_of_its_own():
     def collectives(function, *args):
         text = jax.jit(function).lower(*args).compile().as_text()

@@ -64,6 +64,13 @@ def test_vmap_over_seeds_hyperparams_and_env_params_equals_separate_runs():
     assert not np.any(together.metrics["episode_return"][1])
 
 
+def test_seeds_under_vmap_can_each_be_split_over_devices():
+    train = jppo.make_train(CONFIG.replace(num_devices=2, memory="gru"), env=TOY)
+    keys = jax.random.split(jax.random.key(0), 2)
+    together = jax.jit(jax.vmap(train))(keys)
+    assert_close(jax.tree.map(lambda x: np.asarray(x)[1], together), jax.jit(train)(keys[1]), 1e-4)
+
+
 def test_new_hyperparams_cause_no_new_trace():
     traces, train = [], jppo.make_train(CONFIG, env=TOY)
     counted = jax.jit(lambda *args: traces.append(None) or train(*args))
