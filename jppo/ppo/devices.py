@@ -18,8 +18,8 @@ SPLIT = PartitionSpec(AXIS)
 STATE = State(learner=SAME, collector=SPLIT)  # type: ignore[arg-type]
 ROLLOUT = PartitionSpec(None, AXIS)
 
-# Devices meet once for each minibatch, so each needs this many of its samples to gain from the
-# split. The CPU's figure is measured. The other is a cautious guess.
+# Devices meet once for each minibatch, so each needs enough of its samples to gain from the split.
+# Both figures are cautious, since a split also changes the shuffle. Only the CPU's was measured.
 _CPU_SHARE = 256
 _ACCELERATOR_SHARE = 16_384
 
@@ -74,6 +74,10 @@ def sizes_on(config: Config, num_devices: int, chunk_length: int | None = None) 
     return sizes.with_chunks(chunk_length or config.chunk_length or sizes.best_chunk_length())
 
 
+def inside_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def shard(
     function: Callable[..., Any], num_devices: int, ins: Any, outs: Any
 ) -> Callable[..., Any]:
@@ -86,7 +90,7 @@ def shard(
     sharded = jax.shard_map(function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)
 
     def call(*args: Any) -> Any:
-        if jax.sharding.get_abstract_mesh().manual_axes:
+        if inside_shard_map():
             raise ValueError(
                 f"jppo would split its work over {num_devices} devices, but is already inside a "
                 "shard_map. Set num_devices=1, or give make_ppo that shard_map's axis_name."

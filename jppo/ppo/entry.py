@@ -30,14 +30,13 @@ class PPO:
     """The algorithm as pure functions, each of which works under `jit` and `vmap`."""
 
     def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
+        self._ctx, self._unsplit = ctx, dataclasses.replace(ctx, axis_name=None)
         self._init = self._compile(algorithm.init, (SAME, SAME, SAME), STATE)
         self._collect = self._compile(collect, (STATE,), (STATE, ROLLOUT))
         self._learn = self._compile(algorithm.learn, (STATE, ROLLOUT), (STATE, SAME))
         self._train_step = self._compile(algorithm.train_step, (STATE,), (STATE, SAME))
-        unsplit = dataclasses.replace(ctx, axis_name=None)
-        self._init_unsplit = jax.jit(functools.partial(algorithm.init, unsplit))
-        self._learn_unsplit = jax.jit(functools.partial(algorithm.learn, unsplit))
+        self._init_unsplit = jax.jit(functools.partial(algorithm.init, self._unsplit))
+        self._learn_unsplit = jax.jit(functools.partial(algorithm.learn, self._unsplit))
         self._act = jax.jit(functools.partial(_act, ctx))
 
     @property
@@ -88,10 +87,17 @@ class PPO:
         return self._act(state.learner, obs, check_key(key), history)
 
     def _compile(self, function: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
-        bound: Callable[..., Any] = functools.partial(function, self._ctx)
-        if self._ctx.axis_name == devices.AXIS:
-            bound = devices.shard(bound, self.config.num_devices or 1, ins, outs)
-        return jax.jit(bound)
+        bound = functools.partial(function, self._ctx)
+        if self._ctx.axis_name != devices.AXIS:
+            return jax.jit(bound)
+        sharded = devices.shard(bound, self.config.num_devices or 1, ins, outs)
+
+        def call(*args: Any) -> Any:
+            if self._ctx.chose_devices and devices.inside_shard_map():  # the caller's come first
+                return function(self._unsplit, *args)
+            return sharded(*args)
+
+        return jax.jit(call)
 
     def _callers_devices(self) -> int | None:
         """The size of the caller's own axis, if we are inside it."""

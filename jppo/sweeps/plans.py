@@ -83,7 +83,7 @@ def plan_sweep(
     """One run for each setting and seed. A repeated setting runs once.
 
     Every setting gets the same `seeds`: a list, or a number of them from 0. A run with seed s is
-    the run `train(jax.random.key(s))`.
+    the run `train(jax.random.key(s))` on one device.
     """
     config = as_config(config)
     if isinstance(seeds, Iterable):

@@ -67,6 +67,18 @@ def test_one_episode_is_refused_only_for_devices_that_the_user_asked_for():
         jppo.make_ppo(ppo.config, env=TOY).learn(state, episode)
 
 
+def test_chosen_devices_give_way_to_the_callers_own():
+    train = jppo.make_train(tiny(num_steps=512, total_timesteps=2048), env=TOY)
+    each_seed = jax.shard_map(
+        lambda keys: jax.vmap(train)(keys).state.collector.obs,
+        mesh=Mesh(jax.devices()[:2], ("seeds",)),
+        in_specs=PartitionSpec("seeds"),
+        out_specs=PartitionSpec("seeds"),
+        check_vma=False,
+    )
+    assert jax.eval_shape(each_seed, jax.random.split(jax.random.key(0))).shape == (2, 4, 2)
+
+
 def in_own_shard_map(function, check_vma, given, axis="mine"):
     state = jppo.State(learner=PartitionSpec(), collector=PartitionSpec(axis))
     mesh = Mesh(jax.devices()[:2], ("mine",))

@@ -74,7 +74,7 @@ def test_only_the_first_host_prints(launch):
     ("victim", "fate"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)]
 )
 def test_when_a_peer_dies_the_other_ends_and_says_why(launch, victim, fate):
-    processes = launch(train(64 * 10_000))
+    processes = launch(train(64 * 2000))
     assert any(line.startswith("step ") for line in processes[0].stdout)
     processes[victim].send_signal(fate)
     survivor = processes[1 - victim]
