@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -60,7 +60,7 @@ def _add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentPar
     return command
 
 
-def _make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def _make_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
     parser = _Parser(prog="jppo", description="Proximal Policy Optimization in JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
     _add_command(commands, "train", "train an agent, and show its return as it learns")

@@ -93,8 +93,9 @@ class Config(Options):
     @property
     def hyperparams(self) -> Hyperparams:
         """The floats that set no shape and no branch. Those without effect here are None."""
-        values: dict[str, Any] = {name: getattr(self, name) for name in HYPERPARAMS}
-        return Hyperparams(**values | dict.fromkeys(values.keys() & unused_fields(self).keys()))
+        unused = unused_fields(self)
+        values: dict[str, Any] = {n: None if n in unused else getattr(self, n) for n in HYPERPARAMS}
+        return Hyperparams(**values)
 
 
 def check_normalizable(config: Config, batch_size: int) -> None:

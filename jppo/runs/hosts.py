@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -15,13 +16,13 @@ _HEARTBEAT_SECONDS = 30
 
 def join(coordinator: str | None, num_hosts: int | None, host_index: int | None) -> None:
     """Meet the other hosts: as told, or with all three None as Slurm or a TPU pod tells JAX."""
-    patience = {
+    patience: dict[str, Any] = {
         "initialization_timeout": _JOIN_SECONDS,
         "heartbeat_timeout_seconds": _HEARTBEAT_SECONDS,
     }
     if (coordinator, num_hosts, host_index) == (None, None, None):
         try:
-            return jax.distributed.initialize(**patience)  # type: ignore[arg-type]
+            return jax.distributed.initialize(**patience)
         except ValueError as error:
             raise ValueError(
                 f"--distributed found no cluster ({error}) Outside Slurm or a TPU pod, give "
@@ -41,7 +42,7 @@ def join(coordinator: str | None, num_hosts: int | None, host_index: int | None)
         cluster_detection_method="deactivate",
         # By default the coordinator listens on every interface.
         coordinator_bind_address=coordinator if host in _LOOPBACK else None,
-        **patience,  # type: ignore[arg-type]
+        **patience,
     )
 
 

@@ -137,7 +137,7 @@ def _env_params(config: Config, env: Any, columns: Mapping[str, np.ndarray]) -> 
         for field in fields
         if field.metadata.get("pytree_node", True)
         and isinstance(value := getattr(params, field.name), numbers.Real | jax.Array | np.ndarray)
-        and np.ndim(value) == 0
+        and getattr(value, "ndim", 0) == 0
     }
     changes = {}
     for name, column in columns.items():

@@ -94,7 +94,7 @@ def summarize(
         raise ValueError(f"The label {name!r} is a column of the table. Give it another name.")
     groups: dict[tuple[Any, ...], list[int]] = {}
     for run, label in enumerate(labels):
-        setting = (label.get(name) for name in names)
+        setting: list[Any] = [label.get(name) for name in names]
         groups.setdefault(tuple(x.item() if hasattr(x, "item") else x for x in setting), []).append(
             run
         )
