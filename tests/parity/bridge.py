@@ -125,7 +125,7 @@ class _WatchClips(torch.overrides.TorchFunctionMode):
 def off_policy_rollout(evaluate, continuous, dtype, seed):
     """A rollout whose ratios and values fall on both sides of every clip."""
     rng = np.random.default_rng(1 + seed)
-    rollout = random_rollout(STEPS, ENVS, box_actions=continuous)
+    rollout = random_rollout(STEPS, ENVS, seed=seed, box_actions=continuous)
     if not continuous:
         rollout = rollout.replace(actions=rng.integers(3, size=(STEPS, ENVS)))
     rollout = jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, rollout)
