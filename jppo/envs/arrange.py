@@ -44,6 +44,15 @@ def arrange(value: Any, space: PyTree, what: str, leading: tuple[int, ...] = ())
     return array.reshape(leading + space.shape)
 
 
+def as_containers(value: Any) -> PyTree:
+    """`value` with plain dicts in place of its NamedTuples and dataclasses."""
+    if hasattr(value, "shape"):
+        return value
+    if (parts := _named_parts(value)) is not None:
+        return {name: as_containers(part) for name, part in parts.items()}
+    return tuple(map(as_containers, value)) if isinstance(value, tuple | list) else value
+
+
 def _named_parts(value: Any) -> Mapping[str, Any] | None:
     if isinstance(value, Mapping):
         return value

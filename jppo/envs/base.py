@@ -1,12 +1,16 @@
 """The record that every environment is adapted to."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
+import numpy as np
 from flax import struct
 
 from jppo.core.types import PyTree
+from jppo.envs import spaces
 
 
 class Step(struct.PyTreeNode, kw_only=True):
@@ -36,6 +40,11 @@ class Env:
         action_space_for: `params -> space`, since bounds may depend on traced parameters.
         params: The parameters to use when the caller gives none. The two spaces are theirs.
         finite_horizon: Whether the time limit is part of the task, so that nothing follows it.
+        steps_per_reset: If resets are costly, the length of a short episode. Each rollout then
+            prepares one first state for that many steps, and not one for every step.
+        draw: `(states, params) -> RGB images`, if the environment can draw itself.
+        privileged: The entries of a dict observation that only a critic may see.
+        is_detached: Only the spaces are real. See `detached`.
     """
 
     name: str
@@ -46,3 +55,28 @@ class Env:
     action_space_for: Callable[[PyTree], PyTree]
     params: PyTree
     finite_horizon: bool = False
+    steps_per_reset: int | None = None
+    draw: Callable[[Sequence[PyTree], PyTree], Iterable[np.ndarray]] | None = None
+    privileged: tuple[str, ...] = ()
+    is_detached: bool = False
+
+    def replace(self, **changes: Any) -> "Env":
+        return dataclasses.replace(self, **changes)
+
+
+def detached(name: str, observation_space: PyTree, action_space: PyTree) -> Env:
+    """The spaces of an environment that JAX does not step: a host's, or one known from a file."""
+
+    def step(*_: object) -> Step:
+        raise ValueError(f"Only the spaces of {name} are known, so JAX can't step it.")
+
+    return Env(
+        name=name,
+        reset=lambda key, params: (spaces.example(observation_space), ()),
+        step=step,
+        observation_space=observation_space,
+        action_space=action_space,
+        action_space_for=lambda params: action_space,
+        params=None,
+        is_detached=True,
+    )

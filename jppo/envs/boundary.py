@@ -22,7 +22,7 @@ from jppo.envs.info import numeric
 def conform(env: Env) -> Env:
     """`env`, with outputs of exactly its spaces' structure and shapes, and with stable dtypes."""
     try:
-        _check_action_space(env.action_space)
+        check_action_space(env.action_space)
         observation_space, state_like = _probe(env)
     except ValueError as error:
         raise ValueError(f"Environment {env.name}: {error}") from error
@@ -48,10 +48,11 @@ def conform(env: Env) -> Env:
             truncated=jnp.reshape(raw.truncated, ()).astype(bool),
         )
 
-    return dataclasses.replace(env, reset=reset, step=step, observation_space=observation_space)
+    return env.replace(reset=reset, step=step, observation_space=observation_space)
 
 
-def _check_action_space(space: PyTree) -> None:
+def check_action_space(space: PyTree) -> None:
+    """Raise unless a policy can act in `space`."""
     if not jax.tree.leaves(space):
         raise ValueError("its action space is empty.")
     for leaf in jax.tree.leaves(space):

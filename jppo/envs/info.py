@@ -43,5 +43,5 @@ def check_info(env: Env, names: Sequence[str]) -> None:
         _, state = env.reset(key, env.params)
         return env.step(key, state, spaces.example(env.action_space), env.params).info
 
-    if names:
+    if names and not env.is_detached:
         jax.eval_shape(lambda: read_info(jax.vmap(info_of)(jax.random.key(0)[None]), names))

@@ -94,5 +94,50 @@ def from_gym(space: Any) -> PyTree:
     )
 
 
+def to_plain(space: PyTree) -> Any:
+    """`space` as lists, dicts and numbers. Bounds that are the same throughout become one."""
+    if isinstance(space, dict):
+        return {"kind": "Dict", "parts": [[k, to_plain(space[k])] for k in sorted(space)]}
+    if isinstance(space, tuple):
+        return {"kind": "Tuple", "parts": [to_plain(part) for part in space]}
+    fields = {k: list(v) if isinstance(v, tuple) else v for k, v in vars(space).items()}
+    if isinstance(space, Box):
+        for name in ("low", "high"):
+            bound = np.asarray(fields[name], float)
+            fields[name] = (bound.flat[0] if len(np.unique(bound)) == 1 else bound).tolist()
+        fields["dtype"] = np.dtype(space.dtype).name
+    return {"kind": type(space).__name__, **fields}
+
+
+def from_plain(plain: Mapping[str, Any]) -> PyTree:
+    """The inverse of `to_plain`."""
+    match plain["kind"]:
+        case "Dict":
+            return {name: from_plain(part) for name, part in plain["parts"]}
+        case "Tuple":
+            return tuple(from_plain(part) for part in plain["parts"])
+        case "Discrete":
+            return Discrete(plain["n"])
+        case "MultiDiscrete":
+            return MultiDiscrete(tuple(plain["sizes"]), tuple(plain["shape"]))
+        case "MultiBinary":
+            return MultiBinary(tuple(plain["shape"]))
+    low, high = np.asarray(plain["low"]), np.asarray(plain["high"])
+    return Box(low, high, tuple(plain["shape"]), jnp.dtype(plain["dtype"]))
+
+
+def outline(space: PyTree) -> PyTree:
+    """What a network depends on in `space`, as text: its kinds and sizes, but not its bounds."""
+
+    def describe(leaf: Leaf) -> str:
+        if isinstance(leaf, Box):
+            return f"Box{list(leaf.shape)}{' of uint8' * (leaf.dtype == np.uint8)}"
+        if isinstance(leaf, MultiBinary):
+            return f"MultiBinary{list(leaf.shape)}"
+        return f"Discrete({leaf.n})" if isinstance(leaf, Discrete) else f"MultiDiscrete{leaf.sizes}"
+
+    return jax.tree.map(describe, space)
+
+
 def _shape(shape: Any) -> tuple[int, ...]:
     return tuple(int(n) for n in np.atleast_1d(shape))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jppo.core.trees import split_leading
 from jppo.core.types import PyTree, Scalar, float_dtype
 from jppo.envs.spaces import Box, Leaf
+from jppo.networks.actions import output_size
 from jppo.networks.architecture import Architecture, run_torsos, zero_carry
 from jppo.networks.base import Inputs, Network, Outputs
 from jppo.networks.layers import Head
-from jppo.networks.policy import output_size
 
 
 class ActorCritic(nn.Module):

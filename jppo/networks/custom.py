@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jppo.core.trees import merge_leading, split_leading
 from jppo.core.types import PyTree, Scalar, as_float
 from jppo.envs.spaces import Box, Leaf
+from jppo.networks.actions import output_size
 from jppo.networks.architecture import Architecture, Torsos, zero_carry
 from jppo.networks.base import Inputs, Network, Outputs
-from jppo.networks.policy import output_size
 
 Init = Callable[[jax.Array, PyTree], PyTree]
 Apply = Callable[[PyTree, PyTree], Any]
@@ -108,7 +108,7 @@ def _from_nnx(constructor: Callable[..., Any]) -> tuple[Init, Apply]:
 
 
 def _checked(action_space: PyTree, outputs: Any, count: int) -> tuple[PyTree, jax.Array]:
-    """`(policy, value)` in the shapes that `Policy` takes, or an error that gives those."""
+    """`(policy, value)` in the shapes that `ActionDistribution` takes, or an error that gives those."""
 
     def fit(x: Any, *allowed: tuple[int, ...]) -> jax.Array:
         if getattr(x, "shape", None) not in allowed:

@@ -7,11 +7,11 @@ import numpy as np
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.spaces import ACTION_MASK, Box, Leaf, MultiDiscrete
-from jppo.networks.policy import output_size
+from jppo.networks.actions import output_size
 
 
 def read_masks(action_space: PyTree, obs: PyTree, leading: tuple[int, ...]) -> PyTree:
-    """The masks of `obs`, as `Policy` takes them. `leading` is the shape of its batch axes."""
+    """The masks of `obs`, as `ActionDistribution` takes them. `leading` is the shape of its batch axes."""
     if not isinstance(obs, dict) or ACTION_MASK not in obs:
         return None
     return _match(action_space, obs[ACTION_MASK], leading, f"obs[{ACTION_MASK!r}]")

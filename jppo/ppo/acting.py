@@ -7,9 +7,9 @@ from flax import struct
 from jppo.core.trees import take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
+from jppo.networks.actions import ActionDistribution, to_env_action
 from jppo.networks.base import Inputs, Outputs
 from jppo.networks.masks import read_masks
-from jppo.networks.policy import Policy, to_env_action
 from jppo.ppo.context import Context
 from jppo.ppo.normalizers import normalize_obs
 from jppo.ppo.rollout import History
@@ -54,12 +54,14 @@ def as_samples(ctx: Context, actions: PyTree) -> PyTree:
 
 def forward(
     ctx: Context, learner: Learner, carry: PyTree, inputs: Inputs
-) -> tuple[Policy, Outputs]:
+) -> tuple[ActionDistribution, Outputs]:
     """The policy and the network's outputs for `[T, B]` steps with raw observations."""
     normalized = inputs.replace(obs=normalize_obs(learner, inputs.obs))
     outputs = ctx.network.apply(learner.params, carry, normalized)
     masks = read_masks(ctx.env.action_space, inputs.obs, inputs.episode_start.shape)
-    return Policy(ctx.env.action_space, outputs.policy, masks, ctx.config.squash_actions), outputs
+    return ActionDistribution(
+        ctx.env.action_space, outputs.policy, masks, ctx.config.squash_actions
+    ), outputs
 
 
 def act(ctx: Context, learner: Learner, obs: PyTree, history: History, noise: PyTree) -> Decision:
@@ -89,7 +91,7 @@ def value_of(ctx: Context, learner: Learner, obs: PyTree, history: History) -> j
 
 def _one_step(
     ctx: Context, learner: Learner, obs: PyTree, history: History
-) -> tuple[Policy, Outputs]:
+) -> tuple[ActionDistribution, Outputs]:
     inputs = Inputs(
         obs=obs,
         episode_start=history.episode_start,

@@ -58,6 +58,8 @@ def _check_value(ctx: Context, name: str, value: float | None) -> None:
 
 def check_env_params(ctx: Context, env_params: PyTree) -> PyTree:
     """`env_params`, if they are of the environment's kind."""
+    if env_params is not None and ctx.env.params is None:
+        raise ValueError(f"{ctx.env.name} has no parameters. Set it up through env_kwargs instead.")
     if env_params is not None and not isinstance(env_params, type(ctx.env.params)):
         raise ValueError(
             f"env_params must be like the default_params of {ctx.env.name}, "

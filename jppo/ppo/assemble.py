@@ -29,12 +29,12 @@ from jppo.ppo.options import FIELDS, unused_error, unused_fields
 def assemble(
     config: Config,
     *,
-    env: Any,
-    network: Any,
-    optimizer: MakeOptimizer | None,
-    memory_cell: Callable[[int], Any] | None,
-    extra_loss: Callable[..., jax.Array] | None,
-    axis_name: AxisName,
+    env: Any = None,
+    network: Any = None,
+    optimizer: MakeOptimizer | None = None,
+    memory_cell: Callable[[int], Any] | None = None,
+    extra_loss: Callable[..., jax.Array] | None = None,
+    axis_name: AxisName = None,
 ) -> Context:
     """Every mistake that can be seen without running anything raises here."""
     num_devices = devices.choose_devices(config) if axis_name is None else config.num_devices
@@ -48,6 +48,7 @@ def assemble(
     env = make_env(config.env, config.env_kwargs, env)
     check_info(env, config.info_keys)
     check_masks(env.action_space, env.observation_space)
+    config = _hide_privileged(config, env)
     spec = _architecture(config, env, memory_cell)
     unused = unused_fields(config) | _unused_here(config, spec, network, optimizer)
     for name, need in unused.items():
@@ -68,6 +69,7 @@ def assemble(
     return Context(
         config=resolved,
         env=env,
+        architecture=spec,
         network=adapted,
         optimizer=Optimizer(optimizer),
         extra_loss=extra_loss,
@@ -75,6 +77,15 @@ def assemble(
         chose_devices=config.num_devices is None and num_devices not in (None, 1),
         unused=unused,
     )
+
+
+def _hide_privileged(config: Config, env: Env) -> Config:
+    if env.privileged and config.shared_torso:
+        raise ValueError(
+            f"Only the critic may see {', '.join(env.privileged)} of {env.name}, so it needs a "
+            "torso of its own. Set shared_torso=False."
+        )
+    return config.replace(critic_keys=tuple(dict.fromkeys(config.critic_keys + env.privileged)))
 
 
 def _architecture(config: Config, env: Env, cell: Callable[[int], Any] | None) -> Architecture:

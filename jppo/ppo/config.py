@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jppo.core.names import unknown
-from jppo.ppo import presets
+from jppo.ppo import presets, spellings
 from jppo.ppo.hyperparams import HYPERPARAMS, Hyperparams
 from jppo.ppo.options import FIELDS, Options, parse_field, unused_error, unused_fields
 from jppo.ppo.sizes import Sizes
@@ -109,8 +109,9 @@ def check_normalizable(config: Config, batch_size: int) -> None:
 
 
 def as_config(config: Config | Mapping[str, Any]) -> Config:
+    """`config`, or the one that a mapping spells."""
     if isinstance(config, Config):
         return config
     if not isinstance(config, Mapping):
         raise ValueError(f"config must be a jppo.Config or a mapping; got {config!r}.")
-    return Config(**{str(name): value for name, value in config.items()})
+    return Config(**spellings.as_fields(config))

@@ -8,14 +8,15 @@ import jax
 
 from jppo.core.types import AxisName
 from jppo.envs.base import Env
+from jppo.networks.architecture import Architecture
 from jppo.networks.base import Network
 from jppo.ppo.config import Config
 from jppo.ppo.optimizer import Optimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Context:
-    """Made by `assemble`.
+    """Made by `assemble`. It is compared by identity, so that it can be static under `jit`.
 
     Attributes:
         config: With every field resolved.
@@ -26,6 +27,7 @@ class Context:
 
     config: Config
     env: Env
+    architecture: Architecture
     network: Network
     optimizer: Optimizer
     extra_loss: Callable[[Any, Any, Any], jax.Array] | None

@@ -78,6 +78,13 @@ def inside_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
+def mesh_of(num_devices: int) -> Mesh:
+    """The first `num_devices` of all hosts, or for 1 this host's first."""
+    return Mesh(
+        np.array((jax.devices() if num_devices > 1 else jax.local_devices())[:num_devices]), (AXIS,)
+    )
+
+
 def shard(
     function: Callable[..., Any], num_devices: int, ins: Any, outs: Any
 ) -> Callable[..., Any]:
@@ -86,8 +93,9 @@ def shard(
     `check_vma` is off, since it would refuse users' environments and networks that loop from a
     fresh constant. jppo's own code passes with it on.
     """
-    mesh = Mesh(np.array(jax.devices()[:num_devices]), (AXIS,))
-    sharded = jax.shard_map(function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)
+    sharded = jax.shard_map(
+        function, mesh=mesh_of(num_devices), in_specs=ins, out_specs=outs, check_vma=False
+    )
 
     def call(*args: Any) -> Any:
         if inside_shard_map():

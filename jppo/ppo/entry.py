@@ -10,7 +10,7 @@ import numpy as np
 
 from jppo.core.collectives import axis_size
 from jppo.core.types import AxisName, PyTree
-from jppo.networks.policy import draw_noise
+from jppo.networks.actions import draw_noises
 from jppo.ppo import acting, algorithm, devices
 from jppo.ppo.algorithm import Metrics
 from jppo.ppo.arguments import check_env_params, check_hyperparams, check_key
@@ -22,6 +22,7 @@ from jppo.ppo.devices import ROLLOUT, SAME, STATE
 from jppo.ppo.hyperparams import Hyperparams
 from jppo.ppo.intake import as_observations, check_rollout
 from jppo.ppo.optimizer import MakeOptimizer
+from jppo.ppo.policy import Policy
 from jppo.ppo.rollout import History, Rollout
 from jppo.ppo.state import Result, State
 
@@ -86,6 +87,10 @@ class PPO:
         obs = as_observations(self._ctx, obs, "obs", np.shape(first)[:1] or (1,))
         return self._act(state.learner, obs, check_key(key), history)
 
+    def policy(self, state: State) -> Policy:
+        """The agent of `state`, with its normalizer and memory, for use and for evaluation."""
+        return Policy.of(self._unsplit, state.learner)
+
     def _compile(self, function: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
         bound = functools.partial(function, self._ctx)
         if self._ctx.axis_name != devices.AXIS:
@@ -129,9 +134,7 @@ def _act(
     ctx: Context, learner: Any, obs: PyTree, key: jax.Array, history: History | None
 ) -> acting.Decision:
     batch = len(jax.tree.leaves(obs)[0])
-    noise = jax.vmap(lambda key: draw_noise(ctx.env.action_space, key))(
-        jax.random.split(key, batch)
-    )
+    noise = draw_noises(ctx.env.action_space, key, batch)
     return acting.act(ctx, learner, obs, history or acting.first_history(ctx, batch), noise)
 
 
@@ -145,11 +148,11 @@ def make_ppo(
     extra_loss: Callable[..., jax.Array] | None = None,
     axis_name: AxisName = None,
 ) -> PPO:
-    """PPO as its parts: `init`, `train_step`, `collect`, `learn` and `act`.
+    """PPO as its parts: `init`, `train_step`, `collect`, `learn`, `act` and `policy`.
 
     Args:
         config: A `Config`, or a mapping of its fields.
-        env: A gymnax environment, in place of `config.env`.
+        env: A JAX environment object, in place of `config.env`.
         network: A linen module, a function from `nnx.Rngs` to an NNX module, or a pair of
             functions `(init, apply)`. It maps observations to `(policy, value)`.
         optimizer: A function from a learning rate to an optax transformation. Adam by default.
@@ -206,7 +209,8 @@ def scan_updates(ppo: PPO) -> Callable[..., Result]:
     def train(
         key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
     ) -> Result:
-        state = ppo.init(key, hyperparams, env_params)
+        # Folding the start's constants into the loop would round differently from `jppo.run`.
+        state = jax.lax.optimization_barrier(ppo.init(key, hyperparams, env_params))
         state, metrics = jax.lax.scan(step, state, length=ppo.config.num_updates)
         return Result(state=state, metrics=metrics)
 

@@ -1,5 +1,7 @@
 """Checking and completing a rollout, which may be a user's, before it is learned from."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -63,8 +65,17 @@ def check_rollout(ctx: Context, rollout: Rollout, num_devices: int, is_share: bo
 def as_observations(ctx: Context, obs: PyTree, what: str, leading: tuple[int, ...]) -> PyTree:
     """`obs` as `collect` has them. The dtype matters: uint8 is scaled, and floats aren't."""
     space = ctx.env.observation_space
-    obs = arrange(obs, space, what, leading)
-    return jax.tree.map(lambda leaf, x: x.astype(spaces.dtype(leaf)), space, obs)
+
+    def cast(path: Any, leaf: spaces.Leaf, x: jax.Array) -> jax.Array:
+        dtype = spaces.dtype(leaf)
+        if jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
+            raise ValueError(
+                f"{what}{jax.tree_util.keystr(path)} is {x.dtype}, but the environment gives "
+                f"{dtype}, and it would be rounded. Pass observations as the environment gives them."
+            )
+        return x.astype(dtype)
+
+    return jax.tree.map_with_path(cast, space, arrange(obs, space, what, leading))
 
 
 def _check_history(ctx: Context, history: History | None, envs: int) -> History | None:

@@ -18,7 +18,8 @@ _positive, _fraction = real(0, above=True), real(0, 1)
 _names = sequence(text, "names")
 
 
-def _option(default: Any, parser: parsers.Parser, help: str) -> Any:
+def option(default: Any, parser: parsers.Parser, help: str) -> Any:
+    """A dataclass field that knows how to read its value, and how to explain itself."""
     return dataclasses.field(default=default, metadata={"parser": parser, "help": help})
 
 
@@ -27,121 +28,128 @@ class Options:
     """The fields alone. `Config` adds the checks and the derived sizes."""
 
     # fmt: off
-    env: str | None = _option(None, optional(text),
-        "The name of a gymnax environment.")
-    env_kwargs: Mapping[str, Any] = _option(parsers.FrozenMapping(), parsers.mapping,
+    env: str | None = option(None, optional(text),
+        "The name of an environment, as `jppo envs` lists it.")
+    env_kwargs: Mapping[str, Any] = option(parsers.FrozenMapping(), parsers.mapping,
         "Arguments of the environment's constructor, and values for its parameters.")
-    finite_horizon: bool | None = _option(None, optional(boolean),
+    finite_horizon: bool | None = option(None, optional(boolean),
         "True ends the return at a time limit, and False bootstraps it from the final "
         "observation. None is False, but for the gymnax tasks whose horizon is finite.")
-    info_keys: tuple[str, ...] = _option((), _names,
+    info_keys: tuple[str, ...] = option((), _names,
         "Entries of the environment's info to average into the metrics. Write a/b if nested.")
 
-    total_timesteps: int = _option(500_000, whole(),
+    total_timesteps: int = option(500_000, whole(),
         "Environment steps over all envs, rounded down to whole updates.")
-    num_envs: int = _option(16, whole(),
+    num_envs: int = option(16, whole(),
         "Environments stepped side by side, over all devices.")
-    num_steps: int = _option(128, whole(),
+    num_steps: int = option(128, whole(),
         "Steps of each environment in one rollout.")
-    num_epochs: int = _option(4, whole(),
+    num_epochs: int = option(4, whole(),
         "Passes over each rollout.")
-    num_minibatches: int = _option(8, whole(),
+    num_minibatches: int = option(8, whole(),
         "Gradient steps in each pass.")
-    num_devices: int | None = _option(None, optional(whole()),
+    num_devices: int | None = option(None, optional(whole()),
         "Devices that split the envs, or in a sweep the runs. None takes as many as make it "
         "faster.")
 
-    learning_rate: float = _option(1e-3, real(0),
+    learning_rate: float = option(1e-3, real(0),
         "The optimizer's learning rate at the start.")
-    anneal_lr: bool = _option(True, boolean,
+    anneal_lr: bool = option(True, boolean,
         "Lower the rate linearly to 0 over the run.")
-    adaptive_kl: float | None = _option(None, optional(_positive),
+    adaptive_kl: float | None = option(None, optional(_positive),
         "After each update, divide the rate by 1.5 if approx_kl was above twice this, and "
         "multiply it by 1.5 if it was below half of this.")
-    target_kl: float | None = _option(None, optional(_positive),
+    target_kl: float | None = option(None, optional(_positive),
         "End an update's epochs when a minibatch's approx_kl passes 1.5 times this.")
-    max_grad_norm: float | None = _option(0.5, optional(_positive),
+    max_grad_norm: float | None = option(0.5, optional(_positive),
         "Scale the gradient down to this global norm.")
-    adam_eps: float = _option(1e-5, _positive,
+    adam_eps: float = option(1e-5, _positive,
         "Epsilon of the default optimizer, Adam.")
 
-    gamma: float = _option(0.99, _fraction,
+    gamma: float = option(0.99, _fraction,
         "The discount.")
-    gae_lambda: float = _option(0.95, _fraction,
+    gae_lambda: float = option(0.95, _fraction,
         "GAE's trade of bias (0) against variance (1).")
-    advantage_norm: str = _option("rollout", choice(("rollout", "minibatch", "running", "none")),
+    advantage_norm: str = option("rollout", choice(("rollout", "minibatch", "running", "none")),
         "Normalize advantages over each rollout, each minibatch, with running statistics, or "
         "not at all.")
-    advantage_clip: float | None = _option(None, optional(_positive),
+    advantage_clip: float | None = option(None, optional(_positive),
         "Clip advantages to plus or minus this, after normalizing them.")
-    advantage_momentum: float = _option(0.1, _fraction,
+    advantage_momentum: float = option(0.1, _fraction,
         "The least weight of a new rollout in the running statistics.")
-    advantage_ddof: int = _option(0, whole(0, 1),
+    advantage_ddof: int = option(0, whole(0, 1),
         "0 normalizes by the biased variance, and 1 by the unbiased one.")
-    advantage_eps: float = _option(1e-8, _positive,
+    advantage_eps: float = option(1e-8, _positive,
         "Keeps the normalization from dividing by zero.")
-    advantage_eps_mode: str = _option("var", choice(("var", "std")),
+    advantage_eps_mode: str = option("var", choice(("var", "std")),
         "Divide by sqrt(var + eps), or by std + eps as torch code usually does.")
 
-    clip_eps: float = _option(0.2, _positive,
+    clip_eps: float = option(0.2, _positive,
         "The probability ratio is clipped to 1 plus or minus this.")
-    dual_clip: float | None = _option(None, optional(real(1, above=True)),
+    dual_clip: float | None = option(None, optional(real(1, above=True)),
         "Where the advantage is negative, a ratio above this gives no gradient.")
-    dual_clip_positive: bool = _option(False, boolean,
+    dual_clip_positive: bool = option(False, boolean,
         "Apply the dual clip to positive advantages too, which erases their gradient. For "
         "reproducing code that does so.")
-    value_clip: float | None = _option(None, optional(_positive),
+    value_clip: float | None = option(None, optional(_positive),
         "Clip the value's change within an update to plus or minus this.")
-    value_clip_mode: str = _option("max", choice(CLIP_MODES),
+    value_clip_mode: str = option("max", choice(CLIP_MODES),
         "Take the max of the clipped and unclipped value loss, or the min to reproduce code "
         "that does so.")
-    value_coef: float = _option(0.5, real(0),
+    value_coef: float = option(0.5, real(0),
         "The weight of the value loss, which is half the squared error.")
-    entropy_coef: float = _option(0.0, real(0),
+    entropy_coef: float = option(0.0, real(0),
         "The weight of the entropy bonus.")
 
-    normalize_obs: bool = _option(False, boolean,
+    normalize_obs: bool = option(False, boolean,
         "Standardize Box observations by their running mean and variance.")
-    obs_clip: float | None = _option(10.0, optional(_positive),
+    obs_clip: float | None = option(10.0, optional(_positive),
         "Clip normalized observations to plus or minus this.")
-    normalize_reward: bool = _option(True, boolean,
+    normalize_reward: bool = option(True, boolean,
         "Divide rewards by the running standard deviation of the discounted return.")
 
-    encoder: str = _option("auto", choice(ENCODERS),
+    encoder: str = option("auto", choice(ENCODERS),
         "mlp flattens every observation, cnn convolves those with two or three axes, and auto "
         "convolves those with three.")
-    hidden_sizes: tuple[int, ...] = _option((64, 64), sequence(whole(), "positive whole numbers"),
+    hidden_sizes: tuple[int, ...] = option((64, 64), sequence(whole(), "positive whole numbers"),
         "The widths of the MLP's layers.")
-    activation: str = _option("tanh", choice(tuple(ACTIVATIONS)),
+    activation: str = option("tanh", choice(tuple(ACTIVATIONS)),
         f"The MLP's activation: {', '.join(ACTIVATIONS)}.")
-    shared_torso: bool = _option(False, boolean,
+    shared_torso: bool = option(False, boolean,
         "The actor and the critic share one encoder, memory and MLP.")
-    critic_keys: tuple[str, ...] = _option((), _names,
+    critic_keys: tuple[str, ...] = option((), _names,
         "Entries of a dict observation that only the critic sees.")
-    squash_actions: bool = _option(False, boolean,
+    squash_actions: bool = option(False, boolean,
         "Bring Box actions into their bounds by tanh, rather than by clipping.")
-    init_std: float = _option(1.0, _positive,
+    init_std: float = option(1.0, _positive,
         "The standard deviation of Box actions at the start.")
 
-    memory: str = _option("none", choice(MEMORIES),
+    memory: str = option("none", choice(MEMORIES),
         f"How the episode so far is summarized: {', '.join(MEMORIES)}.")
-    memory_size: int = _option(64, whole(),
+    memory_size: int = option(64, whole(),
         "The width of each memory layer.")
-    memory_layers: int = _option(1, whole(),
+    memory_layers: int = option(1, whole(),
         "The number of memory layers.")
-    memory_window: int = _option(8, whole(2),
+    memory_window: int = option(8, whole(2),
         "Steps that each layer of a stack or a transformer sees, the present one included.")
-    memory_heads: int = _option(4, whole(),
+    memory_heads: int = option(4, whole(),
         "A transformer's attention heads.")
-    memory_feedback: bool = _option(False, boolean,
+    memory_feedback: bool = option(False, boolean,
         "Give the memory the previous action and reward too.")
-    chunk_length: int | None = _option(None, optional(whole()),
+    chunk_length: int | None = option(None, optional(whole()),
         "Consecutive steps that gradients flow through. None takes the length nearest 16 that "
         "divides the rollout.")
     # fmt: on
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Options)}
+
+# The fields that decide what a set of weights means.
+NETWORK_FIELDS = (
+    *("encoder", "hidden_sizes", "activation", "shared_torso", "critic_keys", "squash_actions"),
+    *("memory", "memory_size", "memory_layers", "memory_window", "memory_heads"),
+    *("memory_feedback", "normalize_obs", "obs_clip"),
+)
 
 _NEEDS: tuple[tuple[tuple[str, ...], str, Callable[[Options], bool]], ...] = (
     (("advantage_momentum",), "advantage_norm='running'", lambda c: c.advantage_norm == "running"),
@@ -187,11 +195,11 @@ def unused_error(name: str, need: str) -> ValueError:
     return ValueError(f"{name} has no effect here: it needs {need}. Set that, or leave it out.")
 
 
-def parse_field(name: str, value: Any) -> Any:
+def parse_field(name: str, value: Any, fields: Mapping[str, Any] = FIELDS) -> Any:
     """The canonical value of a field, from a value or from its text."""
     if isinstance(value, jax.core.Tracer):
         raise ValueError(
             f"{name} is traced, but a Config holds plain values. To vary it under jit or vmap, "
             "pass config.hyperparams.replace(...) to train."
         )
-    return parsers.parse_argument(name, FIELDS[name].metadata["parser"], value)
+    return parsers.parse_argument(name, fields[name].metadata["parser"], value)

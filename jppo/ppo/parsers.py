@@ -7,7 +7,7 @@ import ast
 import json
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,8 @@ class FrozenMapping(Mapping[str, Any]):
 def _freeze(value: Any) -> Any:
     if isinstance(value, Mapping):
         return FrozenMapping(value)
-    return tuple(map(_freeze, value)) if type(value) in (list, tuple) else value
+    is_list = type(value) is tuple or isinstance(value, MutableSequence)  # OmegaConf's too
+    return tuple(map(_freeze, value)) if is_list else value
 
 
 def _equal(a: Any, b: Any) -> bool:

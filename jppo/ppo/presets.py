@@ -1,6 +1,9 @@
 """Named configs."""
 
-from collections.abc import Callable, Mapping
+import functools
+import tomllib
+from collections.abc import Mapping
+from importlib import resources
 from typing import Any
 
 from jppo.core.names import unknown
@@ -37,14 +40,20 @@ def _torch_dual_clip(fields: Mapping[str, Any]) -> dict[str, Any]:
     return preset
 
 
-PRESETS: dict[str, Callable[[Mapping[str, Any]], dict[str, Any]]] = {
-    "torch_dual_clip": _torch_dual_clip,
-}
+@functools.cache
+def _tuned() -> dict[str, dict[str, Any]]:
+    """The presets that are named after their environment."""
+    return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text("utf-8"))
+
+
+def names() -> list[str]:
+    return [*_tuned(), "torch_dual_clip"]
 
 
 def fields_of(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of the preset `name`, with `overrides` in place of its own."""
-    if name not in PRESETS:
-        raise unknown("preset", name, PRESETS)
+    if name not in names():
+        raise unknown("preset", name, names())
     overrides = {k: parse_field(k, v) if k in FIELDS else v for k, v in overrides.items()}
-    return PRESETS[name](overrides) | overrides
+    own = {"env": name, **_tuned()[name]} if name in _tuned() else _torch_dual_clip(overrides)
+    return own | overrides

@@ -1,5 +1,7 @@
 """What one update hands to the next."""
 
+from typing import Any
+
 import jax
 from flax import struct
 
@@ -64,7 +66,7 @@ class State(struct.PyTreeNode, kw_only=True):
 class Result(struct.PyTreeNode, kw_only=True):
     """The final `state`, and `metrics` that map names to `[num_updates]`."""
 
-    state: State
+    state: Any
     metrics: dict[str, jax.Array]
 
 

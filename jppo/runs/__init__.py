@@ -1,1 +1,1 @@
-"""Everything with a side effect: process set-up, the Python loop and its display."""
+"""The runner: a Python loop around a job, with its folder and its display. Also `setup`."""

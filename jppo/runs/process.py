@@ -19,6 +19,7 @@ _CPU_FLAGS = {
     # No effect without AVX-512.
     "--xla_cpu_prefer_vector_width": "512",
 }
+_CACHE_FROM = "jax_persistent_cache_min_compile_time_secs"
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -90,3 +91,5 @@ def _set_cache(cache: bool | str | os.PathLike[str]) -> None:
         warnings.warn(f"Compiled programs will not be kept: {error}", stacklevel=3)
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
+    if getattr(jax.config, _CACHE_FROM) == 1:  # JAX's default, under which `init` is not kept
+        jax.config.update(_CACHE_FROM, 0.2)

@@ -1,69 +1,101 @@
-"""Showing a run as it learns: a bar in a terminal, and plain lines in a pipe."""
+"""Showing a run as it learns: a bar in a terminal or a notebook, and plain lines in a pipe."""
 
-import contextlib
 import math
 import sys
 import time
-from collections import deque
-from collections.abc import Mapping
+import warnings
+from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from jppo.ppo.config import Config
+from jppo.runs.history import MetricHistory
 
 _PARTS = 20
+_SECONDS_BETWEEN_LINES = 60
 
 
-class Progress(contextlib.AbstractContextManager["Progress"]):
-    """Takes each update's metrics. The return shown is over the episodes of the last 5%."""
+class Progress:
+    """The return shown is over the episodes of the last 5% of the run."""
 
-    def __init__(self, config: Config, *, visible: bool) -> None:
-        self._config = config
-        self._in_lines = visible and not sys.stderr.isatty()
-        self._every = math.ceil(config.num_updates / _PARTS)
-        self._recent: deque[tuple[float, int]] = deque(maxlen=self._every)
-        self._updates = 0
-        self._started = time.perf_counter()
-        self.skipped = 0
-        self._bar = tqdm(
-            total=config.actual_timesteps,
-            unit=" steps",
-            unit_scale=True,
-            dynamic_ncols=True,
-            disable=self._in_lines or not visible,
-        )
+    def __init__(self, total: int, steps_each: int, *, visible: bool) -> None:
+        """`total` counts updates."""
+        self._total, self._steps_each, self._visible = total, steps_each, visible
+        self.window = math.ceil(total / _PARTS)
+        self._bar: Any = None
 
-    def update(self, metrics: Mapping[str, float]) -> None:
-        self._updates += 1
-        self._recent.append((float(metrics["episode_return"]), int(metrics["episodes"])))
-        self.skipped += int(metrics["skipped_updates"])
-        self._bar.set_postfix_str(f"return {self._recent_return()}", refresh=False)
-        self._bar.update(self._config.batch_size)
-        is_due = self._updates % self._every == 0 or self._updates == self._config.num_updates
-        if self._in_lines and is_due:
-            print(
-                f"step {self._steps():,} of {self._config.actual_timesteps:,}: "
-                f"return {self._recent_return()}",
-                flush=True,
+    def say(self, *lines: str) -> None:
+        if self._visible:
+            print(*lines, sep="\n", flush=True)
+
+    def begin(self, updates: int) -> None:
+        """Start the clock, with `updates` done."""
+        self._first = self._updates = updates
+        self._started = self._last_line = time.perf_counter()
+        if self._visible and (_in_notebook() or sys.stderr.isatty()):
+            self._bar = _bar_class()(
+                total=self._total * self._steps_each,
+                initial=updates * self._steps_each,
+                unit=" steps",
+                unit_scale=True,
+                dynamic_ncols=True,
             )
 
-    def __exit__(self, *_: object) -> None:
-        self._bar.close()
+    def show(self, updates: int, history: MetricHistory) -> None:
+        before, self._updates, now = self._updates, updates, time.perf_counter()
+        if self._bar is not None:
+            self._bar.set_postfix_str(self._news(history), refresh=False)
+            self._bar.update((updates - before) * self._steps_each)
+        elif (
+            updates // self.window > before // self.window
+            or updates == self._total
+            or now - self._last_line > _SECONDS_BETWEEN_LINES
+        ):
+            self._last_line, news = now, self._news(history)
+            if rate := (updates - self._first) / (now - self._started):
+                left = tqdm.format_interval((self._total - updates) / rate)
+                news += f", {rate * self._steps_each:,.0f} steps/s, {left} left"
+            self.say(
+                f"step {updates * self._steps_each:,} of {self._total * self._steps_each:,}: {news}"
+            )
 
-    def summary(self) -> str:
-        seconds = time.perf_counter() - self._started
-        episodes = sum(count for _, count in self._recent)
-        return (
-            f"Took {self._steps():,} steps in {seconds:.1f} s. Mean return of the {episodes:,} "
-            f"episodes that ended in the last 5%: {self._recent_return()}"
-        )
+    def end(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
-    def _steps(self) -> int:
-        return self._updates * self._config.batch_size
+    def summary(self, history: MetricHistory) -> str:
+        steps, seconds = self._updates * self._steps_each, time.perf_counter() - self._started
+        text = f"Reached step {steps:,} after {seconds:.1f} s."
+        if "episodes" not in history.columns(0):
+            return text
+        mean, episodes = history.recent_return(self.window)
+        return f"{text} Mean return of the {episodes:,} episodes that ended in the last 5%: {_short(mean)}"
 
-    def _recent_return(self) -> str:
-        ended = [(mean, count) for mean, count in self._recent if count]
-        if not ended:
-            return "none"
-        mean = sum(mean * count for mean, count in ended) / sum(count for _, count in ended)
-        return f"{mean:.1f}" if abs(mean) >= 10 else f"{mean:.3g}"
+    def _news(self, history: MetricHistory) -> str:
+        columns, parts = history.columns(), []
+        if "episodes" in columns:
+            parts.append(f"return {_short(history.recent_return(self.window)[0])}")
+        else:
+            losses = (name for name in columns if name.endswith("loss"))
+            parts += [f"{name} {_short(columns[name][-1])}" for name in losses]
+        if "eval_return" in columns:
+            means = columns["eval_return"].reshape(len(columns["eval_return"]), -1).mean(axis=1)
+            parts += [f"evaluation {_short(mean)}" for mean in means[~np.isnan(means)][-1:]]
+        return ", ".join(parts)
+
+
+def _short(x: float) -> str:
+    return "none" if math.isnan(x) else f"{x:.1f}" if abs(x) >= 10 else f"{x:.3g}"
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def _bar_class() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # without ipywidgets it warns, and then draws in text
+        from tqdm import auto
+
+    return auto.tqdm

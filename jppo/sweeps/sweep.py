@@ -1,14 +1,12 @@
 """`make_sweep`: `make_train` under a `vmap`, in batches, spread over devices."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jppo.core.trees import merge_leading, split_leading, take
+from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.ppo import devices
 from jppo.ppo.arguments import check_env_params, check_hyperparams
@@ -20,10 +18,7 @@ from jppo.ppo.hyperparams import Hyperparams
 from jppo.ppo.optimizer import MakeOptimizer
 from jppo.ppo.parsers import parse_argument, whole
 from jppo.ppo.state import Result
-from jppo.sweeps import footprint
-
-# The share of a device's memory that a sweep plans to use.
-_MEMORY_SHARE = 0.7
+from jppo.sweeps.layout import lay_out
 
 
 def make_sweep(
@@ -68,31 +63,20 @@ def make_sweep(
     def sweep(
         keys: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
     ) -> Result:
-        runs, own, arguments_of = _split_arguments(ctx, keys, hyperparams, env_params)
-        num_devices = config.num_devices or devices.most_devices(runs)
-        share = math.ceil(runs / num_devices)
+        runs, own, arguments_of = split_arguments(ctx, keys, hyperparams, env_params)
 
         def one(own: PyTree) -> Result:
             return train(*arguments_of(own))
 
-        most = runs_per_batch or _most_that_fit(one, take(own, 0), share, num_devices)
-        batches = math.ceil(share / most)
-
-        def in_batches(own: PyTree) -> Result:
-            return merge_leading(jax.lax.map(jax.vmap(one), split_leading(own, batches)))
-
-        run_all: Callable[[PyTree], Result] = in_batches
-        if num_devices > 1:
-            run_all = devices.shard(in_batches, num_devices, devices.SPLIT, devices.SPLIT)
-        # Copies of the last run fill what doesn't divide, and are then dropped.
-        slots = num_devices * batches * math.ceil(share / batches)
-        padded = take(own, np.minimum(np.arange(slots), runs - 1))
-        return jax.jit(lambda own: take(run_all(own), slice(runs)))(padded)
+        layout = lay_out(
+            lambda: jax.make_jaxpr(one)(take(own, 0)), runs, config.num_devices, runs_per_batch
+        )
+        return jax.jit(lambda own: layout.cut(layout.spread(one)(own)))(layout.pad(own))
 
     return sweep
 
 
-def _split_arguments(
+def split_arguments(
     ctx: Context, keys: jax.Array, hyperparams: Hyperparams | None, env_params: PyTree
 ) -> tuple[int, dict[int, jax.Array], Callable[[PyTree], PyTree]]:
     """The number of runs, the leaves with an axis of runs, and from one row of those to a run's
@@ -122,21 +106,3 @@ def _split_arguments(
         return jax.tree.unflatten(tree, [own.get(i, x) for i, x in enumerate(leaves)])
 
     return len(keys), {i: jnp.asarray(x) for i, x in enumerate(leaves) if differs[i]}, arguments_of
-
-
-def _most_that_fit(
-    one: Callable[[PyTree], Result], row: PyTree, share: int, num_devices: int
-) -> int:
-    """How many runs a device can do at once, beside the results of its whole `share`."""
-    memory = footprint.device_bytes(num_devices)
-    if memory is None:
-        return share
-    traced = jax.make_jaxpr(one)(row)
-    working = footprint.peak_bytes(traced.jaxpr)
-    results = 2 * share * footprint.total_bytes(traced.out_avals)  # padded, and then cut to size
-    if results > memory:
-        raise ValueError(
-            f"The results of {share:,} runs on each device need about {results / 1e9:.3g} GB, but "
-            f"it has {memory / 1e9:.3g} GB. Call the sweep on fewer runs at a time."
-        )
-    return max(1, int(_MEMORY_SHARE * memory - results) // working)

@@ -9,9 +9,9 @@ from gymnax.environments import spaces as gymnax_spaces
 
 import jppo
 from jppo.envs.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from jppo.networks.actions import ActionDistribution
 from jppo.networks.encoders import as_parts
 from jppo.networks.masks import read_masks
-from jppo.networks.policy import Policy
 from jppo.networks.windows import AttentionBlock, stack_frames
 from tests.toys import BOX, TWO, Toy, assert_close, assert_same, tiny
 
@@ -82,7 +82,7 @@ def test_attention_reaches_back_over_its_window_and_within_its_episode():
 def test_the_parts_of_an_action_add_up():
     space = {"a": MultiDiscrete((2, 3), (2,)), "b": MultiBinary((2,)), "c": Discrete(2)}
     outputs = {"a": np.log([1, 3, 1, 1, 2]), "b": np.log([3, 9]), "c": np.zeros(2)}
-    policy = Policy(
+    policy = ActionDistribution(
         space, jax.tree.map(jnp.asarray, outputs), {"a": None, "b": np.array([1, 0]), "c": None}
     )
     action = jax.tree.map(jnp.asarray, {"a": np.array([1, 2]), "b": np.array([1, 0]), "c": 0})
@@ -92,7 +92,7 @@ def test_the_parts_of_an_action_add_up():
 
 
 def test_with_nothing_legal_an_action_still_exists():
-    policy = Policy(MultiDiscrete((2, 3), (2,)), jnp.zeros(5), jnp.zeros(5, bool))
+    policy = ActionDistribution(MultiDiscrete((2, 3), (2,)), jnp.zeros(5), jnp.zeros(5, bool))
     action = policy.sample(jnp.array([[0.0, 0, 9], [0, 0, 0]]))
     assert action[0] < 2
     assert_close(policy.log_prob(action), np.log(1 / 6))

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from jppo.runs import hosts
+from jppo.jobs import hosts
 from tests.runs import host
 from tests.toys import assert_close
 

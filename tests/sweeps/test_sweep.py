@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jppo
-from jppo.sweeps import footprint
+from jppo.core import footprint
 from tests.toys import Toy, ToyParams, assert_close, assert_same, tiny
 
 TOY = Toy(limit=5, reward=lambda s, action: action * s.secret)

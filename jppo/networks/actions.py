@@ -18,6 +18,8 @@ from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.envs.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
 
+_NEARLY_ONE = 0.999
+
 
 def output_size(space: Leaf) -> int:
     """How many logits, or means, a network gives for `space`."""
@@ -42,8 +44,17 @@ def draw_noise(action_space: PyTree, key: jax.Array) -> PyTree:
     return jax.tree.unflatten(tree, map(draw, leaves, keys))
 
 
+def draw_noises(action_space: PyTree, key: jax.Array | None, batch: int) -> PyTree:
+    """The randomness for `batch` actions. No `key` gives zeros, and so the likeliest actions."""
+    keys = jax.random.split(jax.random.key(0) if key is None else key, batch)
+    draw = jax.vmap(lambda key: draw_noise(action_space, key))
+    if key is None:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(draw, keys))
+    return draw(keys)
+
+
 @dataclass(frozen=True)
-class Policy:
+class ActionDistribution:
     """A distribution over a whole action space: its parts are independent given the state.
 
     `outputs` mirrors `space`, with logits `[..., output_size]` for each discrete part and a pair
@@ -102,6 +113,29 @@ def to_env_action(action_space: PyTree, action: PyTree, squash: bool) -> PyTree:
         if squash:
             x = low + (high - low) * (jnp.tanh(x) + 1) / 2
         return jnp.clip(x, low, high).astype(space.dtype)
+
+    return jax.tree.map(convert, action_space, action)
+
+
+def from_env_action(action_space: PyTree, action: PyTree, squash: bool) -> PyTree:
+    """A sample that `to_env_action` turns into `action`, or with `squash` into nearly its bound."""
+    if not squash:
+        return action
+
+    def convert(space: Leaf, x: jax.Array) -> jax.Array:
+        return jnp.arctanh(jnp.clip(x, -_NEARLY_ONE, _NEARLY_ONE)) if isinstance(space, Box) else x
+
+    return jax.tree.map(convert, action_space, to_unit_range(action_space, action))
+
+
+def to_unit_range(action_space: PyTree, action: PyTree) -> PyTree:
+    """`action` with the bounds of each Box moved to -1 and 1."""
+
+    def convert(space: Leaf, x: jax.Array) -> jax.Array:
+        if not isinstance(space, Box):
+            return x
+        low, high = (jnp.broadcast_to(bound, x.shape) for bound in (space.low, space.high))
+        return (2 * (x - low) / jnp.where(high > low, high - low, 1) - 1).astype(float_dtype())
 
     return jax.tree.map(convert, action_space, action)
 

@@ -1,17 +1,18 @@
 """The adapter for gymnax. Importing gymnax starts a JAX backend, so that happens on use."""
 
-import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from jppo.core.names import unknown
+from jppo.core.extras import require
 from jppo.core.trees import select
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.base import Env, Step
+from jppo.envs.suites.parts import override
 
 # These report the end of their task as a truncation.
 _FINITE_HORIZON = {
@@ -21,38 +22,40 @@ _FINITE_HORIZON = {
     "MetaMaze-misc",
     "PointRobot-misc",
 }
+_VISUALIZED = {
+    *("Acrobot-v1", "CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"),
+    *("Catch-bsuite", "FourRooms-misc", "MetaMaze-misc", "PointRobot-misc", "Pong-misc"),
+}
 _REQUIRED = ("default_params", "reset", "step", "observation_space", "action_space")
+
+
+def names() -> list[str]:
+    import gymnax
+
+    return sorted(gymnax.registered_envs)
 
 
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     """A registered environment. Each of `kwargs` sets a parameter or goes to the constructor."""
     import gymnax
 
-    if name not in gymnax.registered_envs:
-        raise unknown("environment", name, gymnax.registered_envs)
     factory = getattr(gymnax.registration, "_registry", {}).get(name)
     accepted = inspect.signature(factory or gymnax.make).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
     arguments = {k: v for k, v in kwargs.items() if takes_any or k in accepted}
-    try:
-        env, _ = gymnax.make(name, **arguments)
-    except OSError as error:
-        raise ValueError(f"Environment {name} could not load its data: {error}") from error
-    except (TypeError, AssertionError) as error:
-        raise ValueError(f"Environment {name} refused env_kwargs={arguments}: {error}") from error
+    env, _ = gymnax.make(name, **arguments)
     rest = {k: v for k, v in kwargs.items() if k not in arguments}
     return adapt(env, rest, other_names=tuple(accepted))
 
 
 def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()) -> Env:
     """A gymnax `Environment`, or a wrapper around one. `kwargs` set its parameters."""
-    if isinstance(env, type) or not all(hasattr(env, name) for name in _REQUIRED):
+    if absent := [name for name in _REQUIRED if not hasattr(env, name)]:
         raise ValueError(
-            f"env must be an instance of a gymnax Environment, with {', '.join(_REQUIRED)}; "
-            f"got {env!r}. A name goes in Config(env=...), and gymnax.make returns (env, params)."
+            f"{env!r} looks like a gymnax environment, but has no {', '.join(absent)}."
         )
     name = str(getattr(env, "name", type(env).__name__))
-    params = _override(env.default_params, kwargs, other_names)
+    params = override(env.default_params, kwargs, other_names)
     _refuse_old_api(env, name, params)
     is_raw = _inherits(env, "step") and _inherits(env, "reset")
 
@@ -104,24 +107,51 @@ def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
         action_space_for=lambda params: spaces.from_gym(env.action_space(params)),
         params=params,
         finite_horizon=name in _FINITE_HORIZON,
+        draw=_drawer(env, name),
     )
 
 
-def _override(params: PyTree, kwargs: Mapping[str, Any], other_names: tuple[str, ...]) -> PyTree:
-    names = [f.name for f in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
-    changes = dict(kwargs)
-    for name, value in kwargs.items():
-        if name not in names:
-            raise unknown("key in env_kwargs", name, [*names, *other_names])
-        default = getattr(params, name)
-        if isinstance(default, int | float | jax.Array) and not isinstance(value, int | float):
-            try:
-                changes[name] = jax.numpy.asarray(value)
-            except (TypeError, ValueError):
-                raise ValueError(
-                    f"env_kwargs[{name!r}] must be a number, or an array of them; got {value!r}."
-                ) from None
-    return dataclasses.replace(params, **changes) if changes else params
+def _drawer(
+    env: Any, name: str
+) -> Callable[[Sequence[PyTree], PyTree], Iterator[np.ndarray]] | None:
+    """gymnax's visualizer knows its own environments by name. Others may have a `render`."""
+
+    def by_visualizer(states: Sequence[PyTree], params: PyTree) -> Iterator[np.ndarray]:
+        from gymnax.visualize import Visualizer, vis_gym
+        from matplotlib import pyplot
+
+        if name in vis_gym.SUPPORTED_GYM_ENVS:
+            require("pygame", f"Drawing {name}", "render")
+            yield from (vis_gym.render_gym_frame(name, state, params) for state in states)
+            return
+        visualizer = Visualizer(env, params, states)
+        visualizer.init()
+        for i in range(len(states)):
+            visualizer.update(i)
+            yield _pixels(visualizer.fig)
+        pyplot.close(visualizer.fig)
+
+    def by_render(states: Sequence[PyTree], params: PyTree) -> Iterator[np.ndarray]:
+        from matplotlib import pyplot
+
+        for state in states:
+            figure, _ = env.render(state, params)
+            yield _pixels(figure)
+            pyplot.close(figure)
+
+    if hasattr(env, "_env"):  # a wrapper has a state of its own
+        return None
+    if name in _VISUALIZED or name.endswith("-MinAtar"):
+        return by_visualizer
+    return by_render if hasattr(env, "render") else None
+
+
+def _pixels(figure: Any) -> np.ndarray:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())[..., :3]
 
 
 def _inherits(env: Any, method: str) -> bool:

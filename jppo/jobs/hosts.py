@@ -1,4 +1,4 @@
-"""Running a command on several hosts, through `jax.distributed`."""
+"""Several hosts: meeting through `jax.distributed`, and agreeing. On one host these do nothing."""
 
 import contextlib
 import os
@@ -7,6 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
+from flax import serialization
+from jax.experimental import multihost_utils
+
+from jppo.core.types import PyTree
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 _JOIN_SECONDS = 300
@@ -69,3 +74,44 @@ def leaving_on_failure() -> Iterator[None]:
         print(f"jppo: error: host {jax.process_index()} stops: {cause}", file=sys.stderr)
         sys.stdout.flush()
         os._exit(1)
+
+
+def share(value: Any) -> Any:
+    """The first host's `value` on every host. It may hold lists, dicts, numbers, text and arrays."""
+    if jax.process_count() == 1:
+        return value
+    data = np.frombuffer(serialization.msgpack_serialize({"value": value}), np.uint8)
+    size = multihost_utils.broadcast_one_to_all(np.array(divmod(len(data), 2**30), np.int32))
+    data = data if is_first() else np.zeros(int(size[0]) * 2**30 + int(size[1]), np.uint8)
+    data = np.asarray(multihost_utils.broadcast_one_to_all(data), np.uint8)
+    return serialization.msgpack_restore(data.tobytes())["value"]
+
+
+def largest(*numbers: int) -> list[int]:
+    """Each of `numbers` as the largest that any host has, so that all hosts decide alike."""
+    if jax.process_count() == 1:
+        return list(numbers)
+    return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
+
+
+def fetch(tree: PyTree) -> PyTree:
+    """`tree` whole, in this host's memory. All hosts must call it."""
+
+    def get(x: Any) -> Any:
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(
+                get(jax.random.key_data(x)), impl=jax.random.key_impl(x)
+            )
+        if getattr(x, "is_fully_addressable", True) or x.is_fully_replicated:
+            return np.asarray(x)
+        return multihost_utils.process_allgather(x, tiled=True)
+
+    return jax.tree.map(get, tree)
+
+
+def place(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+    """An array that every host holds whole, on the devices of `sharding`."""
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        words = place(np.asarray(jax.random.key_data(x)), sharding)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
+    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index], x.dtype)

@@ -1,0 +1,212 @@
+"""The commands and their options. A config field that was not given is absent from the result."""
+
+import argparse
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jppo.core.names import unknown
+from jppo.offline.config import OFFLINE_FIELDS
+from jppo.ppo.options import FIELDS
+from jppo.ppo.parsers import boolean, whole
+
+Add = Callable[..., argparse.ArgumentParser]
+_SWITCHES = ("finite_horizon", "anneal_lr", "squash_actions")  # may also be None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, which is long."""
+        raise ValueError(message)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="jppo", description="Proximal Policy Optimization in JAX.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, operands: str, summary: str) -> argparse.ArgumentParser:
+        usage = f"jppo {name} {operands} [--OPTION VALUE ...]"
+        return commands.add_parser(name, help=summary, usage=usage, allow_abbrev=False)
+
+    _add_training(add)
+    _add_using(add)
+    args, extras = parser.parse_known_args(argv)
+    flags = [
+        flag for flag in commands.choices[args.command]._option_string_actions if "_" not in flag
+    ]
+    for word in (word for word in extras if word.startswith("--")):
+        raise unknown("option", word.split("=")[0], flags)
+    if extras:
+        raise ValueError(f"Unexpected argument {extras[0]!r}. Write a list with commas: 64,64.")
+    return args
+
+
+def _whole(least: int, most: int = 2**62) -> Any:
+    def read(text: str) -> int:
+        try:
+            return whole(least, most)(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{error}; got {text!r}") from None
+
+    return read
+
+
+def _add_training(add: Add) -> None:
+    train = add("train", "ENV", "train an agent, and show its return as it learns")
+    sweep = add("sweep", "ENV", "train many seeds and settings, and rank them")
+    offline = add("offline", "DATA", "learn from logged data")
+    offline.add_argument(
+        "data",
+        metavar="DATA",
+        nargs="+",
+        help="An .npz or HDF5 file, or a Minari dataset. Several are joined.",
+    )
+
+    option = sweep.add_argument
+    option("--seeds", metavar="N", type=_whole(1), help="For each setting. Default: 8.")
+    option(
+        "--vary",
+        metavar="NAME=VALUES",
+        action="append",
+        default=[],
+        help="A hyperparameter or env.PARAMETER, and its values: 0.9,0.99, or with --samples also "
+        "LOW:HIGH or LOW:HIGH:log. Repeat it for more.",
+    )
+    option(
+        "--samples", metavar="N", type=_whole(1), help="Draw N random settings in place of a grid."
+    )
+    option(
+        "--runs-per-batch", metavar="N", type=_whole(1), help="Default: as many as fit in memory."
+    )
+
+    for command in (train, sweep, offline):
+        _add_run_options(command)
+    for command in (train, sweep):
+        option = command.add_argument
+        option("name", metavar="ENV", nargs="?", help=FIELDS["env"].metadata["help"])
+        option(
+            "--init-from",
+            metavar="DIR",
+            type=Path,
+            help="Start from this run's network and weights.",
+        )
+        own = "that of ENV, if it has one and no --config is given" if command is train else "none"
+        option(
+            "--preset",
+            metavar="NAME",
+            help=f"Tuned values for the fields, or none. Default: {own}.",
+        )
+        _add_fields(command, {name: field for name, field in FIELDS.items() if name != "env"})
+        option = command.add_argument_group("several hosts").add_argument
+        option(
+            "--distributed",
+            action="store_true",
+            help="Find the other hosts from Slurm or a TPU pod.",
+        )
+        option("--coordinator", metavar="HOST:PORT", help="By hand: an address of the first host.")
+        option(
+            "--num-hosts", metavar="N", type=_whole(1), help="By hand: how many hosts there are."
+        )
+        option("--host-index", metavar="I", type=_whole(0), help="By hand: which this is, from 0.")
+    _add_fields(offline, OFFLINE_FIELDS)
+
+
+def _add_run_options(command: argparse.ArgumentParser) -> None:
+    option, count = command.add_argument, {"metavar": "N", "type": _whole(1)}
+    steps: dict[str, Any] = count | {"metavar": "STEPS"}
+    option(
+        "--config",
+        metavar="FILE",
+        type=Path,
+        help="Fields in TOML, YAML or JSON. Options override it.",
+    )
+    option("--seed", metavar="N", type=_whole(0, 2**32 - 1), help="The (first) seed. Default: 0.")
+    option("--out", metavar="DIR", type=Path, help="The folder for the log and the checkpoints.")
+    option("--resume", action="store_true", help="Go on with the run in --out, or start it.")
+    option("--overwrite", action="store_true", help="Replace the run in --out.")
+    option("--checkpoint-every", **steps, help="Default: one each minute, and one at the end.")
+    option(
+        "--keep-checkpoints",
+        **steps | count,
+        help="How many to keep, besides the best. Default: 3.",
+    )
+    option("--eval-every", **steps, help="Evaluate the greedy policy this often. Default: never.")
+    option("--eval-episodes", **steps | count, help="For each evaluation. Default: 32.")
+    option("--tensorboard", action="store_true", default=None, help="Also log for TensorBoard.")
+
+
+def _add_fields(
+    command: argparse.ArgumentParser, fields: Mapping[str, dataclasses.Field[Any]]
+) -> None:
+    option = command.add_argument_group("config", argument_default=argparse.SUPPRESS).add_argument
+    for name, field in fields.items():
+        flag = name.replace("_", "-")
+        is_switch = field.metadata["parser"] is boolean or name in _SWITCHES
+        bare: dict[str, Any] = {"nargs": "?", "const": True} if is_switch else {}
+        text = f"{field.metadata['help']} Default: {field.default}."
+        option(f"--{flag}", metavar="VALUE", help=text, **bare)
+        if flag != name:
+            option(f"--{name}", help=argparse.SUPPRESS, **bare)
+        if is_switch:
+            option(f"--no-{flag}", dest=name, action="store_false", help=argparse.SUPPRESS)
+
+
+def _add_using(add: Add) -> None:
+    evaluate = add("eval", "DIR", "score a run's policy over whole episodes")
+    record = add("record", "DIR --out FILE", "log episodes of a run's policy as a dataset")
+    export = add("export", "DIR", "write a run's policy as StableHLO or ONNX")
+    for command in (evaluate, record, export):
+        option = command.add_argument
+        option("folder", metavar="DIR", type=Path, help="A run's folder.")
+        option(
+            "--checkpoint",
+            metavar="WHICH",
+            default="last",
+            help="last (the default), best, or a step.",
+        )
+        option("--run", metavar="I", type=_whole(0), help="In a sweep, which of its runs.")
+    for command in (evaluate, record):
+        option = command.add_argument
+        option("--episodes", metavar="N", type=_whole(1), default=100, help="Default: 100.")
+        option("--seed", metavar="N", type=_whole(0), default=0, help="Default: 0.")
+        option("--env", metavar="ENV", help="Default: the one that it was trained on.")
+        option("--max-steps", metavar="N", type=_whole(1), help="Cut each episode off here.")
+    evaluate.add_argument(
+        "--sample", action="store_true", help="Sample, and don't take the likeliest action."
+    )
+    evaluate.add_argument("--json", action="store_true", help="Print only JSON.")
+    evaluate.add_argument("--gif", metavar="FILE", type=Path, help="Also draw one episode.")
+    record.add_argument(
+        "--greedy", action="store_true", help="Take the likeliest action, and don't sample."
+    )
+    record.add_argument("--out", metavar="FILE", type=Path, required=True, help="A new .npz file.")
+    export.add_argument(
+        "--format",
+        choices=("stablehlo", "onnx"),
+        help="Default: by the ending of --out, or stablehlo.",
+    )
+    export.add_argument("--out", metavar="FILE", type=Path, help="Default: DIR/policy.FORMAT.")
+
+    option = add("plot", "DIR [DIR ...]", "draw learning curves").add_argument
+    option(
+        "folders",
+        metavar="DIR",
+        nargs="+",
+        type=Path,
+        help="Those that differ only in seed make one curve.",
+    )
+    option(
+        "--metric", metavar="NAME", action="append", help="Repeat it for more. Default: the return."
+    )
+    option("--diagnostics", action="store_true", help="Draw every metric.")
+    option("--title", metavar="TEXT")
+    option(
+        "--out",
+        metavar="FILE",
+        type=Path,
+        help="Default: plot.png or diagnostics.png in the first DIR.",
+    )
+
+    option = add("envs", "[SUITE]", "list the suites, or the environments of one").add_argument
+    option("suite", metavar="SUITE", nargs="?")

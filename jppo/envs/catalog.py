@@ -1,0 +1,80 @@
+"""The suites that jppo knows, and which of them a name or an object belongs to."""
+
+import importlib
+import importlib.util
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from jppo.core.extras import missing
+from jppo.core.names import unknown
+
+
+@dataclass(frozen=True)
+class Suite:
+    """`name` is also the prefix of its environments, and the extra that installs its `package`."""
+
+    name: str
+    package: str
+    is_host: bool = False
+
+    @property
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
+    @property
+    def adapter(self) -> ModuleType:
+        if not self.is_installed:
+            raise missing(f"The suite {self.name}", self.name)
+        return importlib.import_module(
+            f"jppo.envs.{'host' if self.is_host else 'suites'}.{self.name}"
+        )
+
+    def full_name(self, name: str) -> str:
+        return name if self is GYMNAX else f"{self.name}/{name}"
+
+
+GYMNAX = Suite("gymnax", "gymnax")
+GYMNASIUM = Suite("gymnasium", "gymnasium", is_host=True)
+# An object belongs to the first of these that one of its classes comes from.
+SUITES = {
+    suite.name: suite
+    for suite in (
+        GYMNAX,
+        Suite("brax", "brax"),
+        Suite("playground", "mujoco_playground"),
+        Suite("jumanji", "jumanji"),
+        Suite("pgx", "pgx"),
+        Suite("navix", "navix"),
+        Suite("craftax", "craftax"),
+        Suite("envpool", "envpool", is_host=True),
+        GYMNASIUM,
+    )
+}
+
+
+def split_name(name: str) -> tuple[Suite, str]:
+    """The suite of `name`, and what that suite calls it. A name with no prefix is gymnax's."""
+    prefix, slash, rest = name.partition("/")
+    if not slash:
+        return GYMNAX, name
+    if prefix in SUITES:
+        return SUITES[prefix], rest
+    if name in GYMNAX.adapter.names():  # a user's own registration
+        return GYMNAX, name
+    raise unknown("suite", prefix, SUITES)
+
+
+def suite_of(env: Any) -> Suite | None:
+    """The suite of an object or a class. A function is taken to make Gymnasium environments."""
+    classes = (env if isinstance(env, type) else type(env)).__mro__
+    packages = {cls.__module__.partition(".")[0] for cls in classes}
+    is_factory = callable(env) and not hasattr(env, "reset")
+    found = (suite for suite in SUITES.values() if suite.package in packages)
+    return next(found, GYMNASIUM if is_factory else None)
+
+
+def is_host(name: str | None, env: Any) -> bool:
+    """Whether Python steps `env`, or if that is None the environment called `name`."""
+    suite = split_name(name)[0] if env is None and name else suite_of(env)
+    return suite is not None and suite.is_host

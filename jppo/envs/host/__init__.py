@@ -1,0 +1,1 @@
+"""Environments that Python steps, behind one class: Gymnasium's and EnvPool's."""

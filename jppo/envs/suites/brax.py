@@ -1,0 +1,97 @@
+"""The adapter for Brax, whose contract MuJoCo Playground shares.
+
+Their training wrappers replay one first state and lose the final observation, so jppo steps the
+raw environment. Its `done` is a termination, and `info["time_out"]` is no time limit.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jppo.core.types import PyTree
+from jppo.envs.base import Env, Step
+from jppo.envs.spaces import Box
+from jppo.envs.suites.parts import count, plain_env, refuse_kwargs, with_time_limit
+
+_TIMING = {"episode_length": 1000, "action_repeat": 1}  # the defaults of `brax.envs.create`
+_TRAINING_WRAPPERS = ("brax.envs.wrappers.training", "mujoco_playground._src.wrapper")
+
+
+def names() -> list[str]:
+    from brax import envs
+
+    return sorted(envs._envs)
+
+
+def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
+    from brax import envs
+
+    env = envs.get_environment(name, **{k: v for k, v in kwargs.items() if k not in _TIMING})
+    return adapt_physics(
+        f"brax/{name}", env, _TIMING, {k: kwargs[k] for k in kwargs if k in _TIMING}
+    )
+
+
+def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
+    return adapt_physics(type(env.unwrapped).__name__, env, _TIMING, kwargs)
+
+
+def adapt_physics(name: str, env: Any, timing: Mapping[str, Any], kwargs: Mapping[str, Any]) -> Env:
+    """`timing` is the task's own `episode_length` and `action_repeat`, which `kwargs` may change."""
+    refuse_kwargs(kwargs, *_TIMING)
+    env, wrapped_timing = _unwrap(env)
+    timing = {**timing, **wrapped_timing, **kwargs}
+    length, repeat = (count(key, timing[key]) for key in _TIMING)
+
+    def reset(key: jax.Array) -> tuple[PyTree, PyTree]:
+        state = env.reset(key)
+        return state.obs, state
+
+    def step(key: jax.Array, state: Any, action: jax.Array) -> Step:
+        def once(state: Any, _: None) -> tuple[Any, PyTree]:
+            state = env.step(state, action)
+            return state, (state.reward, state.done)
+
+        state, outcomes = once(state, None)
+        rewards, ends = map(jnp.asarray, outcomes)
+        if repeat > 1:
+            state, (later_rewards, later_ends) = jax.lax.scan(once, state, length=repeat - 1)
+            rewards, ends = jnp.append(rewards, later_rewards), jnp.append(ends, later_ends)
+        return Step(
+            obs=state.obs,
+            state=state,
+            reward=rewards.sum(),
+            terminated=ends.any(),
+            truncated=jnp.array(False),
+            info=state.metrics,
+        )
+
+    actions = Box(-1.0, 1.0, (env.action_size,), np.dtype(np.float32))
+    adapted = plain_env(name, reset, step, actions, steps_per_reset=8)
+    if isinstance(space := adapted.observation_space, dict):
+        adapted = adapted.replace(privileged=tuple(k for k in space if "privileged" in k))
+    return with_time_limit(adapted, math.ceil(length / repeat))
+
+
+def _unwrap(env: Any) -> tuple[Any, dict[str, Any]]:
+    """`env` without the suite's training wrappers, and the timing that they were given."""
+    timing: dict[str, Any] = {}
+    while type(env).__module__ in _TRAINING_WRAPPERS:
+        if "Randomization" in type(env).__name__:
+            raise ValueError(
+                f"jppo batches environments itself, so {type(env).__name__} won't fit."
+            )
+        timing |= {key: vars(env)[key] for key in _TIMING if key in vars(env)}
+        env = env.env
+    inner = env
+    while (inner := vars(inner).get("env")) is not None:
+        if type(inner).__module__ in _TRAINING_WRAPPERS:
+            raise ValueError(
+                f"{type(env).__name__} wraps {type(inner).__name__}, but jppo does the resets, the "
+                "time limit and the batching itself. Wrap the raw environment instead."
+            )
+    return env, timing

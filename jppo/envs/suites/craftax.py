@@ -1,0 +1,57 @@
+"""The adapter for Craftax. `kwargs` set its parameters, such as `max_timesteps`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jppo.core.types import PyTree
+from jppo.envs.base import Env, Step
+from jppo.envs.spaces import Box, Discrete
+from jppo.envs.suites.parts import override
+
+
+def names() -> list[str]:
+    return [
+        f"Craftax-{game}{view}-v1" for game in ("", "Classic-") for view in ("Symbolic", "Pixels")
+    ]
+
+
+def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    return adapt(make_craftax_env_from_name(name, auto_reset=False), kwargs)
+
+
+def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
+    if not hasattr(type(env), "step_env"):
+        raise ValueError(f"jppo does the resets and the batching itself. Unwrap {env!r}.")
+    params = override(env.default_params, kwargs)
+    actions = Discrete(int(env.action_space(params).n))
+    obs, _ = jax.eval_shape(lambda: env.reset_env(jax.random.key(0), params))
+
+    def step(key: jax.Array, state: Any, action: jax.Array, params: PyTree) -> Step:
+        obs, state, reward, ended, info = env.step_env(key, state, action, params)
+        # Its one flag includes the time limit.
+        terminated = env.is_terminal(state, params.replace(max_timesteps=jnp.iinfo(jnp.int32).max))
+        return Step(
+            obs=obs,
+            state=state,
+            reward=reward,
+            terminated=terminated,
+            truncated=ended & ~terminated,
+            info=info,
+        )
+
+    return Env(
+        name=f"craftax/{env.name}",
+        reset=env.reset_env,
+        step=step,
+        observation_space=Box(-np.inf, np.inf, obs.shape, obs.dtype),
+        action_space=actions,
+        action_space_for=lambda _: actions,
+        params=params,
+        steps_per_reset=32,
+    )

@@ -1,0 +1,101 @@
+"""What the adapters share."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jppo.core.names import unknown
+from jppo.core.types import PyTree
+from jppo.envs.arrange import as_containers
+from jppo.envs.base import Env, Step
+from jppo.envs.spaces import Box
+
+
+def plain_env(
+    name: str,
+    reset: Callable[[jax.Array], tuple[PyTree, PyTree]],
+    step: Callable[[jax.Array, PyTree, PyTree], Step],
+    action_space: PyTree,
+    **fields: Any,
+) -> Env:
+    """An `Env` without parameters, whose observation is by default a Box for each of its arrays.
+
+    The functions get keys as plain words, since some suites can't hold typed ones in their state.
+    """
+    if "observation_space" not in fields:
+        obs, _ = jax.eval_shape(reset, jax.random.key_data(jax.random.key(0)))
+        fields["observation_space"] = jax.tree.map(
+            lambda x: Box(-np.inf, np.inf, x.shape, x.dtype), as_containers(obs)
+        )
+    return Env(
+        name=name,
+        reset=lambda key, _: reset(jax.random.key_data(key)),
+        step=lambda key, state, action, _: step(jax.random.key_data(key), state, action),
+        action_space=action_space,
+        action_space_for=lambda _: action_space,
+        params=None,
+        **fields,
+    )
+
+
+def with_time_limit(env: Env, limit: int | None) -> Env:
+    """`env`, truncated after `limit` steps. Its state becomes `(state, steps taken)`."""
+    if limit is None:
+        return env
+
+    def reset(key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        obs, state = env.reset(key, params)
+        return obs, (state, jnp.int32(0))
+
+    def step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Step:
+        inner, time = env.step(key, state[0], action, params), state[1] + 1
+        truncated = jnp.logical_or(inner.truncated, time >= limit)
+        return inner.replace(state=(inner.state, time), truncated=truncated)
+
+    draw = env.draw and (lambda states, params: env.draw([s[0] for s in states], params))
+    return env.replace(reset=reset, step=step, draw=draw)
+
+
+def count(name: str, value: Any) -> int:
+    """`value`, which is a number of steps."""
+    if isinstance(value, bool | str) or not (np.isscalar(value) and value >= 1 and value % 1 == 0):
+        raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}.")
+    return int(value)
+
+
+def refuse_kwargs(kwargs: Mapping[str, Any], *known: str) -> None:
+    """An object has been built already, so only the `known` arguments can still apply."""
+    for name in kwargs.keys() - set(known):
+        raise unknown("key in env_kwargs", name, known)
+
+
+def override(
+    params: PyTree, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
+) -> PyTree:
+    """A dataclass of parameters, with `kwargs` in place of its own."""
+    names = [f.name for f in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
+    changes = dict(kwargs)
+    for name, value in kwargs.items():
+        if name not in names:
+            raise unknown("key in env_kwargs", name, [*names, *other_names])
+        default = getattr(params, name)
+        if isinstance(default, int | float | jax.Array) and not isinstance(value, int | float):
+            try:
+                changes[name] = jnp.asarray(value)
+            except (TypeError, ValueError):
+                raise ValueError(
+                    f"env_kwargs[{name!r}] must be a number, or an array of them; got {value!r}."
+                ) from None
+    return dataclasses.replace(params, **changes) if changes else params
+
+
+def multi_player(name: str, players: int) -> ValueError:
+    return ValueError(
+        f"{name} is a game of {players} players, each with a reward of its own. PPO here trains one "
+        "agent on one reward, and has no opponents or self-play. Choose a one-player game, or "
+        "wrap this one so that its step also moves the other players."
+    )

@@ -1,0 +1,178 @@
+"""Where a policy plays whole episodes: in a JAX environment, or in a host's."""
+
+import abc
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.core.trees import take
+from jppo.envs import catalog, spaces
+from jppo.envs.base import Env
+from jppo.envs.host.make import can_open_more, open_envs
+from jppo.envs.host.vector import HostEnvs
+from jppo.envs.make import make_env
+from jppo.ppo import episodes
+from jppo.ppo.collect import env_params_of
+from jppo.ppo.context import Context
+from jppo.ppo.episodes import Evaluation, Move
+from jppo.ppo.policy import Policy, decide
+from jppo.storage.files import Unstored
+
+# Some environments have no time limit, and a good policy may never end their episodes.
+MAX_STEPS = 100_000
+_MOST_HOST_ENVS = 16
+
+
+class Arena(abc.ABC):
+    """A fixed number of episodes. An episode that reaches `limit` steps is cut off there."""
+
+    env: Env
+
+    @abc.abstractmethod
+    def moves(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Iterator[Move]:
+        """Every step of the episodes, as NumPy arrays."""
+
+    @abc.abstractmethod
+    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Evaluation:
+        """The episodes' returns and lengths."""
+
+    @abc.abstractmethod
+    def draw(self, moves: Sequence[Move]) -> Iterable[np.ndarray]:
+        """An RGB image of the first environment for each of `moves`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release the environments."""
+
+
+class _JaxArena(Arena):
+    def __init__(self, ctx: Context, count: int, *, is_own: bool, drawn: bool) -> None:
+        self.env, self._ctx, self._count = ctx.env, ctx, count
+        self._is_own, self._drawn = is_own, drawn
+
+    def moves(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Iterator[Move]:
+        policy = self._here(policy)
+        self._params = env_params_of(self._ctx, policy.learner)
+        games = episodes.start(policy, jax.random.key(np.uint32(seed)), self._count)
+        for _ in range(limit):
+            games, move = episodes.move(policy, games, greedy)
+            yield jax.device_get(move if self._drawn else move.replace(scene=None))
+            if not np.asarray(games.playing).any():
+                return
+
+    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Evaluation:
+        return episodes.score(
+            self._here(policy), jax.random.key(np.uint32(seed)), self._count, greedy, limit
+        )
+
+    def draw(self, moves: Sequence[Move]) -> Iterable[np.ndarray]:
+        if self.env.draw is None:
+            raise ValueError(f"{self.env.name} can't draw itself.")
+        return self.env.draw([take(move.scene, 0) for move in moves], self._params)
+
+    def _here(self, policy: Policy) -> Policy:
+        learner = policy.learner if self._is_own else policy.learner.replace(env_params=None)
+        return Policy(ctx=self._ctx, learner=learner)
+
+
+class _HostArena(Arena):
+    """Each environment plays a number of episodes that is fixed beforehand, however short they are."""
+
+    def __init__(self, envs: HostEnvs, count: int, *, drawn: bool) -> None:
+        self.env, self._envs, self._drawn = envs.spec, envs, drawn
+        self._quotas = (count + np.arange(envs.num_envs)[::-1]) // envs.num_envs
+
+    def moves(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Iterator[Move]:
+        rng = np.random.default_rng(seed)
+        obs, history = self._envs.reset(int(rng.integers(2**30))), None
+        left, lengths = self._quotas.copy(), np.zeros_like(self._quotas)
+        while left.any():
+            key = None if greedy else rng.integers(2**32, size=2, dtype=np.uint32)
+            scene = self._envs.draw() if self._drawn else None
+            decision = decide(policy, obs, history, key)
+            action = jax.device_get(decision.env_action)
+            step = self._envs.step(action)
+            playing, ended = (left > 0) & step.valid, step.terminated | step.truncated
+            yield Move(
+                obs=obs,
+                action=action,
+                reward=step.reward,
+                terminated=step.terminated,
+                truncated=step.truncated,
+                next_obs=step.final_obs,
+                playing=playing,
+                scene=scene,
+            )
+            lengths = np.where(ended, 0, lengths + playing)
+            left = np.where(lengths >= limit, 0, left - (playing & ended))
+            obs = step.obs
+            if policy.ctx.has_memory:
+                history = decision.history.observe(reward=step.reward, ended=ended | ~step.valid)
+
+    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Evaluation:
+        sums, found = np.zeros((self._envs.num_envs, 2)), []
+        for move in self.moves(policy, seed, greedy, limit):
+            sums[move.playing] += np.stack([move.reward, np.ones(len(sums))], axis=1)[move.playing]
+            ended = move.playing & (move.terminated | move.truncated)
+            found += [(*row, True) for row in sums[ended]]
+            sums[ended] = 0
+        found += [(*row, False) for row in sums[sums[:, 1] > 0]]
+        returns, lengths, finished = map(np.array, zip(*found, strict=True))
+        return Evaluation(returns=returns, lengths=lengths.astype(np.int32), finished=finished)  # type: ignore[arg-type]
+
+    def draw(self, moves: Sequence[Move]) -> Iterable[np.ndarray]:
+        if moves[0].scene is None:
+            raise ValueError(
+                f"{self.env.name} can't draw itself: it needs render_mode='rgb_array'."
+            )
+        return [move.scene for move in moves]
+
+    def close(self) -> None:
+        self._envs.close()
+
+
+def open_arena(
+    ctx: Context, env: Any, count: int, *, trained_in: Any = None, drawn: bool = False
+) -> Arena:
+    """An arena in `env`, which is an object or a name, or for None where `ctx` was trained."""
+    if env is None and not ctx.env.is_detached:
+        return _JaxArena(ctx, count, is_own=True, drawn=drawn)
+    name, kwargs = ctx.config.env, dict(ctx.config.env_kwargs)
+    if env is None:
+        env = trained_in
+        _check_can_make(name, kwargs, env)
+    elif isinstance(env, str):
+        name, kwargs, env = env, kwargs if env == name else {}, None
+    else:
+        kwargs = {}
+
+    arena: Arena
+    if catalog.is_host(name, env):
+        if drawn and env is None:
+            kwargs["render_mode"] = "rgb_array"
+        arena = _HostArena(
+            open_envs(name, kwargs, env, min(count, _MOST_HOST_ENVS)), count, drawn=drawn
+        )
+    else:
+        there = dataclasses.replace(ctx, env=make_env(name, kwargs, env))
+        arena = _JaxArena(there, count, is_own=False, drawn=drawn)
+    for side in ("observation_space", "action_space"):
+        ours, theirs = (spaces.outline(getattr(e, side)) for e in (ctx.env, arena.env))
+        if ours != theirs:
+            arena.close()
+            raise ValueError(
+                f"The policy's {side} is {ours}, but that of {arena.env.name} is {theirs}."
+            )
+    return arena
+
+
+def _check_can_make(name: str | None, kwargs: dict[str, Any], env: Any) -> None:
+    if env is not None and catalog.is_host(None, env) and not can_open_more(env):
+        raise ValueError("Evaluation would disturb the environments that train. Give it eval_env=.")
+    if env is None and (name is None or any(isinstance(x, Unstored) for x in kwargs.values())):
+        raise ValueError(
+            "The policy was not trained on an environment that a name and plain values can make. "
+            "Give one to play in: --env NAME, or env= (during training, eval_env=)."
+        )

@@ -1,0 +1,1 @@
+"""Learning from logged data: datasets, what is worked out from them once, and the learners."""

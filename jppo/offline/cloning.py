@@ -1,0 +1,61 @@
+"""Behaviour cloning, and advantage-weighted regression (Peng et al., 2019)."""
+
+import jax
+import jax.numpy as jnp
+
+from jppo.core.advantages import normalize_advantages
+from jppo.core.types import PyTree
+from jppo.offline.agent import Agent, Batch, Metrics, OfflineAlgorithm, OfflineState
+from jppo.offline.config import OfflineConfig
+from jppo.offline.dataset import Dataset
+from jppo.offline.horizons import Horizon, look_ahead
+from jppo.ppo.normalizers import reward_scale
+
+
+def bc(config: OfflineConfig) -> OfflineAlgorithm:
+    """Make the logged actions likely."""
+
+    def step(
+        agent: Agent, state: OfflineState, batch: Batch, key: jax.Array
+    ) -> tuple[OfflineState, Metrics]:
+        def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
+            policy, _ = agent.predict(params, batch.rows)
+            policy_loss = -policy.log_prob(agent.as_samples(batch.data.actions)).mean()
+            return policy_loss, {"policy_loss": policy_loss, "entropy": policy.entropy().mean()}
+
+        return agent.descend(state, loss)
+
+    return OfflineAlgorithm(preprocess=lambda dataset: {}, step=step)
+
+
+def awr(config: OfflineConfig) -> OfflineAlgorithm:
+    """Clone each action with the weight min(exp(advantage / temperature), max_weight)."""
+
+    def preprocess(dataset: Dataset) -> Horizon:
+        return look_ahead(dataset.rewards, dataset.terminated, dataset.ended, config.gamma)
+
+    def step(
+        agent: Agent, state: OfflineState, batch: Batch, key: jax.Array
+    ) -> tuple[OfflineState, Metrics]:
+        # What follows a truncated episode is the critic's to say, so it can't be done once.
+        rest, scale = batch.columns, reward_scale(state.learner.statistics)
+        _, tail = agent.predict(state.learner.params, batch.rows + rest.steps - 1, after=True)
+        returns = rest.rewards / scale + rest.discount * tail
+
+        def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
+            policy, values = agent.predict(params, batch.rows)
+            advantages = normalize_advantages(jax.lax.stop_gradient(returns - values))
+            weights = jnp.minimum(jnp.exp(advantages / config.temperature), config.max_weight)
+            log_probs = policy.log_prob(agent.as_samples(batch.data.actions))
+            metrics = {
+                "policy_loss": -(weights * log_probs).mean(),
+                "value_loss": 0.5 * jnp.square(values - returns).mean(),
+                "entropy": policy.entropy().mean(),
+                "value_mean": values.mean() * scale,
+                "weight_mean": weights.mean(),
+            }
+            return metrics["policy_loss"] + metrics["value_loss"], metrics
+
+        return agent.descend(state, loss)
+
+    return OfflineAlgorithm(preprocess=preprocess, step=step)

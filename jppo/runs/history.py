@@ -1,0 +1,64 @@
+"""A run's metrics so far, as arrays and as the rows of its log."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from jppo.core.types import float_dtype
+from jppo.storage.log import Row
+
+
+class MetricHistory:
+    """Each metric as `[updates, ...]`. One that an update lacks, as evaluations do, is NaN there."""
+
+    def __init__(self, columns: Mapping[str, np.ndarray] | None = None) -> None:
+        self._columns = dict(columns or {})
+        self._length = len(next(iter(self._columns.values()), ()))
+
+    @classmethod
+    def of_rows(cls, rows: Iterable[Row]) -> "MetricHistory":
+        history = cls()
+        for row in rows:
+            arrays = {name: np.array([value]) for name, value in row.items() if name != "step"}
+            history.add(
+                {
+                    n: x.astype(np.int32 if x.dtype.kind == "i" else float_dtype())
+                    for n, x in arrays.items()
+                }
+            )
+        return history
+
+    def add(self, metrics: Mapping[str, np.ndarray]) -> None:
+        end = self._length + len(next(iter(metrics.values())))
+        for name in self._columns.keys() | metrics.keys():
+            column = self._columns[name] if name in self._columns else metrics[name][:0]
+            if len(column) < end:
+                blank = np.nan if column.dtype.kind == "f" else 0
+                more = np.full((2 * end - len(column), *column.shape[1:]), blank, column.dtype)
+                column = self._columns[name] = np.concatenate([column, more])
+            if name in metrics:
+                column[self._length : end] = metrics[name]
+        self._length = end
+
+    def columns(self, last: int | None = None) -> dict[str, np.ndarray]:
+        start = 0 if last is None else max(0, self._length - last)
+        return {name: self._columns[name][start : self._length] for name in sorted(self._columns)}
+
+    def recent_return(self, updates: int) -> tuple[float, int]:
+        """The mean return of the episodes that ended in the last `updates`, and their number."""
+        recent = self.columns(updates)
+        counts = recent.get("episodes", np.zeros(0))
+        if not counts.any():
+            return math.nan, 0
+        returns = recent["episode_return"][counts > 0].astype(float)
+        return float(np.average(returns, weights=counts[counts > 0])), int(counts.sum())
+
+
+def as_rows(metrics: Mapping[str, np.ndarray], first_step: int, steps_each: int) -> list[Row]:
+    names = sorted(metrics)
+    values = zip(*(metrics[name].tolist() for name in names), strict=True)
+    return [
+        {"step": first_step + i * steps_each, **dict(zip(names, row, strict=True))}
+        for i, row in enumerate(values)
+    ]

@@ -1,0 +1,186 @@
+"""From a way to make a job to its result: the folder, the resume or the start, and the loop."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+
+from jppo.core.types import PyTree
+from jppo.jobs import hosts
+from jppo.jobs.base import Job
+from jppo.ppo.parsers import parse_argument, whole
+from jppo.ppo.policy import Policy
+from jppo.ppo.state import Result
+from jppo.runs import loading, records
+from jppo.runs.history import MetricHistory
+from jppo.runs.keeper import Keeper
+from jppo.runs.loop import Loop
+from jppo.runs.options import RunOptions
+from jppo.runs.progress import Progress
+from jppo.storage import files
+from jppo.storage.arrays import from_arrays
+from jppo.storage.folder import Folder, PathLike, Record
+from jppo.storage.log import rows_until, tensorboard_module
+
+
+class RunResult(Result, kw_only=True):
+    """A `Result` whose metrics cover the whole run, also what came before a resume.
+
+    Attributes:
+        policy: That of the final state.
+        config: With every field resolved.
+        labels: In a sweep, each run's setting and seed. Every array then has a leading axis of runs.
+    """
+
+    policy: Policy
+    config: Any = struct.field(pytree_node=False)
+    labels: list[dict[str, Any]] | None = struct.field(pytree_node=False)
+
+
+def stored_record(out: PathLike | None) -> Record | None:
+    """The record in the first host's `out`, on every host."""
+    record = Folder(out).find_record() if out is not None and hosts.is_first() else None
+    text = hosts.share(record and files.to_json(vars(record)))
+    return Record(**files.from_json(text)) if text else None
+
+
+def launch(
+    make_job: Callable[[Any, int], Job],
+    config: Any,
+    seed: int | None,
+    parts: Mapping[str, Any],
+    options: RunOptions,
+) -> RunResult:
+    """Nothing is written until the job is made, which checks all that can be checked."""
+    folder = Folder(options.out) if options.out is not None and hosts.is_first() else None
+    stored = stored_record(options.out) if options.resume else None
+    options = options.completed(stored.options if stored else {})
+    if stored is not None:
+        config, seed = records.inherit(config, stored), stored.seed if seed is None else seed
+    seed = parse_argument("seed", whole(0, 2**32 - 1), 0 if seed is None else seed)
+    if options.tensorboard:
+        tensorboard_module()
+
+    with contextlib.ExitStack() as stack:
+        job = stack.enter_context(contextlib.closing(make_job(config, seed)))
+        record = records.record_of(job, None if job.labels else seed, parts, options)
+        if stored is not None:
+            records.check_same_run(stored, record, job.config, options.out)
+            record = dataclasses.replace(record, versions=stored.versions)
+        if options.eval_every:
+            job.open_evaluation(options.eval_env, options.eval_episodes or 1)
+        state = _warm_start(job, options) if stored is None else None
+        if folder is not None:
+            stack.enter_context(folder.locked())
+            _claim(folder, stored, options)
+            folder.write_record(record)
+
+        progress = Progress(
+            job.config.num_updates,
+            job.steps_per_update,
+            visible=options.progress and hosts.is_first(),
+        )
+        where = f"{job.num_devices} x {jax.devices()[0].device_kind}"
+        progress.say(f"{job.ctx.env.name} on {where}", *job.describe())
+        updates, history = 0, MetricHistory()
+        if stored is not None:
+            state, updates, history = _resume(job, folder, options)
+        if options.resume:
+            step = updates * job.steps_per_update
+            progress.say(
+                f"Going on from step {step:,}." if step else "No checkpoint yet: starting."
+            )
+
+        keeper = None
+        if folder is not None:
+            step, keep = updates * job.steps_per_update, options.keep_checkpoints or 1
+            keeper = Keeper(folder, step, keep=keep, tensorboard=bool(options.tensorboard))
+            stack.callback(keeper.close)
+        state = job.start() if state is None else state
+        loop = Loop(
+            job,
+            options,
+            keeper=keeper,
+            progress=progress,
+            state=state,
+            updates=updates,
+            history=history,
+        )
+        loop.run()
+        progress.say(progress.summary(history), *([keeper.last_saved()] if keeper else []))
+        return _result(job, loop)
+
+
+def _claim(folder: Folder, stored: Record | None, options: RunOptions) -> None:
+    """Under the lock, make sure that the folder is as it was taken to be."""
+    if options.overwrite:
+        folder.clear()
+    elif stored is None:
+        folder.refuse_if_used()
+    elif files.to_json(vars(folder.record())) != files.to_json(vars(stored)):
+        raise ValueError(f"Another process has just changed the run in {folder.path}. Try again.")
+
+
+def _warm_start(job: Job, options: RunOptions) -> PyTree:
+    """The first state if it has the weights of another run, and otherwise None."""
+    if (source := options.init_from) is None:
+        return None
+    if job.kind != "ppo":
+        raise ValueError("init_from starts PPO runs only.")
+    weights = hosts.share(loading.read_weights(source, job.config) if hosts.is_first() else None)
+    runs = job.labels and len(job.labels)
+    return job.adopt(
+        loading.with_weights(job.export(job.start()), weights, runs or None, source), 0
+    )
+
+
+def _resume(
+    job: Job, folder: Folder | None, options: RunOptions
+) -> tuple[PyTree, int, MetricHistory]:
+    found = None
+    if folder is not None:
+        checkpoint = folder.checkpoints.load()
+        step = checkpoint.step if checkpoint else 0
+        folder.checkpoints.set_aside_after(step)
+        columns = MetricHistory.of_rows(rows_until(folder.log, step)).columns()
+        found = checkpoint and [step, checkpoint.arrays, columns]
+    if (found := hosts.share(found)) is None:
+        return _warm_start(job, options), 0, MetricHistory()
+
+    step, arrays, columns = found
+    updates = step // job.steps_per_update
+    if (lines := len(next(iter(columns.values()), ()))) != updates:
+        warnings.warn(
+            f"The log in {options.out} has {lines:,} lines for the {updates:,} updates so far. "
+            "Training goes on all the same.",
+            stacklevel=4,
+        )
+    try:
+        exported = from_arrays(arrays, job.like)
+    except ValueError as error:
+        raise ValueError(
+            f"The checkpoint in {options.out} does not fit this run: {error}."
+        ) from None
+    return job.adopt(exported, updates), updates, MetricHistory(jax.tree.map(np.array, columns))
+
+
+def _result(job: Job, loop: Loop) -> RunResult:
+    metrics = {name: column.T.copy() for name, column in loop.history.columns().items()}
+    if (skipped := int(np.sum(metrics.get("skipped_updates", 0)))) and hosts.is_first():
+        warnings.warn(
+            f"{skipped:,} gradient steps were not finite and were skipped. Look for NaN or infinity "
+            "in the rewards and observations, or lower the learning rate.",
+            stacklevel=4,
+        )
+    return RunResult(
+        state=job.result(loop.state),
+        metrics=metrics,  # type: ignore[arg-type]
+        policy=job.policy(loop.state),
+        config=job.config,
+        labels=job.labels,
+    )

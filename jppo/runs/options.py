@@ -1,0 +1,75 @@
+"""How a run is kept and watched. Nothing here bears on what it learns, but for `init_from`."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jppo.core.names import unknown
+from jppo.ppo.parsers import boolean, optional, parse_argument, whole
+from jppo.storage.folder import PathLike
+from jppo.storage.log import Row
+
+# The options that a run's record keeps, so that a resume need not repeat them.
+_KEPT = {
+    "checkpoint_every": whole(),
+    "keep_checkpoints": whole(),
+    "eval_every": whole(),
+    "eval_episodes": whole(1, 1_000_000),
+    "tensorboard": boolean,
+    "init_from": lambda path: str(Path(path).expanduser().absolute()),
+}
+_DEFAULTS = {"keep_checkpoints": 3, "eval_episodes": 32, "tensorboard": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The keyword arguments that `run`, `run_sweep` and `run_offline` share. `run` explains them."""
+
+    out: PathLike | None = None
+    resume: bool = False
+    overwrite: bool = False
+    callback: Callable[[Row], object] | None = None
+    progress: bool = True
+    eval_env: Any = None
+    checkpoint_every: int | None = None
+    keep_checkpoints: int | None = None
+    eval_every: int | None = None
+    eval_episodes: int | None = None
+    tensorboard: bool | None = None
+    init_from: PathLike | None = None
+
+    def __new__(cls, *args: Any, **fields: Any) -> "RunOptions":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in fields.keys() - set(known):
+            raise unknown("option of a run", name, known)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, parser in _KEPT.items():
+            if (value := getattr(self, name)) is not None:
+                parser = parser if name == "init_from" else optional(parser)
+                object.__setattr__(self, name, parse_argument(name, parser, value))
+        if self.resume and self.overwrite:
+            raise ValueError("resume goes on with a run, and overwrite replaces it. Choose one.")
+        if self.callback is not None and not callable(self.callback):
+            raise ValueError(f"callback must be a function of a row; got {self.callback!r}.")
+        for name in ("resume", "overwrite", "checkpoint_every", "keep_checkpoints", "tensorboard"):
+            if self.out is None and getattr(self, name):
+                raise ValueError(f"{name} needs a folder: give --out DIR, or out=.")
+
+    def kept(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _KEPT}
+
+    def completed(self, stored: dict[str, Any]) -> "RunOptions":
+        """These options, with the `stored` ones and then the defaults where none was given."""
+        given = {name: value for name, value in self.kept().items() if value is not None}
+        values = stored | given
+        if values.get("eval_every") is None and (self.eval_episodes or self.eval_env is not None):
+            raise ValueError("eval_episodes and eval_env have no effect without eval_every.")
+        completed = dataclasses.replace(self, **values)
+        for name, default in _DEFAULTS.items():  # not checked again, since nobody asked for them
+            if getattr(completed, name) is None:
+                object.__setattr__(completed, name, default)
+        return completed

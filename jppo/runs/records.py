@@ -1,0 +1,86 @@
+"""A job's record, and whether a job may go on from a stored one."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jppo.jobs.base import Job
+from jppo.offline.dataset import Spaces
+from jppo.runs.options import RunOptions
+from jppo.storage import files
+from jppo.storage.folder import Record
+
+_LENGTHS = ("total_timesteps", "gradient_steps")
+_WITHOUT_EFFECT_ON_A_RESUME = ("num_devices",)
+
+
+def record_of(job: Job, seed: int | None, parts: Mapping[str, Any], options: RunOptions) -> Record:
+    return Record(
+        kind=job.kind,
+        config={f.name: getattr(job.config, f.name) for f in dataclasses.fields(job.config)},
+        seed=seed,
+        runs=job.labels,
+        spaces=Spaces(job.ctx.env.observation_space, job.ctx.env.action_space).to_plain(),
+        parts=sorted(name for name, part in parts.items() if part is not None),
+        data=job.fingerprint,
+        options=options.kept(),
+        versions=files.versions(),
+    )
+
+
+def inherit(config: Any, stored: Record) -> Any:
+    """`config`, with the choices that it leaves to jppo made as they were, where they can be."""
+    changes = {}
+    if getattr(config, "chunk_length", 0) is None and config.memory == stored.config.get("memory"):
+        sizes = ("num_envs", "num_steps", "num_minibatches")
+        if all(getattr(config, name) == stored.config[name] for name in sizes):
+            changes["chunk_length"] = stored.config["chunk_length"]
+    if getattr(config, "num_devices", 0) is None and jax.process_count() == 1:
+        before = stored.config.get("num_devices") or 1
+        if before <= jax.device_count() and config.num_envs == stored.config.get("num_envs"):
+            changes["num_devices"] = before
+    return config.replace(**changes)
+
+
+def check_same_run(stored: Record, now: Record, config: Any, folder: object) -> None:
+    """Raise with all that differs, unless `now` is the `stored` run or a longer one."""
+    if stored.kind != now.kind:
+        raise ValueError(
+            f"{folder} holds a run of the kind {stored.kind}, and this one is {now.kind}."
+        )
+    # A field that is newer than the record had its default then.
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    before, after = (files.to_plain(_compared(defaults, record)) for record in (stored, now))
+    differing = [
+        name
+        for name in after
+        if before[name] != after[name]
+        and name not in _WITHOUT_EFFECT_ON_A_RESUME
+        and not (name in _LENGTHS and after[name] > before[name])
+    ]
+    if differing:
+        lines = (
+            f"{name} was {_brief(before[name])}, and is {_brief(after[name])}" for name in differing
+        )
+        raise ValueError(
+            f"{folder} holds a different run: {'; '.join(lines)}. A resume can only make a run "
+            "longer. To change more, start a new run from its weights with --init-from, or init_from=."
+        )
+
+
+def _compared(defaults: Mapping[str, Any], record: Record) -> dict[str, Any]:
+    return {
+        **defaults,
+        **record.config,
+        "seed": record.seed,
+        "the list of runs": record.runs,
+        "the spaces": record.spaces,
+        "the objects given": record.parts,
+        "the dataset": record.data,
+    }
+
+
+def _brief(value: Any) -> str:
+    return text if len(text := repr(value)) <= 200 else f"{text[:200]}..."

@@ -1,0 +1,71 @@
+"""How a sweep's runs are laid out: over devices, in batches on each, and under `vmap` in those."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.core import footprint
+from jppo.core.trees import merge_leading, split_leading, take
+from jppo.core.types import PyTree
+from jppo.ppo import devices
+
+# The share of a device's memory that a sweep plans to use.
+_MEMORY_SHARE = 0.7
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    runs: int
+    num_devices: int
+    batches: int
+
+    def pad(self, tree: PyTree) -> PyTree:
+        """Copies of the last run fill what doesn't divide."""
+        parts = self.num_devices * self.batches
+        slots = parts * math.ceil(self.runs / parts)
+        return take(tree, np.minimum(np.arange(slots), self.runs - 1))
+
+    def cut(self, tree: PyTree) -> PyTree:
+        return take(tree, slice(self.runs))
+
+    def spread(self, one: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """`one(row, *shared)` for every row of a padded tree."""
+
+        def in_batches(rows: PyTree, shared: tuple[Any, ...]) -> PyTree:
+            batch = jax.vmap(lambda row: one(row, *shared))
+            return merge_leading(jax.lax.map(batch, split_leading(rows, self.batches)))
+
+        run_all: Callable[..., PyTree] = in_batches
+        if self.num_devices > 1:
+            ins = (devices.SPLIT, devices.SAME)
+            run_all = devices.shard(in_batches, self.num_devices, ins, devices.SPLIT)
+        return lambda rows, *shared: run_all(rows, shared)
+
+
+def lay_out(
+    trace_one: Callable[[], Any], runs: int, num_devices: int | None, runs_per_batch: int | None
+) -> Layout:
+    """`trace_one` gives the jaxpr of one run, from which the size of a batch follows by default."""
+    num_devices = num_devices or devices.most_devices(runs)
+    share = math.ceil(runs / num_devices)
+    most = runs_per_batch or _most_that_fit(trace_one(), share, num_devices)
+    return Layout(runs=runs, num_devices=num_devices, batches=math.ceil(share / most))
+
+
+def _most_that_fit(traced: Any, share: int, num_devices: int) -> int:
+    """How many runs a device can do at once, beside the results of its whole `share`."""
+    memory = footprint.device_bytes(num_devices)
+    if memory is None:
+        return share
+    working = footprint.peak_bytes(traced.jaxpr)
+    results = 2 * share * footprint.total_bytes(traced.out_avals)  # padded, and then cut to size
+    if results > memory:
+        raise ValueError(
+            f"The results of {share:,} runs on each device need about {results / 1e9:.3g} GB, but "
+            f"it has {memory / 1e9:.3g} GB. Call the sweep on fewer runs at a time."
+        )
+    return max(1, int(_MEMORY_SHARE * memory - results) // working)

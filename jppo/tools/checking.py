@@ -1,0 +1,150 @@
+"""`check_env`: play an environment at random, and say what is wrong with it."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.core.trees import take
+from jppo.envs import catalog
+from jppo.envs.base import Env, detached
+from jppo.envs.make import make_env
+from jppo.envs.spaces import Box, Discrete, MultiDiscrete
+from jppo.jobs.arenas import open_arena
+from jppo.networks.masks import read_masks
+from jppo.offline.sources import spaces_of
+from jppo.ppo.assemble import assemble
+from jppo.ppo.config import Config
+from jppo.ppo.entry import PPO
+from jppo.tools.playing import stack_moves
+
+_EPISODES = 16
+_LARGE = 1000
+
+
+def check_env(
+    env: Any, *, env_kwargs: Mapping[str, Any] | None = None, max_steps: int = 2000
+) -> None:
+    """Play 16 episodes with an untrained policy, and explain what is wrong with `env`.
+
+    A fault raises ValueError. What is only suspicious, or would slow learning, gets a warning.
+
+    Args:
+        env: Any environment that `run` takes, or its name.
+        max_steps: How long to wait for an episode to end.
+    """
+    name, given = (env, None) if isinstance(env, str) else (None, env)
+    config = Config(
+        env=name, env_kwargs=env_kwargs or {}, num_devices=1, encoder="mlp", hidden_sizes=()
+    )
+    with _explaining():
+        if catalog.is_host(name, given):
+            known = spaces_of(env, config.env_kwargs)
+            adapted = detached(name or type(env).__name__, known.observation, known.action)
+        else:
+            adapted, given = make_env(name, config.env_kwargs, given), None
+        ppo = PPO(assemble(config, env=adapted))
+        policy = ppo.policy(ppo.init(jax.random.key(0)))
+        # With weights of zero, it acts at random whatever it sees.
+        policy = policy.replace(
+            learner=policy.learner.replace(params=jax.tree.map(np.zeros_like, policy.params))
+        )
+        with contextlib.closing(open_arena(policy.ctx, given, _EPISODES)) as arena:
+            steps = stack_moves(list(arena.moves(policy, 0, False, max_steps)))
+
+    for doubt in _doubts(adapted, steps, max_steps):
+        warnings.warn(f"Environment {adapted.name}: {doubt}", stacklevel=2)
+    if faults := list(_faults(adapted, take(steps, steps.playing))):
+        raise ValueError(f"Environment {adapted.name}: {' Also, '.join(faults)}")
+
+
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    errors = jax.errors
+    try:
+        yield
+    except (
+        errors.ConcretizationTypeError,
+        errors.TracerArrayConversionError,
+        errors.TracerIntegerConversionError,
+    ) as error:
+        raise ValueError(
+            "The environment needs the value of a traced array, as Python's `if`, `float` and NumPy "
+            "do. Use jnp.where, jax.lax.cond and jax.numpy, or write it as a gymnasium.Env, which "
+            f"jppo.run steps in Python. JAX says: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def _leaves(env: Env, *observations: Any) -> Iterator[tuple[str, Any, np.ndarray]]:
+    joined = jax.tree.leaves(jax.tree.map(lambda *xs: np.concatenate(xs), *observations))
+    for (path, space), x in zip(
+        jax.tree.leaves_with_path(env.observation_space), joined, strict=True
+    ):
+        yield f"observation{jax.tree_util.keystr(path)}", space, x
+
+
+def _faults(env: Env, steps: Any) -> Iterator[str]:
+    """`steps` are the real ones, as `[N, ...]`."""
+    if not np.isfinite(steps.reward).all():
+        yield "it gives rewards that are NaN or infinite."
+    for what, space, x in _leaves(env, steps.obs, take(steps.next_obs, ~steps.terminated)):
+        if np.isnan(x).any():
+            yield f"its {what} holds NaN."
+        if isinstance(space, Discrete | MultiDiscrete):
+            sizes = space.n if isinstance(space, Discrete) else np.reshape(space.sizes, space.shape)
+            if (x < 0).any() or (x >= sizes).any():
+                yield f"its {what} runs from {x.min()} to {x.max()}, outside {space}."
+    masks = read_masks(env.action_space, steps.obs, steps.reward.shape)
+    for space, mask in zip(
+        jax.tree.leaves(env.action_space),
+        jax.tree.leaves(masks, is_leaf=lambda x: x is None),
+        strict=False,
+    ):
+        if (
+            isinstance(space, Discrete)
+            and mask is not None
+            and (~np.any(mask, axis=-1) & ~steps.terminated).any()
+        ):
+            yield "its action mask leaves no legal action in a state where the episode goes on."
+
+
+def _doubts(env: Env, steps: Any, max_steps: int) -> Iterator[str]:
+    """`steps` are `[environments, steps, ...]`, with one episode each."""
+    real, ends = (
+        take(steps, steps.playing),
+        take(steps, steps.playing & (steps.terminated | steps.truncated)),
+    )
+    lengths, first = steps.playing.sum(axis=1), take(steps.obs, (slice(None), 0))
+    if not len(ends.reward):
+        yield f"no episode ended within {max_steps:,} steps, so there may be no return to report. Give it a time limit."
+    elif lengths.max() == 1 and not ends.terminated.any():
+        yield "every episode is truncated after one step. In gymnax, set max_steps_in_episode, whose default is 1."
+    elif len(lengths) > 1 and lengths.min() == lengths.max() > 1 and not ends.truncated.any():
+        yield (
+            f"every episode terminated after exactly {lengths[0]} steps. If that is a time limit, "
+            "report it as truncated, or the value of what would follow is taken to be 0."
+        )
+    if len(lengths) > 1 and _all_alike(first):
+        yield "all episodes start with the same observation. If they shouldn't, use the key or the seed in reset."
+        if (
+            len(ends.reward)
+            and lengths.min() > 1
+            and _all_alike(jax.tree.map(lambda *x: np.concatenate(x), first, ends.next_obs))
+        ):
+            yield "episodes also end with that observation. Its step must not reset: jppo needs the final one."
+    if not real.reward.any():
+        yield "no step had a reward, so random play gives nothing to learn from."
+    for what, space, x in _leaves(env, real.obs):
+        if (
+            isinstance(space, Box)
+            and x.dtype != np.uint8
+            and (size := np.abs(x.astype(float)).max(initial=0)) > _LARGE
+        ):
+            yield f"its {what} reaches {size:.3g}, which a network takes badly. Set normalize_obs=True."
+
+
+def _all_alike(obs: Any) -> bool:
+    return all((x == x[0]).all() for x in jax.tree.leaves(obs))
