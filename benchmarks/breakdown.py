@@ -91,7 +91,7 @@ def measure(name: str, repeats: int) -> None:
 
 
 def main() -> None:
-    names = [name for name, work in WORKLOADS.items() if not work.lstm]
+    names = [name for name, work in WORKLOADS.items() if work.peer == "rejax"]
     args = make_parser(__doc__, names, repeats=15).parse_args()
     jppo.setup()
     for name in args.names:

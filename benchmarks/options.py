@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Collection
 
 
-def make_parser(description: str, names: Collection[str], repeats: int) -> argparse.ArgumentParser:
-    """A parser for some of `names` (all by default), and for the number of timed runs."""
+def make_parser(description: str, names: Collection[str], repeats: int = 0) -> argparse.ArgumentParser:
+    """A parser for some of `names` (all by default), and if `repeats` for that many timed runs."""
 
     def known(name: str) -> str:
         if name not in names:
@@ -14,5 +14,6 @@ def make_parser(description: str, names: Collection[str], repeats: int) -> argpa
 
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", type=known, default=[*names], help=", ".join(names))
-    parser.add_argument("--repeats", type=int, default=repeats, help="timed runs of each")
+    if repeats:
+        parser.add_argument("--repeats", type=int, default=repeats, help="timed runs of each")
     return parser

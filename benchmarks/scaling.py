@@ -6,11 +6,13 @@ for; "peak" is that of the whole process on a CPU, and of the first device on an
 """
 
 import contextlib
+import dataclasses
 import statistics
 import sys
 
 from benchmarks.options import make_parser
-from benchmarks.throughput import Worker
+from benchmarks.throughput import start
+from benchmarks.workloads import WORKLOADS
 
 # What varies, the workload that it starts from, and the changes for each case.
 SERIES = {
@@ -25,8 +27,8 @@ def measure(name: str, repeats: int, scale: float) -> None:
     workload, cases = SERIES[name]
     with contextlib.ExitStack() as stack:
         workers = [
-            stack.enter_context(Worker(sys.executable, "jppo", workload, scale, case))
-            for case in cases
+            stack.enter_context(start(sys.executable, "jppo", work, scale))
+            for work in (dataclasses.replace(WORKLOADS[workload], **case) for case in cases)
         ]
         turns = [[worker.seconds() for worker in workers] for _ in range(repeats)]
     first = workers[0].facts

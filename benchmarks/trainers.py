@@ -1,10 +1,5 @@
-"""One trainer on one workload, in a process of its own, since peers need other packages.
+"""Each trainer on a throughput workload, as a worker."""
 
-`python -m benchmarks.trainers TRAINER WORKLOAD` takes the workload as JSON. It compiles, runs once
-and prints its facts. For each line that it then reads, it does one run and prints the seconds.
-"""
-
-import json
 import resource
 import sys
 import time
@@ -13,19 +8,18 @@ from importlib.metadata import version
 from typing import Any
 
 from benchmarks import workloads
+from benchmarks.operations import count_operations
+from benchmarks.workers import Prepared, serve
 from benchmarks.workloads import Workload
 
-# A function that trains to the end, and facts about it.
-Prepared = tuple[Callable[[], object], dict[str, Any]]
 
-
-def compile_jax(train: Callable[[Any], Any], seeds: int, package: str) -> Prepared:
+def compile_jax(train: Callable[[Any], Any], work: Workload, package: str) -> Prepared:
     """`train` returns its final parameters, so that XLA can't drop the work."""
     import jax
 
     key = jax.random.PRNGKey(0)
-    if seeds > 1:
-        key = jax.random.split(key, seeds)
+    if work.seeds > 1:
+        key = jax.random.split(key, work.seeds)
     start = time.perf_counter()
     compiled = jax.jit(train).lower(key).compile()
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
@@ -36,8 +30,9 @@ def compile_jax(train: Callable[[Any], Any], seeds: int, package: str) -> Prepar
         "compile_seconds": seconds,
         "program_bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes,
         "peak_bytes": peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * in_bytes,
-        "device": jax.devices()[0].device_kind,
-        "versions": {name: version(name) for name in (package, "jax", "gymnax")},
+        "operations": count_operations(compiled.as_text(), work.num_steps),
+        "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+        "versions": {name: version(name) for name in (package, "jax", "jaxlib", "flax", "gymnax")},
     }
     return lambda: jax.block_until_ready(compiled(key)), facts
 
@@ -62,6 +57,7 @@ def jppo_config(work: Workload) -> dict[str, Any]:
         "encoder": "mlp",
         "hidden_sizes": workloads.HIDDEN_SIZES,
         "activation": work.activation,
+        "compute_dtype": work.compute_dtype,
         "memory": "lstm" if work.lstm else "none",
     }
 
@@ -70,8 +66,22 @@ def prepare_jppo(work: Workload) -> Prepared:
     import jppo
 
     jppo.setup(compilation_cache=False)
+    if work.peer == "sb3":
+        return prepare_jppo_on_host(work)
     make = jppo.make_train if work.seeds == 1 else jppo.make_sweep
-    return compile_jax(make(jppo_config(work)), work.seeds, "jppo")
+    return compile_jax(make(jppo_config(work)), work, "jppo")
+
+
+def prepare_jppo_on_host(work: Workload) -> Prepared:
+    """`run` compiles in its first update, so the others are timed, and stand for that one too."""
+    import jppo
+
+    def train() -> float:
+        times: list[float] = []
+        jppo.run(jppo_config(work), progress=False, callback=lambda _: times.append(time.perf_counter()))
+        return (times[-1] - times[0]) * len(times) / (len(times) - 1)
+
+    return train, {"versions": {name: version(name) for name in ("jppo", "jax", "gymnasium")}}
 
 
 def prepare_rejax(work: Workload) -> Prepared:
@@ -98,17 +108,20 @@ def prepare_rejax(work: Workload) -> Prepared:
         state, _ = algorithm.train(key)
         return state.actor_ts.params, state.critic_ts.params
 
-    return compile_jax(train if work.seeds == 1 else jax.vmap(train), work.seeds, "rejax")
+    return compile_jax(train if work.seeds == 1 else jax.vmap(train), work, "rejax")
 
 
-def prepare_sb3_contrib(work: Workload) -> Prepared:
+def prepare_sb3(work: Workload) -> Prepared:
     from sb3_contrib import RecurrentPPO
+    from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
+    memory = {"lstm_hidden_size": 64} if work.lstm else {}
+
     def train() -> object:
-        return RecurrentPPO(
-            "MlpLstmPolicy",
-            make_vec_env(work.env, work.num_envs),
+        return (RecurrentPPO if work.lstm else PPO)(
+            "MlpLstmPolicy" if work.lstm else "MlpPolicy",
+            make_vec_env(work.env.removeprefix("gymnasium/"), work.num_envs),
             n_steps=work.num_steps,
             batch_size=work.num_envs * work.num_steps // work.num_minibatches,
             n_epochs=workloads.NUM_EPOCHS,
@@ -117,28 +130,24 @@ def prepare_sb3_contrib(work: Workload) -> Prepared:
             clip_range_vf=workloads.CLIP_EPS,
             ent_coef=workloads.ENTROPY_COEF,
             max_grad_norm=workloads.MAX_GRAD_NORM,
-            policy_kwargs={"lstm_hidden_size": 64, "net_arch": list(workloads.HIDDEN_SIZES)},
+            policy_kwargs={"net_arch": list(workloads.HIDDEN_SIZES), **memory},
             seed=0,
         ).learn(work.timesteps)
 
     train()  # once untimed
-    versions = {name: version(name) for name in ("sb3-contrib", "torch")}
-    return train, {"compile_seconds": 0.0, "versions": versions}
+    versions = {name: version(name) for name in ("stable-baselines3", "sb3-contrib", "torch")}
+    return train, {"versions": versions}
 
 
-TRAINERS = {"jppo": prepare_jppo, "rejax": prepare_rejax, "sb3_contrib": prepare_sb3_contrib}
+def _for_workloads(prepare: Callable[[Workload], Prepared]) -> Callable[[Any], Prepared]:
+    def prepare_fields(fields: dict[str, Any]) -> Prepared:
+        work = Workload(**fields)
+        run, facts = prepare(work)
+        return run, facts | {"steps": work.timesteps * work.seeds}
 
-
-def main(trainer: str, workload: str) -> None:
-    work = Workload(**json.loads(workload))
-    replies, sys.stdout = sys.stdout, sys.stderr  # whatever a library prints is no reply
-    run, facts = TRAINERS[trainer](work)
-    print(json.dumps(facts | {"steps": work.timesteps * work.seeds}), file=replies, flush=True)
-    for _ in sys.stdin:
-        start = time.perf_counter()
-        run()
-        print(json.dumps(time.perf_counter() - start), file=replies, flush=True)
+    return prepare_fields
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    trainers = {"jppo": prepare_jppo, "rejax": prepare_rejax, "sb3": prepare_sb3, "sb3_contrib": prepare_sb3}
+    serve({name: _for_workloads(prepare) for name, prepare in trainers.items()})

@@ -19,6 +19,7 @@ class Workload:
     seeds: int = 1
     lstm: bool = False
     num_devices: int | None = None
+    compute_dtype: str = "float32"
     updates: int
     peer: str = "rejax"
 
@@ -36,6 +37,7 @@ WORKLOADS = {
         env="Breakout-MinAtar", num_envs=64, num_minibatches=8, activation="relu", updates=24
     ),
     "recurrent": Workload(lstm=True, updates=16, peer="sb3_contrib"),
+    "host": Workload(env="gymnasium/CartPole-v1", updates=60, peer="sb3"),
 }
 
 LEARNING_RATE = 2.5e-4

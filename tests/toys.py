@@ -1,5 +1,7 @@
 """Small environments with known answers, and helpers that many tests share."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -131,3 +133,33 @@ def differ(a, b):
         not np.array_equal(x, y)
         for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
     )
+
+
+class Walk:
+    """A deterministic walk in jppo's own protocol. It ends at 2, or at its limit of 5 steps."""
+
+    observation_space, action_space, max_episode_steps = spaces.Box(-9.0, 9.0, (2,)), TWO, 5
+
+    def reset(self, key):
+        return jnp.zeros(2), jnp.zeros(2)
+
+    def step(self, key, state, action):
+        state = state + jnp.array([2.0 * action - 1, 0.25])
+        return state, state, action - 0.75, state[0] >= 2, False, {"height": state[0]}
+
+    def render(self, state):
+        return np.full((4, 6, 3), 40 * state[1] * 4, np.uint8)
+
+
+def log_of(folder):
+    """The rows of a run's log, which must be strict JSON."""
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def saved_steps(folder):
+    return sorted(int(p.name) for p in (folder / "checkpoints").iterdir() if p.name.isdecimal())

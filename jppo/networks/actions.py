@@ -37,20 +37,17 @@ def draw_noise(action_space: PyTree, key: jax.Array) -> PyTree:
     keys = [key] if len(leaves) == 1 else jax.random.split(key, len(leaves))
 
     def draw(space: Leaf, key: jax.Array) -> jax.Array:
-        if isinstance(space, Box):
-            return jax.random.normal(key, (spaces.size(space),), float_dtype())
-        return jax.random.gumbel(key, _table_shape(space), float_dtype())
+        sample = jax.random.normal if isinstance(space, Box) else jax.random.gumbel
+        return sample(key, _noise_shape(space), float_dtype())
 
     return jax.tree.unflatten(tree, map(draw, leaves, keys))
 
 
 def draw_noises(action_space: PyTree, key: jax.Array | None, batch: int) -> PyTree:
     """The randomness for `batch` actions. No `key` gives zeros, and so the likeliest actions."""
-    keys = jax.random.split(jax.random.key(0) if key is None else key, batch)
-    draw = jax.vmap(lambda key: draw_noise(action_space, key))
     if key is None:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(draw, keys))
-    return draw(keys)
+        return jax.tree.map(lambda s: jnp.zeros((batch, *_noise_shape(s))), action_space)
+    return jax.vmap(lambda key: draw_noise(action_space, key))(jax.random.split(key, batch))
 
 
 @dataclass(frozen=True)
@@ -140,8 +137,10 @@ def to_unit_range(action_space: PyTree, action: PyTree) -> PyTree:
     return jax.tree.map(convert, action_space, action)
 
 
-def _table_shape(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[int, ...]:
+def _noise_shape(space: Leaf) -> tuple[int, ...]:
     match space:
+        case Box():
+            return (spaces.size(space),)
         case Discrete():
             return (space.n,)
         case MultiDiscrete():

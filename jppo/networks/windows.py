@@ -18,7 +18,8 @@ from jppo.networks.layers import dense
 
 def _episodes(starts: jax.Array, past: int) -> jax.Array:
     """`[past + T, B]` numbers that are equal for steps of one episode. The past is episode 0."""
-    return jnp.pad(jnp.cumsum(starts, axis=0), ((past, 0), (0, 0)))
+    numbers = starts.astype(int) if len(starts) == 1 else jnp.cumsum(starts, axis=0)
+    return jnp.concatenate([jnp.zeros((past, starts.shape[1]), numbers.dtype), numbers])
 
 
 def _with_past(carry: PyTree, new: PyTree, past: int) -> PyTree:

@@ -8,6 +8,8 @@ import numpy as np
 from jppo.core.types import float_dtype
 from jppo.storage.log import Row
 
+_COUNTS = ("episodes", "skipped_updates")
+
 
 class MetricHistory:
     """Each metric as `[updates, ...]`. One that an update lacks, as evaluations do, is NaN there."""
@@ -20,13 +22,8 @@ class MetricHistory:
     def of_rows(cls, rows: Iterable[Row]) -> "MetricHistory":
         history = cls()
         for row in rows:
-            arrays = {name: np.array([value]) for name, value in row.items() if name != "step"}
-            history.add(
-                {
-                    n: x.astype(np.int32 if x.dtype.kind == "i" else float_dtype())
-                    for n, x in arrays.items()
-                }
-            )
+            dtypes = {n: np.int32 if n in _COUNTS else float_dtype() for n in row if n != "step"}
+            history.add({name: np.array([row[name]], dtype) for name, dtype in dtypes.items()})
         return history
 
     def add(self, metrics: Mapping[str, np.ndarray]) -> None:

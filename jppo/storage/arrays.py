@@ -50,34 +50,37 @@ def from_arrays(arrays: Mapping[str, np.ndarray], like: PyTree, prefix: str = ""
 
 
 def write_arrays(folder: Path, arrays: Arrays) -> dict[str, Any]:
-    """Returns the index that `read_arrays` needs."""
+    """Returns what `read_arrays` needs: each file's checksum, and the arrays that Orbax refuses."""
     try:
         with _checkpointer() as checkpointer:
             checkpointer.save(folder.absolute(), {n: x for n, x in arrays.items() if x.size})
     except ValueError as error:  # how TensorStore reports the system's errors
         raise OSError(str(error).partition(" [")[0]) from error
+    for marker in folder.glob("commit_success.txt"):  # it names the folder, and runs get shared
+        marker.write_bytes(b"")
+    written = sorted(path for path in folder.rglob("*") if path.is_file())
     return {
-        name: {"shape": x.shape, "dtype": x.dtype.name, "crc32": checksum(x)}
-        for name, x in arrays.items()
+        "crc32": {path.relative_to(folder).as_posix(): _checksum(path) for path in written},
+        "empty": {n: [x.shape, x.dtype.name] for n, x in arrays.items() if not x.size},
     }
 
 
 def read_arrays(folder: Path, index: Mapping[str, Any]) -> Arrays:
+    for name, checksum in index["crc32"].items():
+        if _checksum(folder / name) != checksum:
+            raise ValueError(f"{name} does not match its checksum")
     with _checkpointer() as checkpointer:
         stored = checkpointer.restore(folder.absolute())
-    arrays = {}
-    for name, entry in index.items():
-        if 0 in entry["shape"]:  # Orbax refuses these
-            arrays[name] = np.zeros(entry["shape"], entry["dtype"])
-            continue
-        arrays[name] = np.asarray(stored[name], entry["dtype"]).reshape(entry["shape"])
-        if checksum(arrays[name]) != entry["crc32"]:
-            raise ValueError(f"{name} does not match its checksum")
-    return arrays
+    empty = {name: np.zeros(*like) for name, like in index["empty"].items()}
+    return {name: np.asarray(x) for name, x in stored.items()} | empty
 
 
-def checksum(x: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8))
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _checkpointer() -> Any:

@@ -53,7 +53,7 @@ class Checkpoints:
                 "score": score and score[1],
                 "evaluated": bool(score and score[0]),
                 "versions": files.versions(),
-                "arrays": write_arrays(draft / _STATE, checkpoint.arrays),
+                "state": write_arrays(draft / _STATE, checkpoint.arrays),
             }
             files.write_json(draft / _MANIFEST, manifest)
             files.rename(draft, self.path / str(checkpoint.step))
@@ -108,4 +108,4 @@ class Checkpoints:
         files.check_format(manifest["format"], folder)
         if manifest["step"] != step:
             raise ValueError(f"it is that of step {manifest['step']}")
-        return Checkpoint(step=step, arrays=read_arrays(folder / _STATE, manifest["arrays"]))
+        return Checkpoint(step=step, arrays=read_arrays(folder / _STATE, manifest["state"]))

@@ -8,6 +8,7 @@ from gymnax.wrappers.purerl import LogWrapper
 
 import jppo
 from jppo.ppo import collect
+from jppo.envs.make import make_env
 from tests.toys import Toy, assert_close, assert_same, tiny
 
 # A uniform policy, and a critic whose value of `Toy` is the time in the episode.
@@ -93,3 +94,13 @@ def test_info_of_any_form_is_harmless_and_named_entries_are_averaged():
     ).metrics
     assert_close(metrics["info/deep/grid"], np.full(4, 2.5))
     assert_close(metrics["info/scalar"], np.ones(4))
+
+
+def test_a_pool_of_first_states_is_dealt_in_turn_and_renewed():
+    env = make_env(None, {}, Toy(limit=2)).replace(steps_per_reset=4)
+    ppo = jppo.make_ppo(tiny(num_steps=12), env=env)
+    state, first = ppo.collect(ppo.init(jax.random.key(0)))
+    _, second = ppo.collect(state)
+    secrets = np.concatenate([first.obs[2::2, :, 1], second.obs[2::2, :, 1]])  # five resets each
+    assert len(np.unique(secrets)) == 2 * 3 * 4
+    np.testing.assert_array_equal(secrets[3:5], secrets[:2])

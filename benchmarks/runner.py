@@ -1,0 +1,92 @@
+"""What `jppo.run` costs: its time beside `make_train`, its memory, and its start with the cache."""
+
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+from benchmarks.options import make_parser
+from benchmarks.workers import ROOT, timed
+
+
+def overhead(repeats: int, scale: float) -> None:
+    """With a log and a last checkpoint, from the first update until `run` returns."""
+    import jax
+
+    import jppo
+
+    jppo.setup()
+    small = {"num_envs": 4, "num_minibatches": 4}
+    for name, fields in (("defaults", {}), ("small", small)):
+        config = jppo.Config(env="CartPole-v1", total_timesteps=int(3e6 * scale), **fields)
+        train = jax.jit(jppo.make_train(config)).lower(jax.random.key(0)).compile()
+
+        def bare(train: Any = train) -> object:
+            return jax.block_until_ready(train(jax.random.key(0)))
+
+        def logged(config: Any = config) -> float:
+            first: list[float] = []
+            with tempfile.TemporaryDirectory() as out:
+                jppo.run(config, 0, out, progress=False, callback=lambda _: first or first.append(time.perf_counter()))
+                return (time.perf_counter() - first[0]) * config.num_updates / (config.num_updates - 1)
+
+        pairs = [(timed(logged), timed(bare)) for _ in range(repeats)]
+        ratios = sorted(ours / plain for ours, plain in pairs)
+        print(
+            f"overhead  {name}: x{statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}) "
+            f"of make_train's {statistics.median(plain for _, plain in pairs):.1f} s",
+            flush=True,
+        )
+
+
+def memory(repeats: int, scale: float) -> None:
+    """The peak of one process, after a tenth of a run and after all of it, with 50 checkpoints."""
+    import jppo
+
+    jppo.setup()
+    config, peaks = jppo.Config(env="CartPole-v1", num_envs=4, total_timesteps=int(5e6 * scale)), []
+
+    def note(_: object) -> None:
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+
+    with tempfile.TemporaryDirectory() as out:
+        jppo.run(config, 0, out, progress=False, callback=note, checkpoint_every=config.total_timesteps // 50)
+    tenth = len(peaks) // 10
+    print(f"memory    {peaks[tenth]:.0f} MiB after {tenth:,} updates, {peaks[-1]:.0f} MiB after {len(peaks):,}")
+
+
+def start(repeats: int, scale: float) -> None:
+    """From launching `jppo train CartPole-v1` to its first line of progress."""
+
+    def until_first_line(cache: str) -> float:
+        command, began = [sys.executable, "-m", "jppo", "train", "CartPole-v1"], time.perf_counter()
+        env = os.environ | {"XDG_CACHE_HOME": cache}
+        with subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stdout if line.startswith("step "))
+            seconds = time.perf_counter() - began
+            process.communicate()
+        return seconds
+
+    pairs = []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as cache:
+            pairs.append((until_first_line(cache), until_first_line(cache)))
+    first, second = map(statistics.median, zip(*pairs, strict=True))
+    print(f"start     {first:.1f} s, then {second:.1f} s: x{statistics.median(b / a for a, b in pairs):.2f}")
+
+
+def main() -> None:
+    parts = {"memory": memory, "overhead": overhead, "start": start}
+    parser = make_parser(__doc__, parts, repeats=5)
+    parser.add_argument("--scale", type=float, default=1.0, help="a factor on each run's length")
+    args = parser.parse_args()
+    for name in args.names:
+        parts[name](args.repeats, args.scale)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.tools.exported import CASES, check_export
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_onnx_gives_the_same_actions_without_jppo(case, tmp_path):
+    check_export(case, tmp_path / "policy.onnx")

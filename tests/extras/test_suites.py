@@ -1,0 +1,105 @@
+"""What is particular to one suite."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jppo
+from jppo import cli
+from jppo.envs import catalog, spaces
+from jppo.envs.make import make_env
+from tests.toys import assert_same, differ, tiny
+
+KEY = jax.random.key(0)
+
+
+def test_every_suite_is_listed_as_installed(capsys, monkeypatch):
+    monkeypatch.setattr(cli, "setup", lambda: None)
+    cli.main(["envs"])
+    assert capsys.readouterr().out.count(" installed: jppo envs") == len(catalog.SUITES)
+    cli.main(["envs", "brax"])
+    assert "brax/hopper" in capsys.readouterr().out.splitlines()
+
+
+@pytest.mark.parametrize("name", ["pgx/tic_tac_toe", "jumanji/Connector-v3"])
+def test_a_multi_player_game_is_refused(name):
+    with pytest.raises(ValueError, match=r"game of \d+ players.+trains one agent"):
+        jppo.make_train(tiny(env=name))
+
+
+@pytest.mark.parametrize("name", ["brax/fast", "playground/CartpoleBalance", "jumanji/Maze-v0", "pgx/2048", "navix/Navix-Empty-5x5-v0"])
+def test_a_wrong_argument_or_name_is_explained(name):
+    with pytest.raises(ValueError, match="colour"):
+        jppo.make_train(tiny(env=name.replace("fast", "reacher"), env_kwargs={"colour": 1}))
+    with pytest.raises(ValueError, match=f"Did you mean '{name}'"):
+        jppo.make_train(tiny(env=name + "x"))
+
+
+def test_a_joint_mask_makes_one_choice_and_the_limit_is_no_termination():
+    ppo = jppo.make_ppo(tiny(env="jumanji/Tetris-v0", env_kwargs={"time_limit": 3}))
+    assert ppo._ctx.env.action_space == spaces.Discrete(4 * 10)
+    _, rollout = ppo.collect(ppo.init(KEY))
+    legal = rollout.obs["action_mask"].reshape(8, 4, 40)
+    assert not legal.all()
+    assert jnp.take_along_axis(legal, rollout.actions[..., None], axis=-1).all()
+    assert not rollout.terminated.any()  # as an illegal move would be
+    assert np.flatnonzero(rollout.truncated.all(axis=1)).tolist() == [2, 5]
+
+
+def test_a_true_end_at_the_limit_is_a_termination():
+    env = make_env("jumanji/Snake-v1", {"time_limit": 1, "num_rows": 2, "num_cols": 2})
+    obs, state = env.reset(KEY, None)
+    steps = jax.vmap(env.step, (None, None, 0, None))(KEY, state, jnp.arange(4), None)
+    assert_same(steps.terminated, ~obs["action_mask"])
+    assert_same(steps.truncated, obs["action_mask"])
+
+
+@pytest.mark.slow
+def test_every_one_player_task_of_jumanji_fits():
+    refused = []
+    for name in catalog.SUITES["jumanji"].adapter.names():
+        if name.startswith("Sokoban"):  # a download
+            continue
+        try:
+            jax.eval_shape(jppo.make_train(tiny(env=f"jumanji/{name}")), KEY)
+        except ValueError as error:
+            refused.append((name, "players" in str(error)))
+    assert refused == [("Connector-v3", True), ("LevelBasedForaging-v0", True), ("SearchAndRescue-v0", True)]
+
+
+def test_brax_wrappers_give_their_timing_and_are_taken_off():
+    from brax import envs
+
+    ppo = jppo.make_ppo(tiny(), env=envs.create("fast", episode_length=6, action_repeat=2, batch_size=4))
+    _, rollout = ppo.collect(ppo.init(KEY))
+    assert np.flatnonzero(rollout.truncated.all(axis=1)).tolist() == [2, 5]
+    with pytest.raises(ValueError, match="Wrap the raw environment"):
+        jppo.make_ppo(tiny(), env=envs.Wrapper(envs.create("fast")))
+
+
+def test_privileged_observations_reach_only_the_critic():
+    from mujoco_playground._src.dm_control_suite import cartpole
+
+    class Asymmetric(cartpole.Balance):
+        def _get_obs(self, data, info):
+            return {"state": data.qpos, "privileged_state": super()._get_obs(data, info)}
+
+    env = Asymmetric(swing_up=False, sparse=False, config=cartpole.default_config(), config_overrides={"impl": "jax"})
+    ppo = jppo.make_ppo(tiny(), env=env)
+    assert ppo.config.critic_keys == ("privileged_state",)
+    state = ppo.init(KEY)
+    obs = state.collector.obs
+    first, second = (ppo.act(state, obs | {"privileged_state": obs["privileged_state"] + x}, KEY) for x in (0, 1))
+    assert_same(first.action, second.action)
+    assert differ(first.value, second.value)
+    with pytest.raises(ValueError, match="Set shared_torso=False"):
+        jppo.make_ppo(tiny(shared_torso=True), env=env)
+
+
+def test_a_suites_state_survives_a_checkpoint_and_it_can_draw(tmp_path):
+    config = tiny(env="navix/Navix-Empty-Random-5x5-v0", env_kwargs={"observation_fn": "symbolic_first_person"})
+    first = jppo.run(config, out=tmp_path)
+    assert_same(jppo.run(config, out=tmp_path, resume=True).state, first.state)
+    jppo.save_gif(tmp_path, tmp_path / "a.gif", max_steps=3)
+    assert (tmp_path / "a.gif").read_bytes().startswith(b"GIF89a")
