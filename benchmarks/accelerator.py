@@ -50,7 +50,9 @@ def draw(rows: list[dict[str, Any]], title: str, path: Path) -> None:
             for trainer in ("jppo", "rejax"):
                 if trainer in row:
                     label = f"{trainer}, {row['workload']['compute_dtype']}"
-                    lines.setdefault(label, []).append((row["workload"][size], row[trainer]["steps_per_second"]))
+                    lines.setdefault(label, []).append(
+                        (row["workload"][size], row[trainer]["steps_per_second"])
+                    )
         for label, points in lines.items():
             color = "C1" if "rejax" in label else "C2" if "bfloat16" in label else "C0"
             axes.loglog(*zip(*sorted(points), strict=True), "o-", label=label, color=color)
@@ -79,7 +81,9 @@ def main() -> None:
             row["skipped"] = "out of time"
         else:
             try:
-                found = measure(work, args.rejax_python if has_peer and not args.no_peers else None, 3)
+                found = measure(
+                    work, args.rejax_python if has_peer and not args.no_peers else None, 3
+                )
                 print(report(series, found), flush=True)
                 row |= found
             except ChildProcessError as error:  # most likely out of memory
@@ -90,7 +94,9 @@ def main() -> None:
     device = next((row["jppo"]["device"] for row in rows if "jppo" in row), "no case ran")
     draw(rows, device, args.out / "throughput.png")
     skipped = sum("skipped" in row for row in rows)
-    print(f"{len(rows) - skipped} cases ran on {device}, and {skipped} were skipped. See {args.out}.")
+    print(
+        f"{len(rows) - skipped} cases ran on {device}, and {skipped} were skipped. See {args.out}."
+    )
 
 
 if __name__ == "__main__":

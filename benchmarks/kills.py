@@ -28,11 +28,19 @@ def command(updates: int) -> list[str]:
 
 
 def finish(command: list[str], folder: Path) -> None:
-    subprocess.run([*command, "--out", folder], check=True, stdout=subprocess.DEVNULL, timeout=_PATIENCE)
+    subprocess.run(
+        [*command, "--out", folder], check=True, stdout=subprocess.DEVNULL, timeout=_PATIENCE
+    )
 
 
 def interrupt(
-    command: list[str], folder: Path, number: int, *, lines: int, in_a_save: bool = False, delay: float = 0
+    command: list[str],
+    folder: Path,
+    number: int,
+    *,
+    lines: int,
+    in_a_save: bool = False,
+    delay: float = 0,
 ) -> int:
     """Send the signal once the log has grown by `lines`, and then `delay` seconds have passed."""
     goal, deadline = _lines(folder) + lines, time.monotonic() + _PATIENCE
@@ -85,10 +93,14 @@ def main() -> int:
             moment = {"lines": random.randint(1, 50), "delay": random.uniform(0, 0.03)}
             status = interrupt(run, broken, signal.SIGKILL, in_a_save=i % 3 == 0, **moment)
             in_saves += is_saving(broken)
-            print(f"kill {i + 1}: status {status} at line {_lines(broken)}{', in a save' * is_saving(broken)}")
+            print(
+                f"kill {i + 1}: status {status} at line {_lines(broken)}{', in a save' * is_saving(broken)}"
+            )
         finish(run, broken)
         differing = differences(whole, broken)
-        print(f"{args.kills} kills, {in_saves} in a save, {_lines(broken)} lines. Differences: {differing}")
+        print(
+            f"{args.kills} kills, {in_saves} in a save, {_lines(broken)} lines. Differences: {differing}"
+        )
     return bool(differing)
 
 

@@ -34,14 +34,24 @@ def policies(env: str) -> dict[float, Any]:
 
 
 def mixed(env: str, stages: dict[float, Any]) -> jppo.Dataset:
-    return jppo.load_dataset([jppo.record(stages[s], 40, seed=i) for i, s in enumerate(STAGES[env])])
+    return jppo.load_dataset(
+        [jppo.record(stages[s], 40, seed=i) for i, s in enumerate(STAGES[env])]
+    )
 
 
 def scores(algorithm: str, env: str, data: jppo.Dataset) -> np.ndarray:
     config = jppo.OfflineConfig(algorithm=algorithm, env=env)
-    found = np.array([jppo.evaluate(jppo.run_offline(config, data, s, progress=False)).mean_return for s in SEEDS])
+    found = np.array(
+        [
+            jppo.evaluate(jppo.run_offline(config, data, s, progress=False)).mean_return
+            for s in SEEDS
+        ]
+    )
     logged = data.rewards.sum() / data.ended.sum()
-    print(f"{env} {algorithm:<6} on {len(data):,} rows of return {logged:.1f}: {_shown(found)}", flush=True)
+    print(
+        f"{env} {algorithm:<6} on {len(data):,} rows of return {logged:.1f}: {_shown(found)}",
+        flush=True,
+    )
     return found
 
 
@@ -61,13 +71,19 @@ def beats_cloning(algorithm: str, env: str, stages: dict[float, Any]) -> bool:
 def starts_ppo(env: str, goal: float, stages: dict[float, Any]) -> bool:
     """The steps until an evaluation reaches `goal`, from a clone of the mixed data and from scratch."""
     config = jppo.Config(env=env, total_timesteps=EXPERT_STEPS[env], normalize_obs=True)
-    options = {"eval_every": 4096, "progress": False, "callback": lambda row: row.get("eval_return", -np.inf) >= goal}
+    options = {
+        "eval_every": 4096,
+        "progress": False,
+        "callback": lambda row: row.get("eval_return", -np.inf) >= goal,
+    }
     data, steps = mixed(env, stages), {"bc": [], "scratch": []}
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as clone:
             jppo.run_offline({"env": env}, data, seed, clone, progress=False)
             for name, source in (("bc", clone), ("scratch", None)):
-                steps[name].append(int(jppo.run(config, seed, init_from=source, **options).state.learner.steps))
+                steps[name].append(
+                    int(jppo.run(config, seed, init_from=source, **options).state.learner.steps)
+                )
     for name, each in steps.items():
         print(f"{env} PPO from {name}, steps to {goal}: {_shown(each)}", flush=True)
     return np.mean(steps["bc"]) < np.mean(steps["scratch"])
@@ -84,7 +100,11 @@ def main() -> int:
     for env in args.names:
         stages = policies(env)
         better, goal = ("awr", 475) if env == "CartPole-v1" else ("td3bc", -200)
-        held += [recovers(env, stages), beats_cloning(better, env, stages), starts_ppo(env, goal, stages)]
+        held += [
+            recovers(env, stages),
+            beats_cloning(better, env, stages),
+            starts_ppo(env, goal, stages),
+        ]
     return 0 if all(held) else 1
 
 

@@ -18,7 +18,9 @@ from benchmarks.per_minibatch import per_minibatch
 from benchmarks.workers import TIANSHOU_PYTHON, Worker, timed
 
 
-def compare(first: Callable[[], float], second: Callable[[], float], repeats: int) -> tuple[float, float, str]:
+def compare(
+    first: Callable[[], float], second: Callable[[], float], repeats: int
+) -> tuple[float, float, str]:
     """The median seconds of each, and how many times as long the second takes."""
     pairs = [(first(), second()) for _ in range(repeats + 1)][1:]
     ratios = sorted(b / a for a, b in pairs)
@@ -39,21 +41,37 @@ def once(repeats: int, scale: float) -> None:
         again = per_minibatch(jppo.offline_algorithm(config), span)
         *seconds, ratio = compare(*(compiled(config, a, data)[0] for a in (None, again)), repeats)
         rates = (config.gradient_steps / x for x in seconds)
-        print("once      {}: {:,.0f} steps/s, and {:,.0f} if redone for each minibatch: {}".format(name, *rates, ratio), flush=True)
+        print(
+            "once      {}: {:,.0f} steps/s, and {:,.0f} if redone for each minibatch: {}".format(
+                name, *rates, ratio
+            ),
+            flush=True,
+        )
 
 
 def growth(repeats: int, scale: float) -> None:
     """A run of one gradient step, which is all preprocessing but for the networks' start."""
     small, large = (random_columns(int(rows * scale)) for rows in (100_000, 1_000_000))
-    *seconds, ratio = compare(*(lambda x=x: timed(lambda: jppo.load_dataset(x)) for x in (small, large)), repeats)
+    *seconds, ratio = compare(
+        *(lambda x=x: timed(lambda: jppo.load_dataset(x)) for x in (small, large)), repeats
+    )
     print("growth    load_dataset: {:.3f} s to {:.3f} s, {}".format(*seconds, ratio))
     for name in ("awr", "td3bc"):
-        config = jppo.OfflineConfig(algorithm=name, gradient_steps=1, steps_per_update=1, hidden_sizes=(8,))
-        runs, programs = zip(*(compiled(config, None, jppo.load_dataset(x)) for x in (small, large)), strict=True)
+        config = jppo.OfflineConfig(
+            algorithm=name, gradient_steps=1, steps_per_update=1, hidden_sizes=(8,)
+        )
+        runs, programs = zip(
+            *(compiled(config, None, jppo.load_dataset(x)) for x in (small, large)), strict=True
+        )
         *seconds, ratio = compare(*runs, repeats)
         plans = [program.memory_analysis() for program in programs]
         sizes = [(plan.argument_size_in_bytes + plan.temp_size_in_bytes) / 1e6 for plan in plans]
-        print("growth    {}: {:.3f} s to {:.3f} s, {}; {:.1f} MB to {:.1f} MB".format(name, *seconds, ratio, *sizes), flush=True)
+        print(
+            "growth    {}: {:.3f} s to {:.3f} s, {}; {:.1f} MB to {:.1f} MB".format(
+                name, *seconds, ratio, *sizes
+            ),
+            flush=True,
+        )
 
 
 def tianshou(repeats: int, scale: float) -> None:
@@ -65,7 +83,12 @@ def tianshou(repeats: int, scale: float) -> None:
         ):
             *seconds, ratio = compare(ours.seconds, theirs.seconds, repeats)
         rates = (work["steps"] / x for x in seconds)
-        print("tianshou  width {}: jppo {:,.0f} steps/s, Tianshou {:,.0f}: {}".format(width, *rates, ratio), flush=True)
+        print(
+            "tianshou  width {}: jppo {:,.0f} steps/s, Tianshou {:,.0f}: {}".format(
+                width, *rates, ratio
+            ),
+            flush=True,
+        )
 
 
 def main() -> None:

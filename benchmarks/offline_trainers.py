@@ -29,8 +29,14 @@ def prepare_jppo(work: dict[str, Any]) -> Prepared:
     import jppo
 
     jppo.setup(compilation_cache=False)
-    fields = {"hidden_sizes": work["hidden_sizes"], "gradient_steps": work["steps"], "batch_size": BATCH}
-    train = jax.jit(jppo.make_offline(jppo.OfflineConfig(algorithm="td3bc", normalize_obs=False, **fields)))
+    fields = {
+        "hidden_sizes": work["hidden_sizes"],
+        "gradient_steps": work["steps"],
+        "batch_size": BATCH,
+    }
+    train = jax.jit(
+        jppo.make_offline(jppo.OfflineConfig(algorithm="td3bc", normalize_obs=False, **fields))
+    )
     data = jax.device_put(jppo.load_dataset(random_columns(work["rows"])))
 
     def run() -> object:
@@ -51,17 +57,28 @@ def prepare_tianshou(work: dict[str, Any]) -> Prepared:
     from tianshou.utils.net.continuous import ContinuousActorDeterministic, ContinuousCritic
     from tianshou.utils.torch_utils import policy_within_training_step
 
-    sizes, data = {"state_shape": OBS, "hidden_sizes": work["hidden_sizes"]}, random_columns(work["rows"])
+    sizes, data = (
+        {"state_shape": OBS, "hidden_sizes": work["hidden_sizes"]},
+        random_columns(work["rows"]),
+    )
     *steps, next_obs = data.values()
     buffer = ReplayBuffer.from_data(*steps, data["terminals"] | data["timeouts"], next_obs)
     actor = ContinuousActorDeterministic(preprocess_net=Net(**sizes), action_shape=ACTIONS)
-    first, second = (ContinuousCritic(preprocess_net=Net(**sizes, action_shape=ACTIONS, concat=True)) for _ in range(2))
+    first, second = (
+        ContinuousCritic(preprocess_net=Net(**sizes, action_shape=ACTIONS, concat=True))
+        for _ in range(2)
+    )
     algorithm = TD3BC(
-        policy=ContinuousDeterministicPolicy(actor=actor, action_space=gymnasium.spaces.Box(-1, 1, (ACTIONS,))),
+        policy=ContinuousDeterministicPolicy(
+            actor=actor, action_space=gymnasium.spaces.Box(-1, 1, (ACTIONS,))
+        ),
         critic=first,
         critic2=second,
         n_step_return_horizon=3,
-        **{f"{name}_optim": AdamOptimizerFactory(lr=1e-3) for name in ("policy", "critic", "critic2")},
+        **{
+            f"{name}_optim": AdamOptimizerFactory(lr=1e-3)
+            for name in ("policy", "critic", "critic2")
+        },
     )
 
     def run() -> None:

@@ -49,7 +49,9 @@ def _inner(computations: Computations, name: str) -> Iterator[tuple[str, int]]:
 
 def _count(computations: Computations, name: str) -> int:
     own = sum(kind not in {*_FREE, "while", "call"} for kind, _ in computations[name])
-    return own + sum(turns * _count(computations, body) for body, turns in _inner(computations, name))
+    return own + sum(
+        turns * _count(computations, body) for body, turns in _inner(computations, name)
+    )
 
 
 def _takes_gradient(computations: Computations, name: str) -> bool:

@@ -4,7 +4,9 @@ import argparse
 from collections.abc import Collection
 
 
-def make_parser(description: str, names: Collection[str], repeats: int = 0) -> argparse.ArgumentParser:
+def make_parser(
+    description: str, names: Collection[str], repeats: int = 0
+) -> argparse.ArgumentParser:
     """A parser for some of `names` (all by default), and if `repeats` for that many timed runs."""
 
     def known(name: str) -> str:

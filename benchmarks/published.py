@@ -27,7 +27,10 @@ MINATAR = {
 
 def _table(columns: str, rows: dict[str, tuple[Any, ...]]) -> dict[str, dict[str, Any]]:
     """Each row ends with a dict of further settings."""
-    return {env: dict(zip(columns.split(), row, strict=True)) | more for env, (*row, more) in rows.items()}
+    return {
+        env: dict(zip(columns.split(), row, strict=True)) | more
+        for env, (*row, more) in rows.items()
+    }
 
 
 # fmt: off

@@ -17,7 +17,12 @@ EPISODES = 100
 
 
 def _race(
-    seeds: list[int], start: Callable[[int], Any], advance: Callable[[Any], Any], score: Callable[[Any, Any], float], legs: int, steps_each: int
+    seeds: list[int],
+    start: Callable[[int], Any],
+    advance: Callable[[Any], Any],
+    score: Callable[[Any, Any], float],
+    legs: int,
+    steps_each: int,
 ) -> list[list[list[float]]]:
     """`advance` gives a state and metrics, and `score` takes those."""
     import jax
@@ -72,7 +77,9 @@ def race_jppo(race: dict[str, Any]) -> Prepared:
         if race["evaluates"]:
             return jppo.evaluate(ppo.policy(state), EPISODES, seed=1000).mean_return
         counts = np.asarray(metrics["episodes"])
-        return np.nansum(metrics["episode_return"] * counts) / counts.sum() if counts.any() else np.nan
+        return (
+            np.nansum(metrics["episode_return"] * counts) / counts.sum() if counts.any() else np.nan
+        )
 
     curves = _race(race["seeds"], init, advance, score, legs, each * ppo.config.batch_size)
     return list, {"compile_seconds": seconds, "curves": curves}
@@ -94,7 +101,9 @@ def race_rejax(race: dict[str, Any]) -> Prepared:
     legs, each = _legs(algorithm.total_timesteps // batch, race)
     if anneals:
         steps = legs * each * algorithm.num_epochs * algorithm.num_minibatches
-        algorithm = algorithm.replace(learning_rate=optax.linear_schedule(algorithm.learning_rate, 0, steps))
+        algorithm = algorithm.replace(
+            learning_rate=optax.linear_schedule(algorithm.learning_rate, 0, steps)
+        )
     plain = algorithm.env
     if not race["evaluates"]:
         algorithm = algorithm.replace(env=_Tally(plain))
@@ -106,25 +115,38 @@ def race_rejax(race: dict[str, Any]) -> Prepared:
         return state
 
     def advance(before: Any) -> Any:
-        after = jax.lax.fori_loop(0, each, lambda _, state: algorithm.train_iteration(state), before)
-        return after, None if race["evaluates"] else (after.env_state[2] - before.env_state[2]).sum(0)
+        after = jax.lax.fori_loop(
+            0, each, lambda _, state: algorithm.train_iteration(state), before
+        )
+        return after, None if race["evaluates"] else (after.env_state[2] - before.env_state[2]).sum(
+            0
+        )
 
     @jax.jit
     def greedy_return(state: Any) -> Any:
         def act(obs: Any, _: Any) -> Any:
             if algorithm.normalize_observations:
                 obs = algorithm.normalize_obs(state.obs_rms_state, obs)
-            action = algorithm.actor.apply(state.actor_ts.params, obs[None], method="_action_dist").mode().squeeze()
+            action = (
+                algorithm.actor.apply(state.actor_ts.params, obs[None], method="_action_dist")
+                .mode()
+                .squeeze()
+            )
             return action if algorithm.discrete else jnp.clip(action, *algorithm.actor.action_range)
 
         limit = algorithm.env_params.max_steps_in_episode
-        return evaluate(act, jax.random.PRNGKey(1000), plain, algorithm.env_params, EPISODES, limit)[1].mean()
+        return evaluate(
+            act, jax.random.PRNGKey(1000), plain, algorithm.env_params, EPISODES, limit
+        )[1].mean()
 
     def score(state: Any, tally: Any) -> float:
         return greedy_return(state) if race["evaluates"] else tally[0] / tally[1]
 
     init, compiled, seconds = _compile(start, advance)
-    return list, {"compile_seconds": seconds, "curves": _race(race["seeds"], init, compiled, score, legs, each * batch)}
+    return list, {
+        "compile_seconds": seconds,
+        "curves": _race(race["seeds"], init, compiled, score, legs, each * batch),
+    }
 
 
 class _Tally:
@@ -159,7 +181,9 @@ def race_sb3(race: dict[str, Any]) -> Prepared:
         name: (lambda left, top=value[1]: left * top) if isinstance(value, list) else value
         for name, value in race["settings"].items()
     }
-    total, envs, normalizes = (settings.pop(name) for name in ("n_timesteps", "n_envs", "normalize"))
+    total, envs, normalizes = (
+        settings.pop(name) for name in ("n_timesteps", "n_envs", "normalize")
+    )
 
     def make(count: int, seed: int, **options: Any) -> Any:
         env = make_vec_env(race["env"], count, seed)

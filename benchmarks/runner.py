@@ -31,8 +31,16 @@ def overhead(repeats: int, scale: float) -> None:
         def logged(config: Any = config) -> float:
             first: list[float] = []
             with tempfile.TemporaryDirectory() as out:
-                jppo.run(config, 0, out, progress=False, callback=lambda _: first or first.append(time.perf_counter()))
-                return (time.perf_counter() - first[0]) * config.num_updates / (config.num_updates - 1)
+                jppo.run(
+                    config,
+                    0,
+                    out,
+                    progress=False,
+                    callback=lambda _: first or first.append(time.perf_counter()),
+                )
+                return (
+                    (time.perf_counter() - first[0]) * config.num_updates / (config.num_updates - 1)
+                )
 
         pairs = [(timed(logged), timed(bare)) for _ in range(repeats)]
         ratios = sorted(ours / plain for ours, plain in pairs)
@@ -54,9 +62,18 @@ def memory(repeats: int, scale: float) -> None:
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
     with tempfile.TemporaryDirectory() as out:
-        jppo.run(config, 0, out, progress=False, callback=note, checkpoint_every=config.total_timesteps // 50)
+        jppo.run(
+            config,
+            0,
+            out,
+            progress=False,
+            callback=note,
+            checkpoint_every=config.total_timesteps // 50,
+        )
     tenth = len(peaks) // 10
-    print(f"memory    {peaks[tenth]:.0f} MiB after {tenth:,} updates, {peaks[-1]:.0f} MiB after {len(peaks):,}")
+    print(
+        f"memory    {peaks[tenth]:.0f} MiB after {tenth:,} updates, {peaks[-1]:.0f} MiB after {len(peaks):,}"
+    )
 
 
 def start(repeats: int, scale: float) -> None:
@@ -65,7 +82,9 @@ def start(repeats: int, scale: float) -> None:
     def until_first_line(cache: str) -> float:
         command, began = [sys.executable, "-m", "jppo", "train", "CartPole-v1"], time.perf_counter()
         env = os.environ | {"XDG_CACHE_HOME": cache}
-        with subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True
+        ) as process:
             next(line for line in process.stdout if line.startswith("step "))
             seconds = time.perf_counter() - began
             process.communicate()
@@ -76,7 +95,9 @@ def start(repeats: int, scale: float) -> None:
         with tempfile.TemporaryDirectory() as cache:
             pairs.append((until_first_line(cache), until_first_line(cache)))
     first, second = map(statistics.median, zip(*pairs, strict=True))
-    print(f"start     {first:.1f} s, then {second:.1f} s: x{statistics.median(b / a for a, b in pairs):.2f}")
+    print(
+        f"start     {first:.1f} s, then {second:.1f} s: x{statistics.median(b / a for a, b in pairs):.2f}"
+    )
 
 
 def main() -> None:

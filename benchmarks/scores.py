@@ -25,7 +25,15 @@ def as_rejax(config: jppo.Config) -> dict[str, Any]:
     """What Rejax can take of a config. It always clips its value loss, and has separate torsos."""
     same = (
         *("total_timesteps", "num_envs", "num_steps", "num_epochs", "num_minibatches", "anneal_lr"),
-        *("learning_rate", "max_grad_norm", "gamma", "gae_lambda", "clip_eps", "activation", "init_std"),
+        *(
+            "learning_rate",
+            "max_grad_norm",
+            "gamma",
+            "gae_lambda",
+            "clip_eps",
+            "activation",
+            "init_std",
+        ),
     )
     return {name: getattr(config, name) for name in same} | {
         "ent_coef": config.entropy_coef,
@@ -39,25 +47,38 @@ def as_rejax(config: jppo.Config) -> dict[str, Any]:
 def race(racer: str, env: str, seeds: int | None) -> dict[str, Any] | None:
     """The racer's curves, or None if it has no settings for `env`."""
     is_classic, ours = env in published.CLASSIC, as_rejax(jppo.Config.preset(env))
-    settings = {"jppo": {}, "rejax": published.REJAX.get(env), "sb3": published.SB3.get(env)}.get(racer, ours)
+    settings = {"jppo": {}, "rejax": published.REJAX.get(env), "sb3": published.SB3.get(env)}.get(
+        racer, ours
+    )
     if settings is None or (racer != "jppo" and env not in published.REJAX):
         return None
     seeds = seeds or (8 if is_classic and racer != "sb3" else 3)
-    argument = {"env": env, "goal": GOALS[env], "seeds": [*range(seeds)], "evaluates": is_classic, "settings": settings}
+    argument = {
+        "env": env,
+        "goal": GOALS[env],
+        "seeds": [*range(seeds)],
+        "evaluates": is_classic,
+        "settings": settings,
+    }
     python = REJAX_PYTHON if racer.startswith("rejax") else sys.executable
     with Worker(python, "racers", racer.removesuffix("-ours"), argument) as worker:
         return worker.facts
 
 
 def seconds_to(goal: float | None, curves: list[Any]) -> list[float]:
-    return [next((t for t, _, score in c if goal is not None and score >= goal), math.inf) for c in curves]
+    return [
+        next((t for t, _, score in c if goal is not None and score >= goal), math.inf)
+        for c in curves
+    ]
 
 
 def report(env: str, racer: str, result: dict[str, Any]) -> str:
     goal, curves = GOALS[env], result["curves"]
     times = seconds_to(goal, curves)
     median, tail = statistics.median(times), 1 if env in published.CLASSIC else 5
-    finals = [statistics.mean([x for *_, x in curve if not math.isnan(x)][-tail:]) for curve in curves]
+    finals = [
+        statistics.mean([x for *_, x in curve if not math.isnan(x)][-tail:]) for curve in curves
+    ]
     return (
         f"{env:<25}{racer:<11}{median:7.2f} s, with compiling {median + result['compile_seconds']:6.1f} s | "
         f"reached by {sum(map(math.isfinite, times))} of {len(times)} | "
@@ -70,20 +91,37 @@ def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
     """The median seconds of each racer on each task that has more than one."""
     from matplotlib.figure import Figure
 
-    names = {"jppo": "jppo", "rejax-ours": "Rejax, jppo's settings", "rejax": "Rejax", "sb3": "Stable-Baselines3"}
+    names = {
+        "jppo": "jppo",
+        "rejax-ours": "Rejax, jppo's settings",
+        "rejax": "Rejax",
+        "sb3": "Stable-Baselines3",
+    }
     tasks = [env for env, each in results.items() if len(each) > 1]
     figure = Figure((7.5, 1.3 + 0.42 * len(tasks)), layout="constrained")
     axes = figure.add_subplot(xscale="log", yticks=range(len(tasks)), yticklabels=tasks)
-    for (racer, label), color, marker in zip(names.items(), ("C0", "C1", "C3", "C7"), "osD^", strict=True):
+    for (racer, label), color, marker in zip(
+        names.items(), ("C0", "C1", "C3", "C7"), "osD^", strict=True
+    ):
         found = [(results[env][racer], env) for env in tasks if racer in results[env]]
-        points = [(statistics.median(seconds_to(GOALS[env], r["curves"])), tasks.index(env)) for r, env in found]
+        points = [
+            (statistics.median(seconds_to(GOALS[env], r["curves"])), tasks.index(env))
+            for r, env in found
+        ]
         if points := [point for point in points if math.isfinite(point[0])]:
-            axes.scatter(*zip(*points, strict=True), label=label, color=color, marker=marker, s=55, zorder=3)
-    axes.set(xlabel="seconds of training to the goal, without compiling (no mark: not reached)", ylim=(len(tasks) - 0.5, -0.5))
+            axes.scatter(
+                *zip(*points, strict=True), label=label, color=color, marker=marker, s=55, zorder=3
+            )
+    axes.set(
+        xlabel="seconds of training to the goal, without compiling (no mark: not reached)",
+        ylim=(len(tasks) - 0.5, -0.5),
+    )
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False, handletextpad=0.1, columnspacing=1)
+    figure.legend(
+        loc="outside upper center", ncols=4, frameon=False, handletextpad=0.1, columnspacing=1
+    )
     figure.savefig(path, dpi=120)
 
 

@@ -26,7 +26,9 @@ TASKS = {
 def learn(name: str, seed: int) -> bool:
     env, goal = TASKS[name]
     config, start, times = jppo.Config.preset(env), time.perf_counter(), []
-    result = jppo.run(config, seed, progress=False, callback=lambda _: times.append(time.perf_counter()))
+    result = jppo.run(
+        config, seed, progress=False, callback=lambda _: times.append(time.perf_counter())
+    )
     after = jppo.evaluate(result, 32).mean_return
     before = result.metrics["episode_return"][result.metrics["episodes"] > 0][0]
     print(

@@ -22,7 +22,9 @@ def start(python: str, trainer: str, work: Workload, scale: float = 1.0) -> Work
     return Worker(python, "trainers", trainer, dataclasses.asdict(work))
 
 
-def measure(work: Workload, peer_python: str | None, repeats: int, scale: float = 1.0) -> dict[str, Any]:
+def measure(
+    work: Workload, peer_python: str | None, repeats: int, scale: float = 1.0
+) -> dict[str, Any]:
     """The results of jppo, and of the workload's peer if there is an interpreter for it."""
     trainers = {"jppo": sys.executable} | ({work.peer: peer_python} if peer_python else {})
     with contextlib.ExitStack() as stack:
@@ -41,13 +43,21 @@ def report(name: str, result: dict[str, Any]) -> str:
     lines = []
     for trainer, found in result.items():
         if trainer == "ratios":
-            lines.append(f"{name:<10}{statistics.median(found):.2f}x ({found[0]:.2f} to {found[-1]:.2f})")
+            lines.append(
+                f"{name:<10}{statistics.median(found):.2f}x ({found[0]:.2f} to {found[-1]:.2f})"
+            )
             continue
         cells = [f"{name:<10}{trainer:<12}{found['steps_per_second']:>13,.0f} steps/s"]
         if "compile_seconds" in found:
             cells.append(f"compile {found['compile_seconds']:4.1f} s")
-            cells.append(f"program {found['program_bytes'] / 1e6:.1f} MB, peak {found['peak_bytes'] / 1e6:.0f} MB")
-            cells.append("operations: {env_step} for each env step, {minibatch} for each minibatch".format(**found["operations"]))
+            cells.append(
+                f"program {found['program_bytes'] / 1e6:.1f} MB, peak {found['peak_bytes'] / 1e6:.0f} MB"
+            )
+            cells.append(
+                "operations: {env_step} for each env step, {minibatch} for each minibatch".format(
+                    **found["operations"]
+                )
+            )
         lines.append(" | ".join(cells))
     return "\n".join(lines)
 

@@ -78,7 +78,9 @@ def prepare_jppo_on_host(work: Workload) -> Prepared:
 
     def train() -> float:
         times: list[float] = []
-        jppo.run(jppo_config(work), progress=False, callback=lambda _: times.append(time.perf_counter()))
+        jppo.run(
+            jppo_config(work), progress=False, callback=lambda _: times.append(time.perf_counter())
+        )
         return (times[-1] - times[0]) * len(times) / (len(times) - 1)
 
     return train, {"versions": {name: version(name) for name in ("jppo", "jax", "gymnasium")}}
@@ -149,5 +151,10 @@ def _for_workloads(prepare: Callable[[Workload], Prepared]) -> Callable[[Any], P
 
 
 if __name__ == "__main__":
-    trainers = {"jppo": prepare_jppo, "rejax": prepare_rejax, "sb3": prepare_sb3, "sb3_contrib": prepare_sb3}
+    trainers = {
+        "jppo": prepare_jppo,
+        "rejax": prepare_rejax,
+        "sb3": prepare_sb3,
+        "sb3_contrib": prepare_sb3,
+    }
     serve({name: _for_workloads(prepare) for name, prepare in trainers.items()})

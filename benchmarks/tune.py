@@ -63,10 +63,17 @@ def main() -> None:
         tried += zip(score([*map(as_setting, points)], 100 + i * args.seeds), points, strict=True)
         tried.sort(key=lambda pair: -pair[0])
         elite = np.array([point for _, point in tried[:_ELITE]])
-        print(f"# round {i + 1}: the best score {', '.join(f'{s:.4g}' for s, _ in tried[:_ELITE])}", flush=True)
+        print(
+            f"# round {i + 1}: the best score {', '.join(f'{s:.4g}' for s, _ in tried[:_ELITE])}",
+            flush=True,
+        )
         spread = elite.std(axis=0) + 0.05 * (high - low)
-        points = np.clip(rng.normal(elite.mean(axis=0), spread, points.shape), low - 0.7, high + 0.3)
-    print(*(f"{name} = {value}" for name, value in as_setting(elite.mean(axis=0)).items()), sep="\n")
+        points = np.clip(
+            rng.normal(elite.mean(axis=0), spread, points.shape), low - 0.7, high + 0.3
+        )
+    print(
+        *(f"{name} = {value}" for name, value in as_setting(elite.mean(axis=0)).items()), sep="\n"
+    )
 
 
 if __name__ == "__main__":

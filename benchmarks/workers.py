@@ -43,7 +43,9 @@ class Worker(contextlib.AbstractContextManager):
     def _reply(self) -> Any:
         line = self._process.stdout.readline()
         if not line:
-            raise ChildProcessError(f"{self.name} ended with status {self._process.wait()}; see above.")
+            raise ChildProcessError(
+                f"{self.name} ended with status {self._process.wait()}; see above."
+            )
         return json.loads(line)
 
     def __exit__(self, *_: object) -> None:

@@ -33,8 +33,16 @@ class HostWalk(gymnasium.Env):
         height = self._state[0]
         info = {"ones": {"sometimes": 1.0}} if height > 0 else {}
         if self._wild:
-            info["junk"] = [1, "text", np.zeros(self._steps % 3), {"a": object()}][action + self._steps % 3]
-        return self._obs(), action - 0.75, height >= 2, self._state[1] >= 1.25, info | {"height": height}
+            info["junk"] = [1, "text", np.zeros(self._steps % 3), {"a": object()}][
+                action + self._steps % 3
+            ]
+        return (
+            self._obs(),
+            action - 0.75,
+            height >= 2,
+            self._state[1] >= 1.25,
+            info | {"height": height},
+        )
 
     def render(self):
         return np.full((4, 6, 3), 160 * self._state[1], np.uint8)

@@ -37,7 +37,9 @@ def snapshot(config):
         if isinstance(config, jppo.Config):
             result = jax.jit(jppo.make_train(config))(jax.random.key(0))
         else:
-            result = jax.jit(jppo.make_offline(config))(jax.random.key(0), jppo.load_dataset(columns()))
+            result = jax.jit(jppo.make_offline(config))(
+                jax.random.key(0), jppo.load_dataset(columns())
+            )
     metrics, params = jax.device_get((result.metrics, result.state.learner.params))
     sums = [np.sum(np.ravel(x) * np.cos(np.arange(x.size))) for x in jax.tree.leaves(params)]
     return {name: np.nan_to_num(x).tolist() for name, x in (metrics | {"params": sums}).items()}

@@ -18,7 +18,13 @@ def select(flags: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
 
 def zero_where(flags: jax.Array, tree: PyTree) -> PyTree:
     """`tree` with zeros where `flags` is set. Unlike a product, this also erases NaN."""
-    return select(flags, jax.tree.map(jnp.zeros_like, tree), tree)
+
+    def zero(x: jax.Array) -> jax.Array:
+        if jnp.result_type(x) == jnp.bool_:  # ONNX Runtime can't select among flags
+            return jnp.logical_and(x, jnp.logical_not(align(flags, x)))
+        return jnp.where(align(flags, x), jnp.zeros_like(x), x)
+
+    return jax.tree.map(zero, tree)
 
 
 def take(tree: PyTree, index: object) -> PyTree:

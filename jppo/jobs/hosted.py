@@ -108,8 +108,9 @@ class HostCollector:
             env_action, action, log_prob, value = jax.tree.map(np.asarray, outputs)
             step = self._envs.step(env_action)
             reward, final_value = step.reward.astype(zeros.dtype), zeros
-            if memory is not None:
-                history = _observe(memory, reward, step.terminated | step.truncated | ~step.valid)
+            history = _observe(
+                memory or history, reward, step.terminated | step.truncated | ~step.valid
+            )
             if step.truncated.any():  # from the carry before the reset
                 unbroken = history.replace(episode_start=np.zeros_like(step.valid))
                 final_value = np.asarray(self._value(learner, step.final_obs, unbroken))

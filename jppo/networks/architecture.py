@@ -29,6 +29,7 @@ class Architecture:
     shared_torso: bool
     critic_keys: tuple[str, ...]
     memory: Memory | None
+    dtype: Any = None  # of the MLP's and the convolutions' products, if not that of their inputs
 
     def seen_by(self, role: str, tree: PyTree) -> PyTree:
         """The part of an observation, or of its space, that the torso called `role` encodes."""
@@ -59,9 +60,10 @@ class Torso(nn.Module):
         spec, role, starts = self.spec, str(self.name), inputs.episode_start
         obs = merge_leading(spec.seen_by(role, inputs.obs))
         parts = as_parts(spec.seen_by(role, spec.observation_space), obs, spec.encoder)
+        encoder = Encoder(spec.dtype, name="encoder")
+        mlp = MLP(spec.hidden_sizes, spec.activation, spec.dtype, name="mlp")
         if spec.memory is None:
-            x = Encoder(name="encoder")(parts)
-            return (), MLP(spec.hidden_sizes, spec.activation, name="mlp")(x)
+            return (), mlp(encoder(parts))
 
         carry, new_carry = carry or {}, dict[str, Any]()
         if spec.memory.feedback:
@@ -72,10 +74,10 @@ class Torso(nn.Module):
                 carry.get("frames"), frames, starts, spec.memory.window
             )
             parts = merge_leading(frames)
-        x = split_leading(Encoder(name="encoder")(parts), len(starts))
+        x = split_leading(encoder(parts), len(starts))
         memory = MemoryLayers(spec.memory, spec.activation, name="memory")
         new_carry["layers"], x = memory(carry.get("layers"), x, starts)
-        return new_carry, MLP(spec.hidden_sizes, spec.activation, name="mlp")(merge_leading(x))
+        return new_carry, mlp(merge_leading(x))
 
     def _feedback(self, inputs: Inputs) -> list[jax.Array]:
         """The previous action, and the previous reward on a log scale, since it has any size."""

@@ -1,5 +1,7 @@
 """From observations of any structure to one vector of features."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -57,7 +59,11 @@ def as_parts(space: PyTree, obs: PyTree, encoder: str) -> list[jax.Array]:
 class Encoder(nn.Module):
     """Joins the parts of an observation as `[N, features]`, each image after a CNN of its own."""
 
+    dtype: Any = None
+
     @nn.compact
     def __call__(self, parts: list[jax.Array]) -> jax.Array:
-        features = [CNN(name=f"cnn_{i}")(x) if x.ndim == 4 else x for i, x in enumerate(parts)]
+        features = [
+            CNN(self.dtype, name=f"cnn_{i}")(x) if x.ndim == 4 else x for i, x in enumerate(parts)
+        ]
         return jnp.concatenate(features, axis=-1)

@@ -1,7 +1,8 @@
 """The linen layers that the built-in networks are made of."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -18,12 +19,15 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def dense(size: int, name: str, gain: float = math.sqrt(2), bias_std: float = 0.0) -> nn.Dense:
+def dense(
+    size: int, name: str, gain: float = math.sqrt(2), bias_std: float = 0.0, dtype: Any = None
+) -> nn.Dense:
     """A linear layer with orthogonal weights of scale `gain`."""
     return nn.Dense(
         size,
         kernel_init=nn.initializers.orthogonal(gain),
         bias_init=nn.initializers.normal(bias_std) if bias_std else nn.initializers.zeros,
+        dtype=dtype,
         param_dtype=float_dtype(),
         name=name,
     )
@@ -55,16 +59,19 @@ class MLP(nn.Module):
 
     sizes: tuple[int, ...]
     activation: str
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for i, size in enumerate(self.sizes):
-            x = ACTIVATIONS[self.activation](dense(size, f"dense_{i}")(x))
-        return x
+            x = ACTIVATIONS[self.activation](dense(size, f"dense_{i}", dtype=self.dtype)(x))
+        return x.astype(float_dtype())
 
 
 class CNN(nn.Module):
     """Images `[N, height, width, channels]` to `[N, features]`, by ReLU convolutions."""
+
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -75,11 +82,30 @@ class CNN(nn.Module):
                 stride,
                 padding="VALID",
                 kernel_init=nn.initializers.orthogonal(math.sqrt(2)),
+                conv_general_dilated=_as_product if jax.default_backend() == "cpu" else None,
+                dtype=self.dtype,
                 param_dtype=float_dtype(),
                 name=f"conv_{i}",
             )(x)
             x = jax.nn.relu(x)
-        return x.reshape(x.shape[0], -1)
+        return x.reshape(x.shape[0], -1).astype(float_dtype())
+
+
+def _as_product(
+    x: jax.Array, kernel: jax.Array, strides: Sequence[int], *_: Any, **__: Any
+) -> jax.Array:
+    """An unpadded convolution as one matrix product over its patches.
+
+    With its gradient, that is 8 to 25 times as fast on a CPU as XLA's own convolution.
+    """
+    (side, _, channels, features), stride = kernel.shape, strides[0]  # type: ignore[assignment]
+    height, width = ((n - side) // stride + 1 for n in x.shape[1:3])
+    rows, starts = x.reshape(*x.shape[:2], -1), range(0, width * stride, stride)
+    spans = jnp.stack([rows[:, :, j * channels : (j + side) * channels] for j in starts], axis=2)
+    reach = (height - 1) * stride + 1
+    patches = jnp.concatenate([spans[:, i : i + reach : stride] for i in range(side)], axis=-1)
+    products = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, features)
+    return products.reshape(-1, height, width, features)
 
 
 def _convolutions(side: int) -> tuple[tuple[int, int, int], ...]:

@@ -54,7 +54,7 @@ def look_ahead(
 def _join(first: Horizon, then: Horizon) -> Horizon:
     """Each open horizon of `first`, followed by the one of `then` that starts where it ends."""
     rows = jnp.arange(len(first.steps)) + first.steps
-    then = jax.tree.map(lambda x: x.at[rows].get(mode="clip"), then)
+    then = jax.tree.map(lambda x: jnp.asarray(x).at[rows].get(mode="clip"), then)
     joined = Horizon(
         rewards=first.rewards + first.discount * then.rewards,
         discount=first.discount * then.discount,

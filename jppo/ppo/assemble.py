@@ -107,6 +107,7 @@ def _architecture(config: Config, env: Env, cell: Callable[[int], Any] | None) -
         shared_torso=config.shared_torso,
         critic_keys=config.critic_keys,
         memory=None if config.memory == "none" else memory,
+        dtype=None if config.compute_dtype == "float32" else config.compute_dtype,
     )
 
 
@@ -124,7 +125,7 @@ def _unused_here(
     if optimizer is not None:
         unused["adam_eps"] = "the default optimizer"
     if network is not None:
-        names = ["hidden_sizes", "init_std"]
+        names = ["hidden_sizes", "init_std", "compute_dtype"]
         names += [] if config.memory == "stack" and config.memory_layers > 1 else ["activation"]
         names += ["encoder", "shared_torso"] if config.memory == "none" else []
         unused |= dict.fromkeys(names, "the built-in network")

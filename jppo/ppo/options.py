@@ -115,6 +115,9 @@ class Options:
         "The widths of the MLP's layers.")
     activation: str = option("tanh", choice(tuple(ACTIVATIONS)),
         f"The MLP's activation: {', '.join(ACTIVATIONS)}.")
+    compute_dtype: str = option("float32", choice(("float32", "bfloat16")),
+        "bfloat16 runs the MLP and the convolutions in that type, which changes the numerics. "
+        "Parameters, memories, heads and losses stay as they are.")
     shared_torso: bool = option(False, boolean,
         "The actor and the critic share one encoder, memory and MLP.")
     critic_keys: tuple[str, ...] = option((), _names,

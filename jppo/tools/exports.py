@@ -1,5 +1,6 @@
 """`export`: the greedy policy as one file, which runs without jppo."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from jppo.core.extras import require
 from jppo.core.trees import take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
+from jppo.networks.builtin import builtin_network
 from jppo.ppo.acting import first_history
 from jppo.ppo.policy import Policy, decide
 from jppo.ppo.rollout import History
@@ -33,7 +35,11 @@ def export(policy: Any, path: PathLike) -> str:
     Args:
         policy: A `Policy`, a run's folder, or what `run` returned.
     """
-    act, inputs = _as_function(as_policy(policy))
+    policy, is_onnx = as_policy(policy), Path(path).suffix.lower() == ".onnx"
+    if is_onnx and policy.ctx.architecture.dtype is not None:  # ONNX Runtime's CPU has no bfloat16
+        network = builtin_network(dataclasses.replace(policy.ctx.architecture, dtype=None))
+        policy = policy.replace(ctx=dataclasses.replace(policy.ctx, network=network))
+    act, inputs = _as_function(policy)
     (batch,) = jax.export.symbolic_shape("batch")
     likes = {
         n: jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), tree)
@@ -45,7 +51,7 @@ def export(policy: Any, path: PathLike) -> str:
         if "carry" in inputs
         else {"action": found}
     )
-    if Path(path).suffix.lower() == ".onnx":
+    if is_onnx:
         data = _as_onnx(act, likes, outputs)
     else:
         data = bytes(

@@ -106,7 +106,11 @@ def gymnax():
     import gymnax
 
     env, params = gymnax.make("CartPole-v1")
-    return env, lambda key: env.reset_env(key, params), lambda *args: env.step_env(*args, params)[:4]
+    return (
+        env,
+        lambda key: env.reset_env(key, params),
+        lambda *args: env.step_env(*args, params)[:4],
+    )
 
 
 @dataclass
@@ -129,7 +133,14 @@ CASES = {
 
 
 def config_of(name, kwargs):
-    return tiny(env=name, env_kwargs=kwargs, num_envs=ENVS, num_steps=STEPS, encoder="mlp", hidden_sizes=(8,))
+    return tiny(
+        env=name,
+        env_kwargs=kwargs,
+        num_envs=ENVS,
+        num_steps=STEPS,
+        encoder="mlp",
+        hidden_sizes=(8,),
+    )
 
 
 def check_episodes(ppo, state, rollout, finals, terminated):
@@ -139,9 +150,13 @@ def check_episodes(ppo, state, rollout, finals, terminated):
     cut = np.asarray(rollout.truncated & ~rollout.terminated)
     np.testing.assert_array_equal(cut, (lengths == LIMIT) & ~terminated)
     assert cut.any()
-    assert_close(rollout.next_values[cut], ppo.act(state, take(finals, cut), jax.random.key(0)).value, 1e-4)
+    assert_close(
+        rollout.next_values[cut], ppo.act(state, take(finals, cut), jax.random.key(0)).value, 1e-4
+    )
 
-    flat = np.hstack([x[lengths == 1].reshape(np.sum(lengths == 1), -1) for x in jax.tree.leaves(rollout.obs)])
+    flat = np.hstack(
+        [x[lengths == 1].reshape(np.sum(lengths == 1), -1) for x in jax.tree.leaves(rollout.obs)]
+    )
     assert len(np.unique(flat, axis=0)) > ENVS  # neither one state for all, nor one for each env
 
 
@@ -175,7 +190,9 @@ def test_a_jax_suite(name):
     check_episodes(ppo, state, rollout, *jax.tree.map(lambda *x: np.stack(x, axis=1), *columns))
 
     as_object = make_env(None, {}, raw)
-    assert jax.tree.map(lambda s: s.shape, as_object.observation_space) == jax.tree.map(lambda s: s.shape, env.observation_space)
+    assert jax.tree.map(lambda s: s.shape, as_object.observation_space) == jax.tree.map(
+        lambda s: s.shape, env.observation_space
+    )
 
 
 def gymnasium_reference(seed):
@@ -186,7 +203,11 @@ def gymnasium_reference(seed):
     def step(b, action):
         return envs[b].step(action)[:3]
 
-    return [env.reset(seed=seed + b)[0] for b, env in enumerate(envs)], step, lambda b: envs[b].reset()[0]
+    return (
+        [env.reset(seed=seed + b)[0] for b, env in enumerate(envs)],
+        step,
+        lambda b: envs[b].reset()[0],
+    )
 
 
 def envpool_reference(seed):
@@ -200,9 +221,13 @@ def envpool_reference(seed):
     return pool.reset()[0], step, lambda b: pool.reset(np.array([b]))[0][0]
 
 
-@pytest.mark.parametrize(("suite", "reference"), [("gymnasium", gymnasium_reference), ("envpool", envpool_reference)])
+@pytest.mark.parametrize(
+    ("suite", "reference"), [("gymnasium", gymnasium_reference), ("envpool", envpool_reference)]
+)
 def test_a_host_suite(suite, reference):
-    with contextlib.closing(HostJob(config_of(f"{suite}/CartPole-v1", {"max_episode_steps": LIMIT}), 0, {})) as job:
+    with contextlib.closing(
+        HostJob(config_of(f"{suite}/CartPole-v1", {"max_episode_steps": LIMIT}), 0, {})
+    ) as job:
         state = job.start()
         state = state.replace(collector=state.collector.replace(obs=job._envs.reset(7)))
         state, rollout = jax.device_get(job._collector.collect(state))
@@ -221,9 +246,16 @@ def test_a_host_suite(suite, reference):
 
 
 def test_pixels_with_channels_first_and_box2d():
-    with contextlib.closing(open_envs("gymnasium/LunarLander-v3", {"continuous": True}, None, 2)) as envs:
+    with contextlib.closing(
+        open_envs("gymnasium/LunarLander-v3", {"continuous": True}, None, 2)
+    ) as envs:
         envs.reset(0)
         assert envs.step(np.zeros((2, 2), np.float32)).obs.shape == (2, 8)
     result = jppo.run(tiny(env="envpool/Pong-v5", total_timesteps=32), progress=False)
-    assert result.state.learner.params["actor"]["encoder"]["cnn_0"]["conv_0"]["kernel"].shape == (8, 8, 4, 32)
+    assert result.state.learner.params["actor"]["encoder"]["cnn_0"]["conv_0"]["kernel"].shape == (
+        8,
+        8,
+        4,
+        32,
+    )
     assert result.metrics["grad_norm"][0] > 0

@@ -28,7 +28,16 @@ def test_a_multi_player_game_is_refused(name):
         jppo.make_train(tiny(env=name))
 
 
-@pytest.mark.parametrize("name", ["brax/fast", "playground/CartpoleBalance", "jumanji/Maze-v0", "pgx/2048", "navix/Navix-Empty-5x5-v0"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "brax/fast",
+        "playground/CartpoleBalance",
+        "jumanji/Maze-v0",
+        "pgx/2048",
+        "navix/Navix-Empty-5x5-v0",
+    ],
+)
 def test_a_wrong_argument_or_name_is_explained(name):
     with pytest.raises(ValueError, match="colour"):
         jppo.make_train(tiny(env=name.replace("fast", "reacher"), env_kwargs={"colour": 1}))
@@ -65,13 +74,19 @@ def test_every_one_player_task_of_jumanji_fits():
             jax.eval_shape(jppo.make_train(tiny(env=f"jumanji/{name}")), KEY)
         except ValueError as error:
             refused.append((name, "players" in str(error)))
-    assert refused == [("Connector-v3", True), ("LevelBasedForaging-v0", True), ("SearchAndRescue-v0", True)]
+    assert refused == [
+        ("Connector-v3", True),
+        ("LevelBasedForaging-v0", True),
+        ("SearchAndRescue-v0", True),
+    ]
 
 
 def test_brax_wrappers_give_their_timing_and_are_taken_off():
     from brax import envs
 
-    ppo = jppo.make_ppo(tiny(), env=envs.create("fast", episode_length=6, action_repeat=2, batch_size=4))
+    ppo = jppo.make_ppo(
+        tiny(), env=envs.create("fast", episode_length=6, action_repeat=2, batch_size=4)
+    )
     _, rollout = ppo.collect(ppo.init(KEY))
     assert np.flatnonzero(rollout.truncated.all(axis=1)).tolist() == [2, 5]
     with pytest.raises(ValueError, match="Wrap the raw environment"):
@@ -85,12 +100,19 @@ def test_privileged_observations_reach_only_the_critic():
         def _get_obs(self, data, info):
             return {"state": data.qpos, "privileged_state": super()._get_obs(data, info)}
 
-    env = Asymmetric(swing_up=False, sparse=False, config=cartpole.default_config(), config_overrides={"impl": "jax"})
+    env = Asymmetric(
+        swing_up=False,
+        sparse=False,
+        config=cartpole.default_config(),
+        config_overrides={"impl": "jax"},
+    )
     ppo = jppo.make_ppo(tiny(), env=env)
     assert ppo.config.critic_keys == ("privileged_state",)
     state = ppo.init(KEY)
     obs = state.collector.obs
-    first, second = (ppo.act(state, obs | {"privileged_state": obs["privileged_state"] + x}, KEY) for x in (0, 1))
+    first, second = (
+        ppo.act(state, obs | {"privileged_state": obs["privileged_state"] + x}, KEY) for x in (0, 1)
+    )
     assert_same(first.action, second.action)
     assert differ(first.value, second.value)
     with pytest.raises(ValueError, match="Set shared_torso=False"):
@@ -98,7 +120,10 @@ def test_privileged_observations_reach_only_the_critic():
 
 
 def test_a_suites_state_survives_a_checkpoint_and_it_can_draw(tmp_path):
-    config = tiny(env="navix/Navix-Empty-Random-5x5-v0", env_kwargs={"observation_fn": "symbolic_first_person"})
+    config = tiny(
+        env="navix/Navix-Empty-Random-5x5-v0",
+        env_kwargs={"observation_fn": "symbolic_first_person"},
+    )
     first = jppo.run(config, out=tmp_path)
     assert_same(jppo.run(config, out=tmp_path, resume=True).state, first.state)
     jppo.save_gif(tmp_path, tmp_path / "a.gif", max_steps=3)

@@ -25,12 +25,12 @@ def collect_on_host(config, env, times=1):
 
 @pytest.mark.parametrize("fields", [{}, MEMORY])
 def test_the_host_gathers_the_rollout_that_jax_does(fields):
-    config = tiny(info_keys=("height",), **fields)
+    config = tiny(info_keys=("height",), num_envs=16, **fields)
     ppo = jppo.make_ppo(config, env=Walk())
     state, expected = ppo.collect(ppo.collect(shaken(ppo.init(jax.random.key(0)), 0.1))[0])
     assert expected.terminated.any()
     assert (expected.truncated & ~expected.terminated).any()
-    for env in (HostWalk, vector("SameStep")):
+    for env in (HostWalk, vector("SameStep", 16)):
         _, ours, rollout = collect_on_host(config, env, times=2)
         assert_close(rollout, expected)
         assert_close(ours.collector, state.collector.replace(env_state=()))
@@ -55,7 +55,9 @@ def test_the_step_that_only_resets_counts_for_nothing():
 def test_a_late_reset_still_values_the_final_observation():
     job, state, rollout = collect_on_host(tiny(num_steps=32), vector("NextStep"))
     cut = np.asarray(rollout.truncated & ~rollout.terminated)
-    finals = rollout.obs[cut] + np.stack([2 * rollout.actions[cut] - 1.0, 0.25 + 0 * rollout.actions[cut]], 1)
+    finals = rollout.obs[cut] + np.stack(
+        [2 * rollout.actions[cut] - 1.0, 0.25 + 0 * rollout.actions[cut]], 1
+    )
     expected = jppo.PPO(job.ctx).act(state, finals, jax.random.key(0)).value
     assert cut.any()
     assert_close(rollout.next_values[cut], expected)
@@ -78,7 +80,9 @@ def test_a_mask_in_the_info_is_obeyed():
     with contextlib.closing(HostJob(tiny(env="gymnasium/Taxi-v4", num_steps=32), 0, {})) as job:
         _, rollout = job._collector.collect(job.start())
     taxi = gymnasium.make("Taxi-v4").unwrapped
-    for state, action in zip(rollout.obs["observation"].ravel(), rollout.actions.ravel(), strict=True):
+    for state, action in zip(
+        rollout.obs["observation"].ravel(), rollout.actions.ravel(), strict=True
+    ):
         assert taxi.action_mask(int(state))[action]
 
 
@@ -95,7 +99,11 @@ def test_seeds_repeat_and_differ():
     ("kwargs", "message"),
     [
         ({}, "failed with OSError: the robot is unplugged"),
-        pytest.param({"die": True, "vectorization_mode": "async"}, "worker processes has probably died", marks=pytest.mark.slow),
+        pytest.param(
+            {"die": True, "vectorization_mode": "async"},
+            "worker processes has probably died",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_failing_environment_is_reported_after_a_save(tmp_path, kwargs, message):

@@ -11,6 +11,7 @@ import jppo
 from jppo.envs.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from jppo.networks.actions import ActionDistribution
 from jppo.networks.encoders import as_parts
+from jppo.networks.layers import CNN
 from jppo.networks.masks import read_masks
 from jppo.networks.windows import AttentionBlock, stack_frames
 from tests.toys import BOX, TWO, Toy, assert_close, assert_same, tiny
@@ -120,3 +121,29 @@ def test_a_mask_that_does_not_fit_is_refused(actions, message):
     )
     with pytest.raises(ValueError, match=re.escape(message)):
         jppo.make_train({}, env=toy)
+
+
+def test_bfloat16_changes_the_products_and_not_the_parameters():
+    exact, rough = (
+        jppo.make_ppo(tiny(env="Breakout-MinAtar", compute_dtype=x))
+        for x in ("float32", "bfloat16")
+    )
+    state, key = exact.init(jax.random.key(0)), jax.random.key(1)
+    values = [ppo.act(state, state.collector.obs, key).value for ppo in (exact, rough)]
+    assert 1e-5 < np.abs(values[0] - values[1]).max() < 0.02
+    state, metrics = rough.train_step(state)
+    assert {x.dtype for x in jax.tree.leaves(state.learner.params)} == {np.dtype("float32")}
+    assert metrics["skipped_updates"] == 0
+
+
+@pytest.mark.parametrize("shape", [(2, 9, 3), (10, 10, 4), (19, 23, 1), (41, 38, 2)])
+def test_convolutions_as_products_are_xlas_own(shape, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
+    params = jax.jit(CNN().init)(jax.random.key(0), x)
+
+    def outputs_and_gradients():
+        return jax.jit(jax.value_and_grad(lambda p: jnp.sin(CNN().apply(p, x)).mean()))(params)
+
+    ours = outputs_and_gradients()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert_close(ours, outputs_and_gradients())

@@ -32,7 +32,13 @@ def test_every_source_and_spelling_gives_the_same_dataset(tmp_path):
         file.update(varied | {"metadata/algorithm": "SAC"})
     jppo.save_dataset(expected, tmp_path / "saved")
     halves = [{k: x[part] for k, x in plain.items()} for part in (slice(30), slice(30, None))]
-    for source in (varied, tmp_path / "a.npz", str(tmp_path / "a.hdf5"), tmp_path / "saved", halves):
+    for source in (
+        varied,
+        tmp_path / "a.npz",
+        str(tmp_path / "a.hdf5"),
+        tmp_path / "saved",
+        halves,
+    ):
         assert_same(jppo.load_dataset(source), expected)
     with pytest.raises(FileExistsError):
         jppo.save_dataset(expected, tmp_path / "saved")
@@ -114,9 +120,21 @@ PENDULUM = {"actions": np.zeros((60, 1))}
         (spoiled("observations", (4, 2), np.inf), None, "'observations' holds inf in row 4"),
         (spoiled("next_observations", 5, np.nan), None, "'next_observations' holds nan in row 5"),
         (spoiled("terminals", 8, 0.5), None, "'terminals' holds 0.5 in row 8"),
-        (spoiled("actions", 9, 2.5, **PENDULUM), "Pendulum-v1", "'actions' holds 2.5 in row 9, outside"),
-        (columns(**CARTPOLE, actions=np.arange(60) // 29), "CartPole-v1", "'actions' holds 2 in row 58"),
-        (spoiled("actions", 3, 0.5, **CARTPOLE, actions=np.zeros(60)), "gymnasium/CartPole-v1", "0.5 in row 3"),
+        (
+            spoiled("actions", 9, 2.5, **PENDULUM),
+            "Pendulum-v1",
+            "'actions' holds 2.5 in row 9, outside",
+        ),
+        (
+            columns(**CARTPOLE, actions=np.arange(60) // 29),
+            "CartPole-v1",
+            "'actions' holds 2 in row 58",
+        ),
+        (
+            spoiled("actions", 3, 0.5, **CARTPOLE, actions=np.zeros(60)),
+            "gymnasium/CartPole-v1",
+            "0.5 in row 3",
+        ),
         (columns(), "CartPole-v1", r"'observations' have shape \(3,\), but must have \(4,\)"),
         ("nowhere.npz", None, "is no file, and no Minari dataset"),
     ],
@@ -139,7 +157,11 @@ def test_nothing_is_unpickled(tmp_path):
     np.savez(tmp_path / "b.npz", **columns(infos=objects))
     with pytest.warns(UserWarning, match="'infos' holds Python objects"):
         assert jppo.load_dataset(tmp_path / "b.npz").extras == {}
-    for content, message in [(pickle.dumps(Loud()), "neither"), (b"", "is empty"), (b"PK\3\4", "damaged")]:
+    for content, message in [
+        (pickle.dumps(Loud()), "neither"),
+        (b"", "is empty"),
+        (b"PK\3\4", "damaged"),
+    ]:
         (tmp_path / "c.npz").write_bytes(content)
         with pytest.raises(ValueError, match=message):
             jppo.load_dataset(tmp_path / "c.npz")
@@ -147,7 +169,9 @@ def test_nothing_is_unpickled(tmp_path):
 
 def test_too_much_data_is_refused_from_its_header(tmp_path):
     shape, header = (10**9, 1000), io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"shape": shape, "descr": "<f4", "fortran_order": False})
+    np.lib.format.write_array_header_1_0(
+        header, {"shape": shape, "descr": "<f4", "fortran_order": False}
+    )
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("observations.npy", header.getvalue())
     with h5py.File(tmp_path / "a.h5", "w") as file:

@@ -1,10 +1,12 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jppo
-from benchmarks.per_minibatch import per_minibatch
+from benchmarks.per_minibatch import columns_for
 from jppo.core.trees import take
 from jppo.offline.horizons import look_ahead
 from jppo.offline.train import make_trainer
@@ -18,28 +20,52 @@ KEY = jax.random.key(0)
 @pytest.mark.parametrize(
     ("steps", "rewards", "discounts", "lengths"),
     [
-        (None, [4, 6, 8, 12, 4, 2, 2], [1 / 16, 1 / 8, 1 / 4, 1 / 2, 0, 0, 1 / 2], [4, 3, 2, 1, 2, 1, 1]),
-        (2, [2, 3, 8, 12, 4, 2, 2], [1 / 4, 1 / 4, 1 / 4, 1 / 2, 0, 0, 1 / 2], [2, 2, 2, 1, 2, 1, 1]),
+        (
+            None,
+            [4, 6, 8, 12, 4, 2, 2],
+            [1 / 16, 1 / 8, 1 / 4, 1 / 2, 0, 0, 1 / 2],
+            [4, 3, 2, 1, 2, 1, 1],
+        ),
+        (
+            2,
+            [2, 3, 8, 12, 4, 2, 2],
+            [1 / 4, 1 / 4, 1 / 4, 1 / 2, 0, 0, 1 / 2],
+            [2, 2, 2, 1, 2, 1, 1],
+        ),
     ],
 )
-def test_horizons_stop_at_each_end_and_only_a_termination_has_no_tail(steps, rewards, discounts, lengths):
+def test_horizons_stop_at_each_end_and_only_a_termination_has_no_tail(
+    steps, rewards, discounts, lengths
+):
     terminated, ended = np.arange(7) == 5, np.isin(np.arange(7), (3, 5, 6))
     found = look_ahead(jnp.array([1.0, 2, 2, 12, 3, 2, 2]), terminated, ended, 0.5, steps)
-    assert [x.tolist() for x in (found.rewards, found.discount, found.steps)] == [rewards, discounts, lengths]
+    assert [x.tolist() for x in (found.rewards, found.discount, found.steps)] == [
+        rewards,
+        discounts,
+        lengths,
+    ]
 
 
 @pytest.mark.parametrize(("name", "span"), [("bc", 1), ("awr", 10), ("td3bc", 3)])
 def test_preprocessing_once_is_preprocessing_for_each_minibatch(name, span):
+    """One program does both, since XLA may order the sums of two programs differently."""
     config, data = short(name), jppo.load_dataset(columns())
+    own = jppo.offline_algorithm(config)
 
-    def train(span):
-        again = span and per_minibatch(jppo.offline_algorithm(config), span)
-        return jax.jit(jppo.make_offline(config, algorithm=again))(KEY, data).state
+    @jax.jit
+    def train(way):
+        def step(agent, state, batch, key):
+            again = (columns_for(own, agent.dataset, batch.rows, n) for n in (span, 1))
+            chosen = jax.tree.map(lambda *ways: jax.lax.select_n(way, *ways), batch.columns, *again)
+            return own.step(agent, state, batch.replace(columns=chosen), key)
 
-    once = train(None)
-    assert_same(train(span), once)
-    if span > 1:  # the comparison can fail
-        assert differ(train(span - 1), once)
+        return jppo.make_offline(config, algorithm=dataclasses.replace(own, step=step))(
+            KEY, data
+        ).state
+
+    once, for_each_minibatch, short_sighted = map(train, range(3))
+    assert_same(for_each_minibatch, once)
+    assert differ(short_sighted, once) == (span > 1)
 
 
 def test_seeds_under_vmap_are_separate_runs():
@@ -54,8 +80,15 @@ def test_awr_prefers_the_better_action_and_values_a_truncated_tail_live():
     """One state, to which every step returns. Action 1 pays 1, and is logged a quarter of the time."""
     actions = (np.arange(64) % 4 == 0).astype(int)
     still = dict.fromkeys(("observations", "next_observations"), np.ones((64, 1)))
-    logged = columns(64, **still, actions=actions, rewards=actions, terminals=np.zeros(64), timeouts=np.ones(64))
-    fields = {"gradient_steps": 1500, "steps_per_update": 100, "batch_size": 256, "learning_rate": 0.02}
+    logged = columns(
+        64, **still, actions=actions, rewards=actions, terminals=np.zeros(64), timeouts=np.ones(64)
+    )
+    fields = {
+        "gradient_steps": 1500,
+        "steps_per_update": 100,
+        "batch_size": 256,
+        "learning_rate": 0.02,
+    }
     awr = jppo.run_offline(short("awr", gamma=0.9, **fields), logged, progress=False)
     bc = jppo.run_offline(short("bc", **fields), logged, progress=False)
     assert (awr.policy.act([1.0])[0], bc.policy.act([1.0])[0]) == (1, 0)
@@ -90,7 +123,9 @@ def test_a_history_window_gives_what_acting_through_the_episode_gives(fields):
         after.append(decide(policy, row.next_obs, history, None).value[0])
         history = None if row.ended[0] else history
     for expected, is_after in ((at, False), (after, True)):
-        values = jax.jit(lambda a=is_after: agent.predict(learner.params, jnp.arange(len(data)), after=a)[1])()
+        values = jax.jit(
+            lambda a=is_after: agent.predict(learner.params, jnp.arange(len(data)), after=a)[1]
+        )()
         assert_close(values, np.array(expected))
 
 
@@ -99,18 +134,26 @@ def test_a_learner_of_ones_own_is_two_functions():
         def loss(params):
             policy, _ = agent.predict(params, batch.rows)
             mistrust = jnp.abs(batch.columns["trust"] - batch.data.extras["expert"]).sum()
-            return -(batch.columns["trust"] * policy.log_prob(batch.data.actions)).mean(), {"mistrust": mistrust}
+            return -(batch.columns["trust"] * policy.log_prob(batch.data.actions)).mean(), {
+                "mistrust": mistrust
+            }
 
         return agent.descend(state, loss)
 
     logged = columns(discrete=True)
     logged["expert"] = logged["actions"] == 2
-    own = jppo.OfflineAlgorithm(preprocess=lambda data: {"trust": 1.0 * data.extras["expert"]}, step=step)
+    own = jppo.OfflineAlgorithm(
+        preprocess=lambda data: {"trust": 1.0 * data.extras["expert"]}, step=step
+    )
     result = jppo.run_offline(short("bc", learning_rate=0.3), logged, algorithm=own)
     assert set(result.policy.act(logged["observations"])[0].tolist()) == {2}
     assert result.metrics["mistrust"].tolist() == [0, 0]
     with pytest.raises(ValueError, match=r"has shape \(\), but needs a row for each"):
-        jppo.run_offline(short("bc"), logged, algorithm=jppo.OfflineAlgorithm(preprocess=lambda data: 1.0, step=step))
+        jppo.run_offline(
+            short("bc"),
+            logged,
+            algorithm=jppo.OfflineAlgorithm(preprocess=lambda data: 1.0, step=step),
+        )
 
 
 def test_the_runner_resumes_it_and_ppo_starts_from_it(tmp_path):
@@ -119,11 +162,21 @@ def test_the_runner_resumes_it_and_ppo_starts_from_it(tmp_path):
     jppo.run_offline(config, logged, out=tmp_path, callback=lambda row: True)
     with pytest.raises(ValueError, match="the dataset was"):
         jppo.run_offline(config, logged | {"rewards": np.ones(60)}, out=tmp_path, resume=True)
-    result = jppo.run_offline(config, logged, out=tmp_path, resume=True, eval_every=12, eval_episodes=2)
+    result = jppo.run_offline(
+        config, logged, out=tmp_path, resume=True, eval_every=12, eval_episodes=2
+    )
     assert_same(result.state, expected.state)
-    assert [(row["step"], row.get("eval_length")) for row in log_of(tmp_path)] == [(6, None), (12, 200)]
+    assert [(row["step"], row.get("eval_length")) for row in log_of(tmp_path)] == [
+        (6, None),
+        (12, 200),
+    ]
 
-    fields = {"hidden_sizes": (8,), "normalize_obs": True, "learning_rate": 0, "total_timesteps": 32}
+    fields = {
+        "hidden_sizes": (8,),
+        "normalize_obs": True,
+        "learning_rate": 0,
+        "total_timesteps": 32,
+    }
     online = jppo.run(tiny(env="Pendulum-v1", **fields), init_from=tmp_path).state.learner
     assert_same(online.params, result.policy.params)
     assert int(online.statistics.obs.count) == int(online.statistics.returns.count) == 60 + 32
@@ -138,7 +191,10 @@ def test_the_runner_resumes_it_and_ppo_starts_from_it(tmp_path):
         (lambda: short("bcc"), "did you mean 'bc'"),
         (lambda: short("bc", n_steps=1), "Did you mean 'n_step'"),
         (lambda: short("bc", gradient_steps=5), "less than one update"),
-        (lambda: jppo.make_offline(short("bc"))(KEY, columns()), "must come from jppo.load_dataset"),
+        (
+            lambda: jppo.make_offline(short("bc"))(KEY, columns()),
+            "must come from jppo.load_dataset",
+        ),
         (lambda: jppo.run_offline(short("bc"), columns(), eval_every=1), "Give one to play in"),
     ],
 )

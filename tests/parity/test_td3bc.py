@@ -30,7 +30,10 @@ def mlp(torso, head):
 
 
 def networks(actor, critics):
-    return [mlp(actor["actor"]["mlp"], actor["policy"]), *(mlp(c["mlp"], c["value"]) for c in critics)]
+    return [
+        mlp(actor["actor"]["mlp"], actor["policy"]),
+        *(mlp(c["mlp"], c["value"]) for c in critics),
+    ]
 
 
 def weights(modules):
@@ -41,7 +44,9 @@ def in_torch(live, data, config, rows, noises):
     """Returns the target networks and the losses, and trains `live` in place."""
     (actor, *critics), targets, losses = live, copy.deepcopy(live), []
     actor_adam, critic_adam = (
-        torch.optim.Adam(itertools.chain(*(m.parameters() for m in side)), config.learning_rate, eps=1e-5)
+        torch.optim.Adam(
+            itertools.chain(*(m.parameters() for m in side)), config.learning_rate, eps=1e-5
+        )
         for side in ([actor], critics)
     )
     mean, std = data.obs.mean(0), np.sqrt(data.obs.var(0) + 1e-8)
@@ -62,10 +67,15 @@ def in_torch(live, data, config, rows, noises):
         s, a = obs[batch], torch.tensor(data.actions[batch] / BOUND)
         sums, discounts, lasts = map(np.array, zip(*map(walk, batch), strict=True))
         with torch.no_grad():
-            smoothing = (config.policy_noise * torch.tensor(noise)).clamp(-config.noise_clip, config.noise_clip)
+            smoothing = (config.policy_noise * torch.tensor(noise)).clamp(
+                -config.noise_clip, config.noise_clip
+            )
             later = (targets[0](next_obs[lasts]).tanh() + smoothing).clamp(-1, 1)
             value = torch.min(*(q(critic, next_obs[lasts], later) for critic in targets[1:]))
-            y = torch.tensor(sums, dtype=value.dtype) + torch.tensor(discounts, dtype=value.dtype) * value
+            y = (
+                torch.tensor(sums, dtype=value.dtype)
+                + torch.tensor(discounts, dtype=value.dtype) * value
+            )
         loss = sum(torch.nn.functional.mse_loss(q(critic, s, a), y) for critic in critics)
         critic_adam.zero_grad()
         loss.backward()
@@ -85,9 +95,13 @@ def in_torch(live, data, config, rows, noises):
     return targets, np.array(losses)
 
 
-@pytest.mark.parametrize(("x64", "n_step", "tolerance"), [(True, 1, 1e-8), (True, 3, 1e-8), (False, 3, 2e-5)])
+@pytest.mark.parametrize(
+    ("x64", "n_step", "tolerance"), [(True, 1, 1e-8), (True, 3, 1e-8), (False, 3, 2e-5)]
+)
 def test_six_steps(x64, n_step, tolerance):
-    config = jppo.OfflineConfig(algorithm="td3bc", hidden_sizes=(16, 16), n_step=n_step, tau=0.1, policy_noise=0.6)
+    config = jppo.OfflineConfig(
+        algorithm="td3bc", hidden_sizes=(16, 16), n_step=n_step, tau=0.1, policy_noise=0.6
+    )
     logged = columns()
     logged["actions"] = np.vstack([[BOUND, BOUND], BOUND * logged["actions"][1:]])
     rows = np.random.default_rng(0).integers(60, size=(STEPS, BATCH))
@@ -100,8 +114,14 @@ def test_six_steps(x64, n_step, tolerance):
         live = networks(state.learner.params, state.extras["critics"])
 
         def step(state, draws):
-            batch = Batch(rows=draws[0], data=take(prepared.dataset, draws[0]), columns=take(prepared.columns, draws[0]))
-            state, metrics = trainer.algorithm.step(trainer._agent(state.learner, prepared), state, batch, draws[1])
+            batch = Batch(
+                rows=draws[0],
+                data=take(prepared.dataset, draws[0]),
+                columns=take(prepared.columns, draws[0]),
+            )
+            state, metrics = trainer.algorithm.step(
+                trainer._agent(state.learner, prepared), state, batch, draws[1]
+            )
             state = state.replace(learner=state.learner.replace(steps=state.learner.steps.add(1)))
             return state, jnp.stack([metrics["value_loss"], metrics["policy_loss"]])
 
@@ -110,5 +130,7 @@ def test_six_steps(x64, n_step, tolerance):
 
     targets, expected = in_torch(live, data, config, rows, noises)
     assert_close(losses, expected, tolerance)
-    assert_close(weights(networks(state.learner.params, state.extras["critics"])), weights(live), tolerance)
+    assert_close(
+        weights(networks(state.learner.params, state.extras["critics"])), weights(live), tolerance
+    )
     assert_close(weights(networks(**state.extras["targets"])), weights(targets), tolerance)

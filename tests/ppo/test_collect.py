@@ -7,8 +7,8 @@ from gymnax.environments import spaces
 from gymnax.wrappers.purerl import LogWrapper
 
 import jppo
-from jppo.ppo import collect
 from jppo.envs.make import make_env
+from jppo.ppo import collect
 from tests.toys import Toy, assert_close, assert_same, tiny
 
 # A uniform policy, and a critic whose value of `Toy` is the time in the episode.

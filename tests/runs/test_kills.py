@@ -34,7 +34,9 @@ def test_a_disk_that_fills_up(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
     command = [*kills.command(updates=400), "--out", tmp_path]
-    done = subprocess.run(command, preexec_fn=little_room, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        command, preexec_fn=little_room, capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 1
     assert f"step {saved_steps(tmp_path)[-1]:,} is kept" in done.stderr
     assert "Traceback" not in done.stderr

@@ -50,7 +50,9 @@ def test_a_finished_run_is_left_alone_or_made_longer(unbroken, finished):
 def test_another_config_is_refused_with_the_fields_that_differ(finished):
     before = contents(finished)
     other = CONFIG.replace(gamma=0.5, total_timesteps=128)
-    message = "total_timesteps was 384, and is 128; gamma was 0.99, and is 0.5; seed was 3, and is 4"
+    message = (
+        "total_timesteps was 384, and is 128; gamma was 0.99, and is 0.5; seed was 3, and is 4"
+    )
     with pytest.raises(ValueError, match=message):
         jppo.run(other, 4, finished, resume=True)
     assert contents(finished) == before
@@ -61,7 +63,10 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_never(finished):
     before = contents(finished)
     with pytest.raises(ValueError, match="holds a run.+--resume.+--overwrite"):
         jppo.run(tiny(), out=finished, env=Toy())
-    with filelock.FileLock(finished / ".lock"), pytest.raises(ValueError, match="Another run is writing"):
+    with (
+        filelock.FileLock(finished / ".lock"),
+        pytest.raises(ValueError, match="Another run is writing"),
+    ):
         jppo.run(tiny(), out=finished, env=Toy(), overwrite=True)
     assert contents(finished) == before
 
@@ -102,7 +107,9 @@ def test_weights_start_a_new_run(unbroken, tmp_path):
     assert int(result.state.learner.statistics.obs.count) == 384 + 32
     with pytest.raises(ValueError, match=r"another network. Set hidden_sizes=\(8,\)"):
         jppo.run(CONFIG.replace(hidden_sizes=(9,)), out=tmp_path / "new", init_from=folder)
-    with pytest.raises(ValueError, match=r"does not fit the network: its learner.params.+ has shape"):
+    with pytest.raises(
+        ValueError, match=r"does not fit the network: its learner.params.+ has shape"
+    ):
         jppo.run(CONFIG.replace(env="Acrobot-v1"), out=tmp_path / "new", init_from=folder)
     assert not (tmp_path / "new").exists()
 
@@ -114,7 +121,9 @@ def test_a_checkpoint_of_four_devices_loads_on_one(tmp_path):
     assert len(first.state.collector.obs.devices()) == 4
     assert len(again.state.collector.obs.devices()) == 1
     assert_same(again.state, first.state)
-    longer = jppo.run(config.replace(num_devices=None, total_timesteps=160), out=tmp_path, resume=True)
+    longer = jppo.run(
+        config.replace(num_devices=None, total_timesteps=160), out=tmp_path, resume=True
+    )
     assert (longer.config.num_devices, int(longer.state.learner.steps)) == (1, 160)
 
 

@@ -40,12 +40,22 @@ def test_watching_changes_nothing_and_the_update_compiles_once(unbroken, tmp_pat
     rows = []
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         result = jppo.run(
-            CONFIG, 3, tmp_path, callback=rows.append, eval_every=150, eval_episodes=2, tensorboard=True
+            CONFIG,
+            3,
+            tmp_path,
+            callback=rows.append,
+            eval_every=150,
+            eval_episodes=2,
+            tensorboard=True,
         )
     assert_same(result.state, unbroken[0].state)
-    assert caplog.text.count("Compiling jit(chunk)") == caplog.text.count("Compiling jit(score)") == 1
+    assert (
+        caplog.text.count("Compiling jit(chunk)") == caplog.text.count("Compiling jit(score)") == 1
+    )
     assert [row["step"] for row in rows if "eval_return" in row] == [160, 320, 384]
-    assert [row.get("eval_return") for row in rows] == [row.get("eval_return") for row in log_of(tmp_path)]
+    assert [row.get("eval_return") for row in rows] == [
+        row.get("eval_return") for row in log_of(tmp_path)
+    ]
     assert np.flatnonzero(~np.isnan(result.metrics["eval_return"])).tolist() == [4, 9, 11]
     assert _scalars(tmp_path, "entropy") == [(row["step"], row["entropy"]) for row in rows]
 
@@ -91,13 +101,22 @@ class Fading(Walk):
         return jnp.zeros(2), (0, key)
 
     def step(self, key, state, action):
-        return jnp.zeros(2), (state[0] + 1, key), jnp.where(state[0] < 20, 1.0 * action, jnp.nan), False, False, {}
+        return (
+            jnp.zeros(2),
+            (state[0] + 1, key),
+            jnp.where(state[0] < 20, 1.0 * action, jnp.nan),
+            False,
+            False,
+            {},
+        )
 
 
 def test_a_run_that_stays_non_finite_ends_and_keeps_its_last_good_checkpoint(tmp_path):
     options = {"out": tmp_path, "env": Fading(), "checkpoint_every": 1, "keep_checkpoints": 1}
     for resume in (False, True):
-        with pytest.raises(FloatingPointError, match=r"last 10 updates, up to step 384.+step 64 is kept"):
+        with pytest.raises(
+            FloatingPointError, match=r"last 10 updates, up to step 384.+step 64 is kept"
+        ):
             jppo.run(tiny(total_timesteps=3200), resume=resume, **options)
         assert saved_steps(tmp_path) == [64]
         assert [row["policy_loss"] is None for row in log_of(tmp_path)] == [False] * 2 + [True] * 10
@@ -110,7 +129,9 @@ def test_a_few_skipped_steps_get_a_warning():
 
 
 def test_a_run_too_large_for_memory_is_refused_before_anything_is_made(tmp_path):
-    config = jppo.Config(env="Breakout-MinAtar", num_envs=2**22, num_steps=256, total_timesteps=2**30)
+    config = jppo.Config(
+        env="Breakout-MinAtar", num_envs=2**22, num_steps=256, total_timesteps=2**30
+    )
     with pytest.raises(ValueError, match=r"needs about [\d,.]+ GB of memory.+ has [\d.]+ GB"):
         jppo.run(config, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()

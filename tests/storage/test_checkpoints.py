@@ -34,7 +34,9 @@ def test_the_last_few_and_the_best_are_kept(tmp_path):
         save(checkpoints, step, score)
     assert checkpoints.steps() == [12, 11, 9]
     assert [checkpoints.load(which).step for which in ("last", "best", "11")] == [12, 9, 11]
-    with pytest.raises(ValueError, match=r"no checkpoint 10: give last, best or one of \[12, 11, 9\]"):
+    with pytest.raises(
+        ValueError, match=r"no checkpoint 10: give last, best or one of \[12, 11, 9\]"
+    ):
         checkpoints.load(10)
 
 
@@ -50,6 +52,10 @@ def test_a_flipped_bit_is_caught_and_no_good_checkpoint_is_an_error(tmp_path):
 def test_records_are_strict_json_for_any_value():
     value = {"a": (np.arange(2), float("-inf")), "f": len, "o": object()}
     found = files.from_json(files.to_json(value))
-    assert found == {"a": [[0, 1], -np.inf], "f": files.Unstored("len"), "o": files.Unstored("object")}
+    assert found == {
+        "a": [[0, 1], -np.inf],
+        "f": files.Unstored("len"),
+        "o": files.Unstored("object"),
+    }
     assert files.to_json(found) == files.to_json(value)
     assert "Infinity" not in files.to_json(value)

@@ -27,7 +27,9 @@ TEXTS = {
 
 
 @pytest.mark.parametrize("name", TEXTS)
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
 def test_what_people_type(tmp_path, name, encoding, newline):
     (tmp_path / name).write_text(TEXTS[name], encoding, newline=newline)
     assert jppo.load_config(tmp_path / name) == EXPECTED
@@ -43,20 +45,38 @@ def test_an_omegaconf_mapping():
 
 def test_a_purejaxrl_dict_goes_straight_in_and_is_not_changed():
     theirs = {
-        **{"LR": 2.5e-4, "NUM_ENVS": 4, "NUM_STEPS": 128, "TOTAL_TIMESTEPS": 5e5, "UPDATE_EPOCHS": 3},
-        **{"NUM_MINIBATCHES": 4, "GAMMA": 0.9, "GAE_LAMBDA": 0.8, "CLIP_EPS": 0.1, "ENT_COEF": 0.01},
+        **{
+            "LR": 2.5e-4,
+            "NUM_ENVS": 4,
+            "NUM_STEPS": 128,
+            "TOTAL_TIMESTEPS": 5e5,
+            "UPDATE_EPOCHS": 3,
+        },
+        **{
+            "NUM_MINIBATCHES": 4,
+            "GAMMA": 0.9,
+            "GAE_LAMBDA": 0.8,
+            "CLIP_EPS": 0.1,
+            "ENT_COEF": 0.01,
+        },
         **{"VF_COEF": 0.4, "MAX_GRAD_NORM": 0.6, "ACTIVATION": "relu", "ENV_NAME": "CartPole-v1"},
         **{"ANNEAL_LR": True, "DEBUG": True, "NORMALIZE_ENV": False, "NUM_UPDATES": 976.0},
     }
     before, config = dict(theirs), as_config(theirs)
     assert (config.learning_rate, config.num_epochs, config.entropy_coef) == (2.5e-4, 3, 0.01)
     assert (config.value_coef, config.normalize_reward, config.clip_eps) == (0.4, False, 0.1)
-    assert jax.eval_shape(jppo.make_train(theirs), jax.random.key(0)).metrics["entropy"].shape == (976,)
+    assert jax.eval_shape(jppo.make_train(theirs), jax.random.key(0)).metrics["entropy"].shape == (
+        976,
+    )
     assert theirs == before
 
 
-ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))
-MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [{f'*a{i},' * 9}]}}\n" for i in range(12))
+ALIASES = "a0: &a0 [1, 1]\n" + "".join(
+    f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12)
+)
+MERGES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{i + 1}: &a{i + 1} {{<<: [{f'*a{i},' * 9}]}}\n" for i in range(12)
+)
 MISTAKES = {
     "large.toml": ("#" * 1_000_001, "has 1,000,001 bytes, but a config may have 1,000,000"),
     "deep.json": ("[" * 100_000, "nested more than 20 levels"),

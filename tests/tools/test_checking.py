@@ -46,12 +46,22 @@ NO_MOVE = {
     ("env", "message"),
     [
         (object(), "has no observation_space, action_space, reset, step"),
-        (FiveValues(), r"must return \(obs, state, reward, terminated, truncated, info\), but returned 5"),
+        (
+            FiveValues(),
+            r"must return \(obs, state, reward, terminated, truncated, info\), but returned 5",
+        ),
         (Branching(), "needs the value of a traced array"),
         (Toy(observe=lambda s: jnp.zeros(3)), r"has shape \(3,\), but its space says \(2,\)"),
         (Toy(reward=lambda s, a: jnp.log(s.secret), limit=3), "rewards that are NaN"),
         (Toy(observe=lambda s: jnp.sqrt(jnp.full(2, s.secret)), limit=3), "observation holds NaN"),
-        (Toy(observe=lambda s: s.time + jnp.int32(s.secret > 0), observations=spaces.Discrete(3), limit=3), "from 0 to 4"),
+        (
+            Toy(
+                observe=lambda s: s.time + jnp.int32(s.secret > 0),
+                observations=spaces.Discrete(3),
+                limit=3,
+            ),
+            "from 0 to 4",
+        ),
         (Toy(**NO_MOVE, limit=3), "no legal action"),
     ],
 )

@@ -25,7 +25,10 @@ def test_the_network_sees_one_for_102_everywhere(tmp_path):
         reward=lambda s, action: action[0],
         limit=1,
     )
-    echo = (lambda key, obs: {"w": jnp.ones(())}, lambda p, obs: ((p["w"] * obs, jnp.zeros(1)), obs[:, 0]))
+    echo = (
+        lambda key, obs: {"w": jnp.ones(())},
+        lambda p, obs: ((p["w"] * obs, jnp.zeros(1)), obs[:, 0]),
+    )
     config = tiny(normalize_obs=True, learning_rate=0)
     result = jppo.run(config, out=tmp_path, env=env, network=echo)
     assert result.policy.act([104.0])[0] == 9  # the data never varied, so all else is far away
@@ -60,7 +63,9 @@ def test_a_policy_acts_as_in_training_alone_or_in_a_batch():
 
 
 def test_floats_for_a_uint8_observation_are_refused():
-    env = Toy(observe=lambda s: jnp.zeros(2, jnp.uint8), observations=spaces.Box(0, 255, (2,), jnp.uint8))
+    env = Toy(
+        observe=lambda s: jnp.zeros(2, jnp.uint8), observations=spaces.Box(0, 255, (2,), jnp.uint8)
+    )
     with pytest.raises(ValueError, match="obs is float32, but the environment gives uint8"):
         policy_for(env).act([0.5, 0.5])
 
@@ -83,7 +88,9 @@ def test_short_episodes_get_no_extra_weight():
     assert abs(found.mean_length - 5) < 4 * 0.2  # four standard errors
 
     for mode in ("NextStep", "SameStep"):
-        envs = gymnasium.vector.SyncVectorEnv([lambda: Fixed(1), lambda: Fixed(9)], autoreset_mode=mode)
+        envs = gymnasium.vector.SyncVectorEnv(
+            [lambda: Fixed(1), lambda: Fixed(9)], autoreset_mode=mode
+        )
         assert jppo.evaluate(policy, 6, env=envs).mean_length == 5
 
 
@@ -92,7 +99,9 @@ def test_an_endless_episode_is_cut_off_with_a_warning():
     for env in (None, lambda: Fixed(99)):
         with pytest.warns(UserWarning, match="2 episodes were cut off at max_steps=7"):
             assert jppo.evaluate(policy, 2, env=env, max_steps=7).returns.tolist() == [7, 7]
-    with pytest.raises(ValueError, match=r"observation_space is Box\[2\], but that of CartPole-v1 is Box\[4\]"):
+    with pytest.raises(
+        ValueError, match=r"observation_space is Box\[2\], but that of CartPole-v1 is Box\[4\]"
+    ):
         jppo.evaluate(policy, env="CartPole-v1")
 
 
@@ -100,10 +109,16 @@ def test_an_endless_episode_is_cut_off_with_a_warning():
 def test_recorded_episodes_are_whole_and_true(env):
     policy = policy_for(Walk())
     data = jppo.record(policy, 20, env=env)
-    assert (data.ended.sum(), bool(data.terminated.any()), bool(data.truncated.any())) == (20, True, True)
+    assert (data.ended.sum(), bool(data.terminated.any()), bool(data.truncated.any())) == (
+        20,
+        True,
+        True,
+    )
     assert_same(data.next_obs[:, 0] - data.obs[:, 0], 2 * data.actions - 1)
     assert_same(data.obs[1:], np.where(data.ended[:-1, None], 0, data.next_obs[:-1]))
-    assert_close(data.rewards.sum() / 20, jppo.evaluate(policy, 20, greedy=False, env=env).mean_return)
+    assert_close(
+        data.rewards.sum() / 20, jppo.evaluate(policy, 20, greedy=False, env=env).mean_return
+    )
 
 
 @pytest.mark.parametrize("env", [None, lambda: HostWalk(render_mode="rgb_array")])

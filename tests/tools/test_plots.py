@@ -14,8 +14,13 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/run-format-1"
 def folder_with(path, returns, seed=0, **fields):
     path.mkdir()
     record = json.loads((FIXTURE / "run.json").read_text())
-    (path / "run.json").write_text(json.dumps(record | {"seed": seed, "config": record["config"] | fields}))
-    rows = ({"step": 10 * i, "episode_return": x, "episodes": int(x is not None)} for i, x in enumerate(returns, 1))
+    (path / "run.json").write_text(
+        json.dumps(record | {"seed": seed, "config": record["config"] | fields})
+    )
+    rows = (
+        {"step": 10 * i, "episode_return": x, "episodes": int(x is not None)}
+        for i, x in enumerate(returns, 1)
+    )
     (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"st')
     return path
 
@@ -28,7 +33,10 @@ def test_seeds_make_one_curve_in_a_band_and_names_stay_text(tmp_path):
     ]
     figure = jppo.plot(*folders, title=r"$\oops$", out=tmp_path / "plot.svg")
     (axes,), (legend,) = figure.axes, figure.legends
-    assert [text.get_text() for text in legend.get_texts()] == ["s0 to s1 (2 seeds)", folders[2].name]
+    assert [text.get_text() for text in legend.get_texts()] == [
+        "s0 to s1 (2 seeds)",
+        folders[2].name,
+    ]
     assert axes.lines[0].get_xydata().tolist() == [[10, 5], [20, 7], [30, 4]]
     (band,) = axes.collections
     assert {(10, 1), (10, 9)} <= set(map(tuple, band.get_paths()[0].vertices))
