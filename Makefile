@@ -1,19 +1,24 @@
-# Each target sets up what it needs in a virtual environment, at the versions in constraints.txt.
+# Each target sets up what it needs in a virtual environment, at the versions in constraints/.
 PYTHON ?= python3
 ENV ?= CartPole-v1
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := -m pip install --quiet
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: train test test-slow lint benchmark constraints
+.PHONY: train test test-slow test-extras lint snapshots constraints
+.PHONY: benchmark benchmark-setup benchmark-accelerator
 
 train: .venv/has-base
 	$(BIN)/jppo train $(ENV) $(ARGS)
 
 test: .venv/has-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: .venv/has-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m slow $(ARGS)
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+test-extras: .venv-extras/has-all
+	.venv-extras/bin/python $(PYTEST) tests/extras $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -21,27 +26,42 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/has-benchmark .venv-rejax/has-rejax
+snapshots: .venv/has-test
+	$(BIN)/python -m tests.test_snapshots
+
+benchmark: .venv/has-benchmark .venv-rejax/has-peer
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
+benchmark-setup: .venv/has-benchmark .venv-rejax/has-peer .venv-tianshou/has-peer
+
+benchmark-accelerator: .venv/has-base .venv-rejax/has-peer
+	$(BIN)/python -m benchmarks.accelerator $(ARGS)
+
 # Pin what is installed now. A local build's suffix, such as torch's +cpu, is left off.
-constraints: .venv/has-test .venv/has-lint .venv/has-benchmark
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+constraints: .venv/has-test .venv/has-lint .venv/has-benchmark .venv-extras/has-all
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints/main.txt
+	.venv-extras/bin/python -m pip freeze --exclude-editable > constraints/extras.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/has-base: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable . $(JAX)
+.venv/has-base: pyproject.toml constraints/main.txt | $(BIN)/python
+	$(BIN)/python $(PIP) -c constraints/main.txt --editable . $(JAX)
 	@touch $@
 
-.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[$*]" $(JAX)
+.venv/has-%: pyproject.toml constraints/main.txt | $(BIN)/python
+	$(BIN)/python $(PIP) -c constraints/main.txt --editable ".[$*]" $(JAX)
 	@touch $@
 
-# Rejax needs an older gymnax, and so an environment of its own, with the same JAX.
-.venv-rejax/has-rejax: benchmarks/rejax-requirements.txt constraints.txt
-	$(PYTHON) -m venv .venv-rejax
-	grep -E '^(jax|jaxlib|flax|optax)==' constraints.txt > .venv-rejax/constraints.txt
-	.venv-rejax/bin/python -m pip install --quiet -c .venv-rejax/constraints.txt -r $< $(JAX)
+# Every suite, and jax2onnx, which needs an older Orbax.
+.venv-extras/has-all: pyproject.toml constraints/extras.txt
+	$(PYTHON) -m venv .venv-extras
+	.venv-extras/bin/python $(PIP) -c constraints/extras.txt --editable ".[test-extras]" $(JAX)
+	@touch $@
+
+# Each peer has an environment of its own, with the same JAX or torch. Rejax needs an older gymnax.
+.venv-%/has-peer: benchmarks/%-requirements.txt constraints/main.txt
+	$(PYTHON) -m venv $(@D)
+	grep -E '^(jax|jaxlib|flax|optax|torch)==' constraints/main.txt > $(@D)/constraints.txt
+	$(@D)/bin/python $(PIP) -c $(@D)/constraints.txt -r $< $(JAX)
 	@touch $@

@@ -94,12 +94,14 @@ def main() -> int:
             status = interrupt(run, broken, signal.SIGKILL, in_a_save=i % 3 == 0, **moment)
             in_saves += is_saving(broken)
             print(
-                f"kill {i + 1}: status {status} at line {_lines(broken)}{', in a save' * is_saving(broken)}"
+                f"kill {i + 1}: status {status} at line "
+                f"{_lines(broken)}{', in a save' * is_saving(broken)}"
             )
         finish(run, broken)
         differing = differences(whole, broken)
         print(
-            f"{args.kills} kills, {in_saves} in a save, {_lines(broken)} lines. Differences: {differing}"
+            f"{args.kills} kills, {in_saves} in a save, {_lines(broken)} lines. Differences: "
+            f"{differing}"
         )
     return bool(differing)
 

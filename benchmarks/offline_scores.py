@@ -69,7 +69,7 @@ def beats_cloning(algorithm: str, env: str, stages: dict[float, Any]) -> bool:
 
 
 def starts_ppo(env: str, goal: float, stages: dict[float, Any]) -> bool:
-    """The steps until an evaluation reaches `goal`, from a clone of the mixed data and from scratch."""
+    """The steps until an evaluation reaches `goal`, from a clone and from scratch."""
     config = jppo.Config(env=env, total_timesteps=EXPERT_STEPS[env], normalize_obs=True)
     options = {
         "eval_every": 4096,

@@ -1,4 +1,4 @@
-"""Offline speed: the gain of preprocessing once, how preprocessing grows, and TD3+BC beside Tianshou.
+"""The gain of preprocessing once, how preprocessing grows, and TD3+BC beside Tianshou.
 
 The data is random, with Hopper's sizes and episodes of up to 1,000 steps. The two sides of each
 ratio take turns, and the ratio is the median over the turns.

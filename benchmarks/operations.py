@@ -1,4 +1,4 @@
-"""Counting the operations in a compiled trainer's loop bodies. On a GPU, each is a kernel launch."""
+"""Counting the operations in a compiled trainer's loop bodies. On a GPU, each is a launch."""
 
 import re
 from collections.abc import Iterator

@@ -170,7 +170,7 @@ class _Tally:
 
 
 def race_sb3(race: dict[str, Any]) -> Prepared:
-    """Each run ends once it has reached the goal. It is scored on 20 episodes, since those are slow."""
+    """A run ends at the goal. It is scored on 20 episodes, since those are slow."""
     from stable_baselines3 import PPO
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.env_util import make_vec_env

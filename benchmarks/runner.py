@@ -45,7 +45,8 @@ def overhead(repeats: int, scale: float) -> None:
         pairs = [(timed(logged), timed(bare)) for _ in range(repeats)]
         ratios = sorted(ours / plain for ours, plain in pairs)
         print(
-            f"overhead  {name}: x{statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}) "
+            f"overhead  {name}: x{statistics.median(ratios):.3f} ({ratios[0]:.3f} to "
+            f"{ratios[-1]:.3f}) "
             f"of make_train's {statistics.median(plain for _, plain in pairs):.1f} s",
             flush=True,
         )
@@ -72,7 +73,8 @@ def memory(repeats: int, scale: float) -> None:
         )
     tenth = len(peaks) // 10
     print(
-        f"memory    {peaks[tenth]:.0f} MiB after {tenth:,} updates, {peaks[-1]:.0f} MiB after {len(peaks):,}"
+        f"memory    {peaks[tenth]:.0f} MiB after {tenth:,} updates, {peaks[-1]:.0f} MiB after "
+        f"{len(peaks):,}"
     )
 
 
@@ -96,7 +98,8 @@ def start(repeats: int, scale: float) -> None:
             pairs.append((until_first_line(cache), until_first_line(cache)))
     first, second = map(statistics.median, zip(*pairs, strict=True))
     print(
-        f"start     {first:.1f} s, then {second:.1f} s: x{statistics.median(b / a for a, b in pairs):.2f}"
+        f"start     {first:.1f} s, then {second:.1f} s: "
+        f"x{statistics.median(b / a for a, b in pairs):.2f}"
     )
 
 

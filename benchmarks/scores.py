@@ -80,9 +80,11 @@ def report(env: str, racer: str, result: dict[str, Any]) -> str:
         statistics.mean([x for *_, x in curve if not math.isnan(x)][-tail:]) for curve in curves
     ]
     return (
-        f"{env:<25}{racer:<11}{median:7.2f} s, with compiling {median + result['compile_seconds']:6.1f} s | "
+        f"{env:<25}{racer:<11}{median:7.2f} s, with compiling "
+        f"{median + result['compile_seconds']:6.1f} s | "
         f"reached by {sum(map(math.isfinite, times))} of {len(times)} | "
-        f"whole run {statistics.median(c[-1][0] for c in curves):6.2f} s, {curves[0][-1][1]:,} steps, "
+        f"whole run {statistics.median(c[-1][0] for c in curves):6.2f} s, {curves[0][-1][1]:,} "
+        "steps, "
         f"ends at {' '.join(f'{x:.4g}' for x in finals)}"
     )
 

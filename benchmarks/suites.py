@@ -1,11 +1,14 @@
 """One task of each suite, under its preset: the score before and after, the steps and the time.
 
-Before is the training return of the first episodes to end. After is the mean of 32 greedy episodes.
-The exit status is 1 if a task misses its goal.
+Before and after are the training returns of the first episodes to end, and of those in the last 5%
+of the run. Greedy is the mean of 32 further episodes. The exit status is 1 on a miss.
 """
 
+import math
 import sys
 import time
+
+import numpy as np
 
 import jppo
 from benchmarks.options import make_parser
@@ -29,11 +32,16 @@ def learn(name: str, seed: int) -> bool:
     result = jppo.run(
         config, seed, progress=False, callback=lambda _: times.append(time.perf_counter())
     )
-    after = jppo.evaluate(result, 32).mean_return
-    before = result.metrics["episode_return"][result.metrics["episodes"] > 0][0]
+    ended = result.metrics["episodes"] > 0
+    returns, counts = (result.metrics[name][ended] for name in ("episode_return", "episodes"))
+    last = math.ceil(len(returns) / 20)
+    after = np.average(returns[-last:], weights=counts[-last:])
     print(
-        f"{env:<38} {before:8.4g} -> {after:8.4g} (goal {goal}: {'met' if after >= goal else 'MISSED'}) | "
-        f"{config.actual_timesteps:>9,} steps in {times[-1] - times[0]:5.1f} s, after {times[0] - start:.0f} s to start",
+        f"{env:<38}{returns[0]:8.4g} to {after:.4g} (goal {goal}: "
+        f"{'met' if after >= goal else 'MISSED'}), greedy "
+        f"{jppo.evaluate(result, 32).mean_return:.4g}"
+        f" | {config.actual_timesteps:,} steps in {times[-1] - times[0]:.1f} s, "
+        f"after {times[0] - start:.0f} s to start",
         flush=True,
     )
     return bool(after >= goal)

@@ -51,7 +51,8 @@ def report(name: str, result: dict[str, Any]) -> str:
         if "compile_seconds" in found:
             cells.append(f"compile {found['compile_seconds']:4.1f} s")
             cells.append(
-                f"program {found['program_bytes'] / 1e6:.1f} MB, peak {found['peak_bytes'] / 1e6:.0f} MB"
+                f"program {found['program_bytes'] / 1e6:.1f} MB, peak "
+                f"{found['peak_bytes'] / 1e6:.0f} MB"
             )
             cells.append(
                 "operations: {env_step} for each env step, {minibatch} for each minibatch".format(

@@ -1,4 +1,4 @@
-"""Trainers in processes of their own, since peers need other packages. They take turns to be timed."""
+"""Trainers in processes of their own, since peers need other packages."""
 
 import contextlib
 import json

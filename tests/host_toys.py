@@ -20,15 +20,18 @@ class HostWalk(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        if self._die and seed is not None:
+            self._is_doomed = seed % 4 == 3  # one of four, whose seeds are consecutive
         self._state[:] = 0
         return self._obs(), {"height": "ground"} if self._wild else {}
 
     def step(self, action):
         self._steps += 1
         if self._steps == self._fail_at:
-            if self._die:
+            if not self._die:
+                raise OSError("the robot is unplugged")
+            if self._is_doomed:
                 os.kill(os.getpid(), signal.SIGKILL)
-            raise OSError("the robot is unplugged")
         self._state += [2 * action - 1, 0.25]
         height = self._state[0]
         info = {"ones": {"sometimes": 1.0}} if height > 0 else {}

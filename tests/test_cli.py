@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import pty
 import re
@@ -8,8 +9,11 @@ import termios
 
 import pytest
 
+import jppo
 from jppo import cli
+from jppo.cli.settings import read_settings
 from jppo.ppo.options import FIELDS
+from tests.toys import log_of
 
 TRAIN = ["train", "CartPole-v1", "--total-timesteps", "1.1e3", "--num_envs=4", "--num-steps", "32"]
 
@@ -24,12 +28,14 @@ def test_in_a_pipe_it_prints_the_sizes_and_plain_lines(capsys):
     out, err = capsys.readouterr()
     assert "4 envs x 32 steps = 128 samples" in out
     assert "8 updates = 1,024 steps (1,100 asked for)" in out
-    assert re.search(r"^step 1,024 of 1,024: return \d+\.\d$", out, re.MULTILINE)
+    assert re.search(
+        r"^step 1,024 of 1,024: return \d+\.\d, [\d,]+ steps/s, 00:00 left$", out, re.MULTILINE
+    )
     assert err == ""
 
 
-def test_skipped_steps_are_reported(capsys):
-    cli.main([*TRAIN, "--env-kwargs", '{"gravity": NaN}'])
+def test_a_run_that_is_never_finite_fails(capsys):
+    assert cli.main([*TRAIN, "--env-kwargs", '{"gravity": NaN}']) == 1
     assert "gradient steps were not finite" in capsys.readouterr().err
 
 
@@ -66,9 +72,16 @@ def test_in_a_terminal_it_shows_a_bar_and_caches_what_it_compiles(tmp_path):
         (["CartPole-v1", "--hidden-sizes", "8", "8"], "Write a list with commas"),
         (["CartPole-v1", "--env-kwargs", "{"], "env_kwargs must be a mapping"),
         ([], "required: ENV"),
+        (["CartPole-v1", "--resume"], "resume needs a folder"),
+        (["CartPole-v1", "--config", "absent.toml"], "No such file"),
+        (["CartPole-v1", "--preset", "cartpole"], "Did you mean 'CartPole-v1'?"),
+        (["CartPole-v1", "--init-from", "absent"], "absent holds no run"),
+        (["brax/hopper"], 'pip install ".[brax]"'),
+        (["bracks/hopper"], "Did you mean 'brax'?"),
     ],
 )
-def test_a_mistake_is_one_line(capsys, arguments, message):
+def test_a_mistake_is_one_line(capsys, monkeypatch, arguments, message):
+    monkeypatch.setitem(sys.modules, "brax", None)  # as if it were not installed
     with pytest.raises(SystemExit, match="2"):
         cli.main(["train", *arguments])
     out, err = capsys.readouterr()
@@ -99,10 +112,12 @@ def test_a_sweep_ranks_its_settings_and_saves_the_table(capsys, tmp_path):
         cli.main(command)
     assert "already exists" in capsys.readouterr().err
     assert (out / "summary.csv").read_text().splitlines() == table
+    assert cli.main(["sweep", "--out", str(out), "--resume", "--total-timesteps", "1280"]) == 0
+    assert [len(row["entropy"]) for row in log_of(out)] == [6] * 10
 
 
 def test_ranges_become_a_random_search():
-    settings = cli._settings(["gamma=0.5:0.6", "learning_rate=1e-6:1:log"], samples=50, seed=0)
+    settings = read_settings(["gamma=0.5:0.6", "learning_rate=1e-6:1:log"], samples=50, seed=0)
     assert all(0.5 <= setting["gamma"] <= 0.6 for setting in settings)
     assert sum(setting["learning_rate"] < 1e-2 for setting in settings) > 20
 
@@ -123,3 +138,55 @@ def test_a_mistake_in_a_sweep_leaves_nothing_behind(capsys, tmp_path, arguments,
         cli.main(["sweep", "CartPole-v1", *arguments, "--out", str(tmp_path / "out")])
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_from_a_config_file_through_logged_data_to_an_export(capsys, tmp_path, monkeypatch):
+    def jppo_(words):
+        assert cli.main(words.split()) == 0
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    text = (
+        "ENV_NAME: CartPole-v1\nSEED: 5\nLR: 3e-4\nNUM_ENVS: 4\nTOTAL_TIMESTEPS: 1e6\nGAMMA: 0.9\n"
+    )
+    (tmp_path / "a.yaml").write_text(text)
+    assert "preset" not in jppo_("train --config a.yaml --total-timesteps 1024 --gamma 0.8 --out a")
+    record = json.loads((tmp_path / "a/run.json").read_text())
+    assert (record["seed"], record["config"]["learning_rate"], record["config"]["gamma"]) == (
+        5,
+        3e-4,
+        0.8,
+    )
+    assert "Going on from step 1,024" in jppo_("train --out a --resume --total-timesteps 1536")
+    assert [row["step"] for row in log_of(tmp_path / "a")] == [512, 1024, 1536]
+
+    report = json.loads(jppo_("eval a --json --episodes 5"))
+    assert report["mean_return"] == pytest.approx(float(jppo.evaluate("a", 5).mean_return))
+    assert "in 5 episodes" in jppo_("record a --episodes 5 --out a.npz")
+    jppo_("offline a.npz --algorithm awr --gradient-steps 200 --hidden-sizes 8 --out b")
+    assert json.loads(jppo_("eval b --json --env CartPole-v1"))["episodes"] == 100
+    jppo_("train CartPole-v1 --init-from b --total-timesteps 2048 --out c")
+    assert jppo.load_config("c/run.json").hidden_sizes == (8,)
+    assert "(obs: float32[batch, 4]) -> (action: int32[batch])" in jppo_("export c")
+    jppo_("plot a c --diagnostics")
+    assert (tmp_path / "a/diagnostics.png").read_bytes().startswith(b"\x89PNG")
+    assert "Pendulum-v1" in jppo_("envs")
+
+
+@pytest.mark.parametrize(
+    ("options", "said", "is_preset"),
+    [
+        ("--gamma 0.5", "Using the preset for CartPole-v1", True),
+        ("--gamma 0.5 --preset none", "", False),
+        ("--gamma 0.5 --num-minibatches 4096 --num-envs 32", "don't suit the preset", False),
+    ],
+)
+def test_train_uses_the_preset_under_the_options_and_says_so(
+    capsys, monkeypatch, options, said, is_preset
+):
+    configs = []
+    monkeypatch.setattr(cli.training, "run", lambda config, *_, **__: configs.append(config))
+    cli.main(["train", "CartPole-v1", *options.split()])
+    assert said in capsys.readouterr().out
+    assert configs[0].gamma == 0.5
+    assert (configs[0] == jppo.Config.preset("CartPole-v1", gamma=0.5)) == is_preset

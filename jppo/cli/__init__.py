@@ -11,7 +11,7 @@ from jppo.envs.host.vector import EnvironmentFailure
 from jppo.jobs import hosts
 from jppo.runs.keeper import StorageFailure
 from jppo.runs.loop import Diverged
-from jppo.runs.process import setup
+from jppo.runs.process import run_inline, setup
 
 _COMMANDS = {
     "train": training.train,
@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse(argv)
         setup()
+        run_inline()
         by_hand = [getattr(args, name, None) for name in ("coordinator", "num_hosts", "host_index")]
         if getattr(args, "distributed", False) or by_hand != [None] * 3:
             hosts.join(*by_hand)

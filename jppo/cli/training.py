@@ -72,7 +72,8 @@ def _resumed(args: Namespace, command: str) -> Record | None:
             )
         if stored.parts:
             raise ValueError(
-                f"The run in {args.out} had its own {', '.join(stored.parts)}. Resume it from Python."
+                f"The run in {args.out} had its own {', '.join(stored.parts)}. Resume it from "
+                "Python."
             )
     return stored
 
@@ -84,6 +85,8 @@ def _fields(
     fields = (
         {} if stored is None else {k: v for k, v in stored.config.items() if k != "num_devices"}
     )
+    if stored is not None and (getattr(args, "preset", None) or "none").lower() != "none":
+        fields |= presets.fields_of(args.preset, {}) | {"env": fields["env"]}
     fields |= {} if args.config is None else read_fields(args.config)
     fields |= {name: value for name, value in vars(args).items() if name in known}
     if getattr(args, "name", None) is not None:

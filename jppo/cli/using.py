@@ -54,7 +54,8 @@ def record(args: Namespace) -> None:
     episodes = int(dataset.ended.sum())
     mean = np.sum(dataset.rewards, dtype=float) / episodes
     print(
-        f"Saved {args.out}: {len(dataset):,} rows in {episodes:,} episodes, with a mean return of {mean:.6g}."
+        f"Saved {args.out}: {len(dataset):,} rows in {episodes:,} episodes, with a mean return of "
+        f"{mean:.6g}."
     )
 
 
@@ -92,7 +93,8 @@ def list_envs(args: Namespace) -> None:
             else f'not installed: pip install ".[{suite.name}]"'
         )
         print(
-            f"{suite.full_name('NAME'):<17}{suite.name:<12}{'host' if suite.is_host else 'JAX':<6}{state}"
+            f"{suite.full_name('NAME'):<17}{suite.name:<12}"
+            f"{'host' if suite.is_host else 'JAX':<6}{state}"
         )
     print(
         "",

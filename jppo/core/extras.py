@@ -10,7 +10,8 @@ class MissingExtra(ImportError, ValueError):
 
 def missing(what: str, extra: str) -> MissingExtra:
     return MissingExtra(
-        f'{what} needs a package that is not installed. In jppo\'s folder, run: pip install ".[{extra}]"'
+        f"{what} needs a package that is not installed. In jppo's folder, run: "
+        f'pip install ".[{extra}]"'
     )
 
 

@@ -19,7 +19,8 @@ def make_env(name: str | None, kwargs: Mapping[str, Any], env: Any = None) -> En
     if catalog.is_host(name, env):
         raise ValueError(
             f"{name if env is None else env!r} is stepped by Python, so it can't be part of a "
-            "compiled program. Train on it with jppo.run(config) or `jppo train`, one seed at a time."
+            "compiled program. Train on it with jppo.run(config) or `jppo train`, one seed at a "
+            "time."
         )
     # Constructors and spaces build arrays. Those stay concrete even if the caller is tracing.
     with jax.core.eval_context():

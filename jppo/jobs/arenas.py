@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from jppo.core.trees import take
+from jppo.core.types import PyTree
 from jppo.envs import catalog, spaces
-from jppo.envs.base import Env
+from jppo.envs.base import Env, Step
 from jppo.envs.host.make import can_open_more, open_envs
 from jppo.envs.host.vector import HostEnvs
 from jppo.envs.make import make_env
@@ -48,9 +49,16 @@ class Arena(abc.ABC):
 
 
 class _JaxArena(Arena):
-    def __init__(self, ctx: Context, count: int, *, is_own: bool, drawn: bool) -> None:
-        self.env, self._ctx, self._count = ctx.env, ctx, count
-        self._is_own, self._drawn = is_own, drawn
+    def __init__(self, ctx: Context, env: Env, count: int, *, drawn: bool) -> None:
+        self.env, self._ctx, self._count, self._drawn = env, ctx, count, drawn
+        self._is_own = env is ctx.env
+        if not self._is_own:  # the policy keeps its own bounds, to which it may squash its actions
+
+            def step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Step:
+                return env.step(key, state, _within(env.action_space, action), params)
+
+            there = env.replace(step=step, action_space=ctx.env.action_space)
+            self._ctx = dataclasses.replace(ctx, env=there)
 
     def moves(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Iterator[Move]:
         policy = self._here(policy)
@@ -78,7 +86,7 @@ class _JaxArena(Arena):
 
 
 class _HostArena(Arena):
-    """Each environment plays a number of episodes that is fixed beforehand, however short they are."""
+    """Each environment plays a fixed number of episodes, however short they are."""
 
     def __init__(self, envs: HostEnvs, count: int, *, drawn: bool) -> None:
         self.env, self._envs, self._drawn = envs.spec, envs, drawn
@@ -86,39 +94,46 @@ class _HostArena(Arena):
 
     def moves(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Iterator[Move]:
         rng = np.random.default_rng(seed)
-        obs, history = self._envs.reset(int(rng.integers(2**30))), None
-        left, lengths = self._quotas.copy(), np.zeros_like(self._quotas)
-        while left.any():
-            key = None if greedy else rng.integers(2**32, size=2, dtype=np.uint32)
-            scene = self._envs.draw() if self._drawn else None
-            decision = decide(policy, obs, history, key)
-            action = jax.device_get(decision.env_action)
-            step = self._envs.step(action)
-            playing, ended = (left > 0) & step.valid, step.terminated | step.truncated
-            yield Move(
-                obs=obs,
-                action=action,
-                reward=step.reward,
-                terminated=step.terminated,
-                truncated=step.truncated,
-                next_obs=step.final_obs,
-                playing=playing,
-                scene=scene,
-            )
-            lengths = np.where(ended, 0, lengths + playing)
-            left = np.where(lengths >= limit, 0, left - (playing & ended))
-            obs = step.obs
-            if policy.ctx.has_memory:
-                history = decision.history.observe(reward=step.reward, ended=ended | ~step.valid)
+        left = self._quotas.copy()
+        while left.any():  # one round, unless episodes are cut off, since all reset together
+            obs, history = self._envs.reset(int(rng.integers(2**30))), None
+            is_active, lengths = left > 0, np.zeros_like(left)
+            while is_active.any():
+                key = None if greedy else rng.integers(2**32, size=2, dtype=np.uint32)
+                scene = self._envs.draw() if self._drawn else None
+                decision = decide(policy, obs, history, key)
+                action = _within(self.env.action_space, jax.device_get(decision.env_action))
+                step = self._envs.step(action)
+                playing, ended = is_active & step.valid, step.terminated | step.truncated
+                lengths = np.where(ended, 0, lengths + playing)
+                is_cut = playing & (lengths >= limit)
+                yield Move(
+                    obs=obs,
+                    action=action,
+                    reward=step.reward,
+                    terminated=step.terminated,
+                    truncated=step.truncated,
+                    next_obs=step.final_obs,
+                    playing=playing,
+                    is_cut=is_cut,
+                    scene=scene,
+                )
+                left -= (playing & ended) | is_cut
+                obs, is_active = step.obs, is_active & ~is_cut & (left > 0)
+                if policy.ctx.has_memory:
+                    history = decision.history.observe(
+                        reward=step.reward, ended=ended | ~step.valid
+                    )
 
     def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Evaluation:
         sums, found = np.zeros((self._envs.num_envs, 2)), []
         for move in self.moves(policy, seed, greedy, limit):
             sums[move.playing] += np.stack([move.reward, np.ones(len(sums))], axis=1)[move.playing]
-            ended = move.playing & (move.terminated | move.truncated)
-            found += [(*row, True) for row in sums[ended]]
-            sums[ended] = 0
-        found += [(*row, False) for row in sums[sums[:, 1] > 0]]
+            for i in np.flatnonzero(
+                move.playing & (move.terminated | move.truncated | move.is_cut)
+            ):
+                found.append((*sums[i], not move.is_cut[i]))
+                sums[i] = 0
         returns, lengths, finished = map(np.array, zip(*found, strict=True))
         return Evaluation(returns=returns, lengths=lengths.astype(np.int32), finished=finished)  # type: ignore[arg-type]
 
@@ -138,7 +153,7 @@ def open_arena(
 ) -> Arena:
     """An arena in `env`, which is an object or a name, or for None where `ctx` was trained."""
     if env is None and not ctx.env.is_detached:
-        return _JaxArena(ctx, count, is_own=True, drawn=drawn)
+        return _JaxArena(ctx, ctx.env, count, drawn=drawn)
     name, kwargs = ctx.config.env, dict(ctx.config.env_kwargs)
     if env is None:
         env = trained_in
@@ -156,8 +171,7 @@ def open_arena(
             open_envs(name, kwargs, env, min(count, _MOST_HOST_ENVS)), count, drawn=drawn
         )
     else:
-        there = dataclasses.replace(ctx, env=make_env(name, kwargs, env))
-        arena = _JaxArena(there, count, is_own=False, drawn=drawn)
+        arena = _JaxArena(ctx, make_env(name, kwargs, env), count, drawn=drawn)
     for side in ("observation_space", "action_space"):
         ours, theirs = (spaces.outline(getattr(e, side)) for e in (ctx.env, arena.env))
         if ours != theirs:
@@ -166,6 +180,17 @@ def open_arena(
                 f"The policy's {side} is {ours}, but that of {arena.env.name} is {theirs}."
             )
     return arena
+
+
+def _within(space: PyTree, action: PyTree) -> PyTree:
+    def clip(leaf: spaces.Leaf, x: Any) -> Any:
+        if not isinstance(leaf, spaces.Box):
+            return x
+        return x.clip(*(np.broadcast_to(bound, x.shape) for bound in (leaf.low, leaf.high))).astype(
+            x.dtype
+        )
+
+    return jax.tree.map(clip, space, action)
 
 
 def _check_can_make(name: str | None, kwargs: dict[str, Any], env: Any) -> None:

@@ -142,7 +142,7 @@ class OfflineJob(_Compiled):
         self.config, self.ctx, self.env = trainer.config, trainer.ctx, env
         self._seed, self._dataset, checksum = np.uint32(seed), dataset, 0
         for column in jax.tree.leaves(dataset):
-            checksum = zlib.crc32(np.ascontiguousarray(column).reshape(-1).view(np.uint8), checksum)
+            checksum = zlib.crc32(np.ascontiguousarray(column).data, checksum)
         self.fingerprint = {"rows": len(dataset), "crc32": checksum}
         self._prepare, self._data = jax.jit(trainer.prepare), None
         like = self._prepare.eval_shape(dataset)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -76,10 +76,23 @@ def leaving_on_failure() -> Iterator[None]:
         os._exit(1)
 
 
-def share(value: Any) -> Any:
-    """The first host's `value` on every host. It may hold lists, dicts, numbers, text and arrays."""
+def on_first(function: Callable[[], Any]) -> Any:
+    """What `function` gives on the first host, on every host. If it raises there, all do."""
     if jax.process_count() == 1:
-        return value
+        return function()
+    try:
+        value = function() if is_first() else None
+    except Exception as error:
+        _share([str(error), None])
+        raise
+    problem, value = _share([None, value])
+    if problem is not None:
+        raise ValueError(problem)
+    return value
+
+
+def _share(value: Any) -> Any:
+    """`value` may hold lists, dicts, numbers, text and arrays."""
     data = np.frombuffer(serialization.msgpack_serialize({"value": value}), np.uint8)
     size = multihost_utils.broadcast_one_to_all(np.array(divmod(len(data), 2**30), np.int32))
     data = data if is_first() else np.zeros(int(size[0]) * 2**30 + int(size[1]), np.uint8)

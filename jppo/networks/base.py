@@ -23,7 +23,7 @@ class Inputs(struct.PyTreeNode, kw_only=True):
 
 
 class Outputs(struct.PyTreeNode, kw_only=True):
-    """`policy` (see `ActionDistribution`) and `value` are `[T, B, ...]`; `carry` follows the last step."""
+    """`policy` (see `actions.py`) and `value` are `[T, B, ...]`; `carry` follows the last step."""
 
     policy: PyTree
     value: jax.Array

@@ -108,7 +108,7 @@ def _from_nnx(constructor: Callable[..., Any]) -> tuple[Init, Apply]:
 
 
 def _checked(action_space: PyTree, outputs: Any, count: int) -> tuple[PyTree, jax.Array]:
-    """`(policy, value)` in the shapes that `ActionDistribution` takes, or an error that gives those."""
+    """`(policy, value)` in `ActionDistribution`'s shapes, or an error that gives those."""
 
     def fit(x: Any, *allowed: tuple[int, ...]) -> jax.Array:
         if getattr(x, "shape", None) not in allowed:

@@ -37,8 +37,8 @@ class Head(nn.Module):
     """A linear layer for few outputs, with a kernel of `[size, features]`.
 
     A matrix product with two or three columns takes almost as long as one with 64. This layout
-    makes the kernel's gradient a wide product, and the narrowest heads are one matrix-vector
-    product for each output.
+    makes the kernel's gradient a wide product. On a CPU the narrowest heads are one matrix-vector
+    product for each output; on an accelerator those would only be more launches.
     """
 
     size: int
@@ -49,7 +49,7 @@ class Head(nn.Module):
         init = nn.initializers.orthogonal(self.gain)
         kernel = self.param("kernel", init, (self.size, x.shape[1]), float_dtype())
         bias = self.param("bias", nn.initializers.zeros, (self.size,), float_dtype())
-        if self.size <= 4:
+        if self.size <= 4 and jax.default_backend() == "cpu":
             return jnp.stack([x @ kernel[i] + bias[i] for i in range(self.size)], axis=-1)
         return jnp.einsum("nf,sf->ns", x, kernel) + bias[None]
 

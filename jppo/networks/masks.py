@@ -11,7 +11,7 @@ from jppo.networks.actions import output_size
 
 
 def read_masks(action_space: PyTree, obs: PyTree, leading: tuple[int, ...]) -> PyTree:
-    """The masks of `obs`, as `ActionDistribution` takes them. `leading` is the shape of its batch axes."""
+    """The masks of `obs`, for `ActionDistribution`. `leading` is the shape of its batch axes."""
     if not isinstance(obs, dict) or ACTION_MASK not in obs:
         return None
     return _match(action_space, obs[ACTION_MASK], leading, f"obs[{ACTION_MASK!r}]")

@@ -70,7 +70,9 @@ def from_columns(columns: Columns, known: Spaces | None) -> Dataset:
         extras=_extras(columns),
         spaces=known,
     )
-    return dataset if has_next else _with_next_obs(dataset)
+    if not has_next:
+        return _with_next_obs(dataset)
+    return dataset if "timeouts" in columns else _with_breaks(dataset)
 
 
 def is_column(name: str, shape: tuple[int, ...]) -> bool:
@@ -130,7 +132,7 @@ def _shaped(columns: Columns, name: str, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _fit(columns: Columns, name: str, space: PyTree, is_bounded: bool = False) -> PyTree:
-    """The columns under `name` as values of `space`. Only if `is_bounded` do a Box's bounds count."""
+    """The columns under `name` as values of `space`. A Box's bounds count if `is_bounded`."""
     if isinstance(space, dict):
         return {k: _fit(columns, f"{name}/{k}", part, is_bounded) for k, part in space.items()}
     if isinstance(space, tuple):
@@ -210,6 +212,14 @@ def _extras(columns: Columns) -> dict[str, Any]:
             )
         extras[name] = column.astype(column.dtype.newbyteorder("="), copy=False)
     return extras
+
+
+def _with_breaks(dataset: Dataset) -> Dataset:
+    """Without timeouts, an episode's record ends where the next row does not follow from a row."""
+    breaks = np.array(dataset.truncated)
+    for obs, after in zip(*map(jax.tree.leaves, (dataset.obs, dataset.next_obs)), strict=True):
+        breaks[:-1] |= (after[:-1] != obs[1:]).any(axis=tuple(range(1, obs.ndim)))
+    return dataset.replace(truncated=breaks & ~dataset.terminated)
 
 
 def _with_next_obs(dataset: Dataset) -> Dataset:

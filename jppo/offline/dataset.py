@@ -37,7 +37,7 @@ class Dataset(struct.PyTreeNode, kw_only=True):
     Attributes:
         actions: As the environment got them.
         terminated: The step ended its episode, and nothing follows.
-        truncated: The episode's record ends here for another reason. The last row has one of the two.
+        truncated: The episode's record ends here for another reason, as the last one may.
         next_obs: What the step led to. Ignored where `terminated`.
         extras: The data's other columns, by name.
     """

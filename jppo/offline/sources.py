@@ -108,7 +108,8 @@ def _check_fits(source: object, headers: Iterable[tuple[tuple[int, ...], np.dtyp
     if (memory := device_bytes(1)) is not None and _COPIES * size > memory:
         raise ValueError(
             f"{source} holds {size / 1e9:,.1f} GB, and loading it takes about "
-            f"{_COPIES * size / 1e9:,.1f} GB, but there are {memory / 1e9:,.1f} GB. Use a part of it."
+            f"{_COPIES * size / 1e9:,.1f} GB, but there are {memory / 1e9:,.1f} GB. Use a part of "
+            "it."
         )
 
 

@@ -122,7 +122,7 @@ class Trainer:
 
 
 def network_config(config: OfflineConfig, known: Spaces, has_own_network: bool) -> Config:
-    """`config.for_network()`, without the defaults that the data or the user's network make moot."""
+    """`config.for_network()`, without defaults that the data or the user's network make moot."""
     own = config.for_network()
     if not jax.tree.leaves(jax.eval_shape(lambda: empty_obs_moments(known.observation))):
         own = own.replace(normalize_obs=False)
@@ -151,7 +151,8 @@ def make_trainer(
         raise ValueError(f"dataset must come from jppo.load_dataset; got {type(dataset)}.")
     if not isinstance(algorithm, OfflineAlgorithm | None):
         raise ValueError(
-            f"algorithm= takes a jppo.OfflineAlgorithm; got {algorithm!r}. A name goes in the config."
+            f"algorithm= takes a jppo.OfflineAlgorithm; got {algorithm!r}. A name goes in the "
+            "config."
         )
     ctx = offline_context(config, dataset.spaces, **parts)
     return Trainer(config=config, ctx=ctx, algorithm=algorithm or offline_algorithm(config))

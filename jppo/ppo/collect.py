@@ -123,7 +123,7 @@ def split_keys(words: jax.Array, num_steps: int) -> tuple[jax.Array, list[jax.Ar
     """Each environment's next key, and `[T, B]` keys for its actions, steps and resets."""
     keys = jax.vmap(lambda key: jax.random.split(key, 4), out_axes=1)(as_key(words))
     per_step = jax.vmap(lambda key: jax.random.split(key, num_steps), out_axes=1)
-    return as_words(keys[0]), [per_step(keys[i]) for i in (1, 2, 3)]
+    return as_words(keys[0]), [*jax.vmap(per_step)(keys[1:])]
 
 
 def _draw(

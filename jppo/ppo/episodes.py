@@ -4,6 +4,7 @@ Each episode has an environment of its own, so short ones get no more weight tha
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,23 +29,25 @@ class Games(struct.PyTreeNode, kw_only=True):
 
 
 class Move(struct.PyTreeNode, kw_only=True):
-    """One step of N environments. It counts only where they were `playing`.
+    """One step of N environments, in JAX or NumPy arrays. It counts only where they were `playing`.
 
     `action` is as the environment got it. `scene` is what a picture of the step is drawn from.
+    On a host, `is_cut` marks the last step of an episode that is given up.
     """
 
     obs: PyTree
     action: PyTree
-    reward: jax.Array
-    terminated: jax.Array
-    truncated: jax.Array
+    reward: Any
+    terminated: Any
+    truncated: Any
     next_obs: PyTree
-    playing: jax.Array
+    playing: Any
+    is_cut: Any = None
     scene: PyTree = None
 
 
 class Evaluation(struct.PyTreeNode, kw_only=True):
-    """The `returns` and `lengths` of N episodes, and whether each `finished` in the steps allowed."""
+    """The `returns` and `lengths` of N episodes, and whether each `finished` in time."""
 
     returns: jax.Array
     lengths: jax.Array

@@ -37,10 +37,11 @@ def run_epochs(
             return ppo_loss(ctx, learner.replace(params=unpack(packed)), *minibatch)
 
         def evaluate(packed: PyTree) -> PyTree:
-            shares = jax.value_and_grad(loss_of, has_aux=True)(varying(packed, ctx.axis_name))
+            shares = jax.grad(loss_of, has_aux=True)(varying(packed, ctx.axis_name))
             return psum(shares, ctx.axis_name)
 
-        (loss, report), grads = evaluate(packed)
+        grads, report = evaluate(packed)
+        loss = report["loss"]
         grads, report["grad_norm"] = clip_by_global_norm(grads, hp.max_grad_norm)
 
         # Every decision is made from sums over all devices, so all of them make the same one.
@@ -73,5 +74,5 @@ def run_epochs(
 def _pooled_loss(evaluate: Callable[[PyTree], PyTree], packed: PyTree) -> jax.Array:
     """For line searches: the loss over all devices, whose gradient is that over all devices."""
     fixed = jax.lax.stop_gradient(packed)
-    (loss, _), grads = evaluate(fixed)
-    return loss + optax.tree.vdot(grads, optax.tree.sub(packed, fixed))
+    grads, report = evaluate(fixed)
+    return report["loss"] + optax.tree.vdot(grads, optax.tree.sub(packed, fixed))

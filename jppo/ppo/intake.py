@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jppo.core.trees import take, zero_where
 from jppo.core.types import PyTree, float_dtype
@@ -68,10 +69,11 @@ def as_observations(ctx: Context, obs: PyTree, what: str, leading: tuple[int, ..
 
     def cast(path: Any, leaf: spaces.Leaf, x: jax.Array) -> jax.Array:
         dtype = spaces.dtype(leaf)
-        if jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
+        rounds = jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer)
+        if rounds and not isinstance(x, jax.core.Tracer) and (np.asarray(x) % 1 > 0).any():
             raise ValueError(
-                f"{what}{jax.tree_util.keystr(path)} is {x.dtype}, but the environment gives "
-                f"{dtype}, and it would be rounded. Pass observations as the environment gives them."
+                f"{what}{jax.tree_util.keystr(path)} holds fractions, but the environment gives "
+                f"{dtype}, so they would be lost. Pass observations as it gives them."
             )
         return x.astype(dtype)
 

@@ -80,11 +80,12 @@ def ppo_loss(
     count = count_samples(loss.shape, batch.valid, ctx.axis_name)
 
     def share(x: jax.Array) -> jax.Array:
-        x = x if batch.valid is None else jnp.where(batch.valid, x, 0)
-        return x.sum() / jnp.maximum(count, 1).astype(x.dtype)
+        x = x if batch.valid is None else jnp.where(batch.valid[None], x, 0)
+        return x.sum(axis=1) / jnp.maximum(count, 1).astype(x.dtype)
 
-    terms["any_valid"] = jnp.ones_like(loss)
-    return share(loss), jax.tree.map(share, terms)
+    # One reduction for all that is reported. The loss's own is needed only for its gradient.
+    terms |= {"loss": loss, "any_valid": jnp.ones_like(loss)}
+    return share(loss[None])[0], dict(zip(terms, share(jnp.stack([*terms.values()])), strict=True))
 
 
 def _per_sample(extra: PyTree, like: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ from jppo.ppo.optimizer import MakeOptimizer
 from jppo.ppo.parsers import optional, parse_argument, whole
 from jppo.runs.launch import RunResult, launch
 from jppo.runs.options import RunOptions
+from jppo.runs.process import run_inline
 from jppo.storage import files
 from jppo.storage.folder import Folder, PathLike
 from jppo.storage.log import Row
@@ -48,7 +49,7 @@ def run(
         seed: By default 0, or that of the run that is resumed.
         out: The run's folder. Without one, nothing is written.
         resume: Go on from the last checkpoint in `out`, or start if it has none.
-        callback: Gets each update's row: `step` and the metrics. Returning True stops the run there.
+        callback: Gets each update's row: `step` and the metrics. True stops the run there.
         env: Also a host environment: a Gymnasium vector env, or a function that makes one env.
             The other parts are those of `make_ppo`.
 
@@ -57,13 +58,15 @@ def run(
         progress: Whether to print the sizes and show the progress. On by default.
         checkpoint_every: Steps between checkpoints. By default, one each minute.
         keep_checkpoints: How many to keep, besides the best. 3 by default.
-        eval_every: Steps between greedy evaluations of `eval_episodes` (32), in `eval_env` if given.
+        eval_every: Steps between greedy evaluations of `eval_episodes` (32), in any `eval_env`.
         tensorboard: Also log for TensorBoard.
         init_from: The folder of a run, offline or not, whose weights this one starts from.
     """
     config = as_config(config)
     parts = dict(zip(_PARTS, (env, network, optimizer, memory_cell, extra_loss), strict=True))
     kind = HostJob if catalog.is_host(config.env, env) else AgentJob
+    if kind is HostJob:
+        run_inline()
     chosen = RunOptions(out=out, resume=resume, callback=callback, **options)
     return launch(lambda config, seed: kind(config, seed, parts), config, seed, parts, chosen)
 

@@ -12,7 +12,7 @@ _COUNTS = ("episodes", "skipped_updates")
 
 
 class MetricHistory:
-    """Each metric as `[updates, ...]`. One that an update lacks, as evaluations do, is NaN there."""
+    """Each metric as `[updates, ...]`. One that an update lacks is NaN there."""
 
     def __init__(self, columns: Mapping[str, np.ndarray] | None = None) -> None:
         self._columns = dict(columns or {})

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from jppo.runs.options import RunOptions
 from jppo.storage.checkpoints import Checkpoint, Score
 from jppo.storage.folder import Folder
 from jppo.storage.log import Log, Row, TensorBoard
@@ -15,10 +16,10 @@ class StorageFailure(OSError):
 class Keeper:
     """The log is on the disk before each checkpoint, so a resume finds every line up to it."""
 
-    def __init__(self, folder: Folder, step: int, *, keep: int, tensorboard: bool) -> None:
-        self._folder, self._keep = folder, keep
+    def __init__(self, folder: Folder, step: int, options: RunOptions) -> None:
+        self._folder, self._keep = folder, options.keep_checkpoints or 1
         self._logs: list[Log | TensorBoard] = [Log(folder.log)]
-        if tensorboard:
+        if options.tensorboard:
             self._logs.append(TensorBoard(folder.tensorboard, step))
 
     def log(self, rows: Sequence[Row]) -> None:

@@ -1,7 +1,6 @@
 """From a way to make a job to its result: the folder, the resume or the start, and the loop."""
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +9,6 @@ import jax
 import numpy as np
 from flax import struct
 
-from jppo.core.types import PyTree
 from jppo.jobs import hosts
 from jppo.jobs.base import Job
 from jppo.ppo.parsers import parse_argument, whole
@@ -19,7 +17,7 @@ from jppo.ppo.state import Result
 from jppo.runs import loading, records
 from jppo.runs.history import MetricHistory
 from jppo.runs.keeper import Keeper
-from jppo.runs.loop import Loop
+from jppo.runs.loop import Loop, Start
 from jppo.runs.options import RunOptions
 from jppo.runs.progress import Progress
 from jppo.storage import files
@@ -34,7 +32,7 @@ class RunResult(Result, kw_only=True):
     Attributes:
         policy: That of the final state.
         config: With every field resolved.
-        labels: In a sweep, each run's setting and seed. Every array then has a leading axis of runs.
+        labels: In a sweep, each run's setting and seed. Arrays then have a leading axis of runs.
     """
 
     policy: Policy
@@ -44,8 +42,12 @@ class RunResult(Result, kw_only=True):
 
 def stored_record(out: PathLike | None) -> Record | None:
     """The record in the first host's `out`, on every host."""
-    record = Folder(out).find_record() if out is not None and hosts.is_first() else None
-    text = hosts.share(record and files.to_json(vars(record)))
+
+    def read() -> str | None:
+        record = None if out is None else Folder(out).find_record()
+        return None if record is None else files.to_json(vars(record))
+
+    text = hosts.on_first(read)
     return Record(**files.from_json(text)) if text else None
 
 
@@ -70,54 +72,32 @@ def launch(
         job = stack.enter_context(contextlib.closing(make_job(config, seed)))
         record = records.record_of(job, None if job.labels else seed, parts, options)
         if stored is not None:
-            records.check_same_run(stored, record, job.config, options.out)
-            record = dataclasses.replace(record, versions=stored.versions)
+            record = records.continued(stored, record, job.config, options.out)
         if options.eval_every:
             job.open_evaluation(options.eval_env, options.eval_episodes or 1)
-        state = _warm_start(job, options) if stored is None else None
-        if folder is not None:
-            stack.enter_context(folder.locked())
-            _claim(folder, stored, options)
-            folder.write_record(record)
 
-        progress = Progress(
-            job.config.num_updates,
-            job.steps_per_update,
-            visible=options.progress and hosts.is_first(),
-        )
-        where = f"{job.num_devices} x {jax.devices()[0].device_kind}"
-        progress.say(f"{job.ctx.env.name} on {where}", *job.describe())
-        updates, history = 0, MetricHistory()
-        if stored is not None:
-            state, updates, history = _resume(job, folder, options)
-        if options.resume:
-            step = updates * job.steps_per_update
-            progress.say(
-                f"Going on from step {step:,}." if step else "No checkpoint yet: starting."
-            )
-
+        start = _first_start(job, options) if stored is None else None
+        hosts.on_first(lambda: folder and _claim(stack, folder, stored, options))
+        start = start or _resume(job, folder, options)
         keeper = None
         if folder is not None:
-            step, keep = updates * job.steps_per_update, options.keep_checkpoints or 1
-            keeper = Keeper(folder, step, keep=keep, tensorboard=bool(options.tensorboard))
+            folder.write_record(record)
+            keeper = Keeper(folder, start.updates * job.steps_per_update, options)
             stack.callback(keeper.close)
-        state = job.start() if state is None else state
-        loop = Loop(
-            job,
-            options,
-            keeper=keeper,
-            progress=progress,
-            state=state,
-            updates=updates,
-            history=history,
-        )
+
+        progress = Progress(job, visible=options.progress and hosts.is_first())
+        progress.introduce(start.updates if options.resume else None)
+        loop = Loop(job, options, keeper, progress, start)
         loop.run()
-        progress.say(progress.summary(history), *([keeper.last_saved()] if keeper else []))
+        progress.say(progress.summary(start.history), *([keeper.last_saved()] if keeper else []))
         return _result(job, loop)
 
 
-def _claim(folder: Folder, stored: Record | None, options: RunOptions) -> None:
-    """Under the lock, make sure that the folder is as it was taken to be."""
+def _claim(
+    stack: contextlib.ExitStack, folder: Folder, stored: Record | None, options: RunOptions
+) -> None:
+    """Take the lock, and under it make sure that the folder is as it was taken to be."""
+    stack.enter_context(folder.locked())
     if options.overwrite:
         folder.clear()
     elif stored is None:
@@ -126,32 +106,30 @@ def _claim(folder: Folder, stored: Record | None, options: RunOptions) -> None:
         raise ValueError(f"Another process has just changed the run in {folder.path}. Try again.")
 
 
-def _warm_start(job: Job, options: RunOptions) -> PyTree:
-    """The first state if it has the weights of another run, and otherwise None."""
+def _first_start(job: Job, options: RunOptions) -> Start:
     if (source := options.init_from) is None:
-        return None
+        return Start(job.start)
     if job.kind != "ppo":
         raise ValueError("init_from starts PPO runs only.")
-    weights = hosts.share(loading.read_weights(source, job.config) if hosts.is_first() else None)
-    runs = job.labels and len(job.labels)
-    return job.adopt(
-        loading.with_weights(job.export(job.start()), weights, runs or None, source), 0
-    )
+    weights = hosts.on_first(lambda: loading.read_weights(source, job.config))
+    runs = len(job.labels) if job.labels else None
+    exported = loading.with_weights(job.export(job.start()), weights, runs, source)
+    return Start(lambda: job.adopt(exported, 0))
 
 
-def _resume(
-    job: Job, folder: Folder | None, options: RunOptions
-) -> tuple[PyTree, int, MetricHistory]:
-    found = None
-    if folder is not None:
+def _resume(job: Job, folder: Folder | None, options: RunOptions) -> Start:
+    def rewind() -> list[Any] | None:
+        assert folder is not None
         checkpoint = folder.checkpoints.load()
         step = checkpoint.step if checkpoint else 0
+        if step > (total := job.config.num_updates * job.steps_per_update):
+            raise ValueError(f"The run in {folder.path} is at step {step:,}, past {total:,}.")
         folder.checkpoints.set_aside_after(step)
         columns = MetricHistory.of_rows(rows_until(folder.log, step)).columns()
-        found = checkpoint and [step, checkpoint.arrays, columns]
-    if (found := hosts.share(found)) is None:
-        return _warm_start(job, options), 0, MetricHistory()
+        return None if checkpoint is None else [step, checkpoint.arrays, columns]
 
+    if (found := hosts.on_first(rewind)) is None:
+        return _first_start(job, options)
     step, arrays, columns = found
     updates = step // job.steps_per_update
     if (lines := len(next(iter(columns.values()), ()))) != updates:
@@ -166,14 +144,16 @@ def _resume(
         raise ValueError(
             f"The checkpoint in {options.out} does not fit this run: {error}."
         ) from None
-    return job.adopt(exported, updates), updates, MetricHistory(jax.tree.map(np.array, columns))
+    history = MetricHistory(jax.tree.map(np.array, columns))
+    return Start(lambda: job.adopt(exported, updates), updates, history)
 
 
 def _result(job: Job, loop: Loop) -> RunResult:
     metrics = {name: column.T.copy() for name, column in loop.history.columns().items()}
     if (skipped := int(np.sum(metrics.get("skipped_updates", 0)))) and hosts.is_first():
         warnings.warn(
-            f"{skipped:,} gradient steps were not finite and were skipped. Look for NaN or infinity "
+            f"{skipped:,} gradient steps were not finite and were skipped. Look for NaN or "
+            "infinity "
             "in the rewards and observations, or lower the learning rate.",
             stacklevel=4,
         )

@@ -47,7 +47,8 @@ def load_policy(
             had = "a" if name in record.parts else "no"
             raise ValueError(
                 f"The run in {folder} had {had} {name} of its own, and a folder holds no code. In "
-                f"Python, call jppo.load_policy with{'' if name in record.parts else 'out'} {name}=."
+                f"Python, call jppo.load_policy with{'' if name in record.parts else 'out'} "
+                f"{name}=."
             )
     ctx = _context(record, run, parts)
     like = jax.eval_shape(lambda: Policy.of(ctx, PPO(ctx).init(jax.random.key(0)).learner))

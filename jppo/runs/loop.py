@@ -6,7 +6,8 @@ change nothing that is learned or logged.
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -34,27 +35,29 @@ class Diverged(FloatingPointError):
     """The run has stayed non-finite."""
 
 
+@dataclass(frozen=True)
+class Start:
+    """Where a loop begins. `state` is a function, since making one compiles."""
+
+    state: Callable[[], PyTree]
+    updates: int = 0
+    history: MetricHistory = field(default_factory=MetricHistory)
+
+
 class Loop:
-    """`state`, `updates`, `history` and the log move on together. Only the first host has a `keeper`."""
+    """`state`, `updates`, `history` and the log move together. Only one host has a `keeper`."""
 
     def __init__(
-        self,
-        job: Job,
-        options: RunOptions,
-        *,
-        keeper: Keeper | None,
-        progress: Progress,
-        state: PyTree,
-        updates: int,
-        history: MetricHistory,
+        self, job: Job, options: RunOptions, keeper: Keeper | None, progress: Progress, start: Start
     ) -> None:
         self._job, self._options, self._keeper, self._progress = job, options, keeper, progress
-        self.state, self.updates, self.history = state, updates, history
+        self.state, self.updates, self.history = start.state(), start.updates, start.history
+        (self._is_kept,) = hosts.largest(keeper is not None)
         self._total = job.config.num_updates
         self._save_every = self._in_updates(options.checkpoint_every)
         self._eval_every = self._in_updates(options.eval_every)
-        self._saved, self._saved_at = updates, time.monotonic()
-        self._best_evaluation = max(_evaluations(history.columns()), default=-math.inf)
+        self._saved, self._saved_at = self.updates, time.monotonic()
+        self._best_evaluation = max(_evaluations(self.history.columns()), default=-math.inf)
         self._fruitless, self._is_stopped = 0, False
 
     def run(self) -> None:
@@ -78,6 +81,7 @@ class Loop:
             finally:
                 self._progress.end()
             self._save()
+            hosts.largest(0)  # a host that left during the save would take the first one with it
         if signal := signal or signals.number:
             self._progress.say(f"Interrupted. {self._keeper.last_saved() if self._keeper else ''}")
             raise leave(signal)
@@ -127,7 +131,8 @@ class Loop:
         if self._fruitless >= patience:
             raise Diverged(
                 f"The gradient steps were not finite in the last {patience} updates, up to step "
-                f"{self.updates * steps:,}, so the run has stopped. Look for NaN or infinity in the "
+                f"{self.updates * steps:,}, so the run has stopped. Look for NaN or infinity in "
+                "the "
                 "rewards and observations, or lower the learning rate. "
                 f"{self._keeper.last_saved() if self._keeper else ''}".strip()
             )
@@ -157,7 +162,7 @@ class Loop:
         return self._best_evaluation > before
 
     def _save(self) -> None:
-        if self._options.out is None or self._saved == self.updates:
+        if not self._is_kept or self._saved == self.updates:
             return
         exported = self._job.export(self.state)
         if self._keeper:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jppo.core.names import unknown
 from jppo.ppo.parsers import boolean, optional, parse_argument, whole
-from jppo.storage.folder import PathLike
+from jppo.storage.folder import Folder, PathLike
 from jppo.storage.log import Row
 
 # The options that a run's record keeps, so that a resume need not repeat them.
@@ -25,7 +25,7 @@ _DEFAULTS = {"keep_checkpoints": 3, "eval_episodes": 32, "tensorboard": False}
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """The keyword arguments that `run`, `run_sweep` and `run_offline` share. `run` explains them."""
+    """The arguments that `run`, `run_sweep` and `run_offline` share. `run` explains them."""
 
     out: PathLike | None = None
     resume: bool = False
@@ -53,6 +53,15 @@ class RunOptions:
                 object.__setattr__(self, name, parse_argument(name, parser, value))
         if self.resume and self.overwrite:
             raise ValueError("resume goes on with a run, and overwrite replaces it. Choose one.")
+        if (
+            self.overwrite
+            and self.out
+            and self.init_from
+            and Folder(self.out).path.resolve() == Path(self.init_from).resolve()
+        ):
+            raise ValueError(
+                "overwrite would remove the weights of init_from. Choose another folder."
+            )
         if self.callback is not None and not callable(self.callback):
             raise ValueError(f"callback must be a function of a row; got {self.callback!r}.")
         for name in ("resume", "overwrite", "checkpoint_every", "keep_checkpoints", "tensorboard"):
@@ -66,6 +75,12 @@ class RunOptions:
         """These options, with the `stored` ones and then the defaults where none was given."""
         given = {name: value for name, value in self.kept().items() if value is not None}
         values = stored | given
+        if stored and values["init_from"] != stored["init_from"]:
+            raise ValueError(
+                f"init_from was {stored['init_from']!r}, and is {values['init_from']!r}, but a "
+                "resume "
+                "goes on from its own weights. Leave it out, or choose another folder."
+            )
         if values.get("eval_every") is None and (self.eval_episodes or self.eval_env is not None):
             raise ValueError("eval_episodes and eval_env have no effect without eval_every.")
         completed = dataclasses.replace(self, **values)

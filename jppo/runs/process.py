@@ -49,6 +49,15 @@ def setup(
     _set_cache(compilation_cache)
 
 
+def run_inline() -> None:
+    """If JAX has not started yet, have it run CPU programs on the thread that calls them.
+
+    Waking another thread takes longer than a small policy's step. It is no part of `setup`, since
+    Ctrl-C can then not interrupt a long call.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def _set_cpu_devices(count: int | None) -> None:
     is_chosen = jax.config.jax_num_cpu_devices > 0  # type: ignore[attr-defined]
     is_chosen |= "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")

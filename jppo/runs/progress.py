@@ -6,9 +6,11 @@ import time
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 from tqdm import tqdm
 
+from jppo.jobs.base import Job
 from jppo.runs.history import MetricHistory
 
 _PARTS = 20
@@ -18,15 +20,22 @@ _SECONDS_BETWEEN_LINES = 60
 class Progress:
     """The return shown is over the episodes of the last 5% of the run."""
 
-    def __init__(self, total: int, steps_each: int, *, visible: bool) -> None:
-        """`total` counts updates."""
-        self._total, self._steps_each, self._visible = total, steps_each, visible
-        self.window = math.ceil(total / _PARTS)
+    def __init__(self, job: Job, *, visible: bool) -> None:
+        self._job, self._visible = job, visible
+        self._total, self._steps_each = job.config.num_updates, job.steps_per_update
+        self.window = math.ceil(self._total / _PARTS)
         self._bar: Any = None
 
     def say(self, *lines: str) -> None:
         if self._visible:
             print(*lines, sep="\n", flush=True)
+
+    def introduce(self, resumed_after: int | None) -> None:
+        job, kind = self._job, jax.devices()[0].device_kind
+        self.say(f"{job.ctx.env.name} on {job.num_devices} x {kind}", *job.describe())
+        if resumed_after is not None:
+            step = resumed_after * self._steps_each
+            self.say(f"Going on from step {step:,}." if step else "No checkpoint yet: starting.")
 
     def begin(self, updates: int) -> None:
         """Start the clock, with `updates` done."""
@@ -69,7 +78,10 @@ class Progress:
         if "episodes" not in history.columns(0):
             return text
         mean, episodes = history.recent_return(self.window)
-        return f"{text} Mean return of the {episodes:,} episodes that ended in the last 5%: {_short(mean)}"
+        return (
+            f"{text} Mean return of the {episodes:,} episodes that ended in the last 5%: "
+            f"{_short(mean)}"
+        )
 
     def _news(self, history: MetricHistory) -> str:
         columns, parts = history.columns(), []

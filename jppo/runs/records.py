@@ -25,6 +25,7 @@ def record_of(job: Job, seed: int | None, parts: Mapping[str, Any], options: Run
         spaces=Spaces(job.ctx.env.observation_space, job.ctx.env.action_space).to_plain(),
         parts=sorted(name for name, part in parts.items() if part is not None),
         data=job.fingerprint,
+        first_updates=job.config.num_updates,
         options=options.kept(),
         versions=files.versions(),
     )
@@ -35,7 +36,7 @@ def inherit(config: Any, stored: Record) -> Any:
     changes = {}
     if getattr(config, "chunk_length", 0) is None and config.memory == stored.config.get("memory"):
         sizes = ("num_envs", "num_steps", "num_minibatches")
-        if all(getattr(config, name) == stored.config[name] for name in sizes):
+        if all(getattr(config, name) == stored.config.get(name) for name in sizes):
             changes["chunk_length"] = stored.config["chunk_length"]
     if getattr(config, "num_devices", 0) is None and jax.process_count() == 1:
         before = stored.config.get("num_devices") or 1
@@ -44,8 +45,8 @@ def inherit(config: Any, stored: Record) -> Any:
     return config.replace(**changes)
 
 
-def check_same_run(stored: Record, now: Record, config: Any, folder: object) -> None:
-    """Raise with all that differs, unless `now` is the `stored` run or a longer one."""
+def continued(stored: Record, now: Record, config: Any, folder: object) -> Record:
+    """The record to go on with, if `now` is the `stored` run, and no shorter than it first was."""
     if stored.kind != now.kind:
         raise ValueError(
             f"{folder} holds a run of the kind {stored.kind}, and this one is {now.kind}."
@@ -58,7 +59,7 @@ def check_same_run(stored: Record, now: Record, config: Any, folder: object) -> 
         for name in after
         if before[name] != after[name]
         and name not in _WITHOUT_EFFECT_ON_A_RESUME
-        and not (name in _LENGTHS and after[name] > before[name])
+        and not (name in _LENGTHS and now.first_updates >= stored.first_updates)
     ]
     if differing:
         lines = (
@@ -66,8 +67,10 @@ def check_same_run(stored: Record, now: Record, config: Any, folder: object) -> 
         )
         raise ValueError(
             f"{folder} holds a different run: {'; '.join(lines)}. A resume can only make a run "
-            "longer. To change more, start a new run from its weights with --init-from, or init_from=."
+            "longer. To change more, start a new run from its weights with --init-from, or "
+            "init_from=."
         )
+    return dataclasses.replace(now, first_updates=stored.first_updates, versions=stored.versions)
 
 
 def _compared(defaults: Mapping[str, Any], record: Record) -> dict[str, Any]:

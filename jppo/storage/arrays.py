@@ -41,7 +41,7 @@ def from_arrays(arrays: Mapping[str, np.ndarray], like: PyTree, prefix: str = ""
             raise ValueError(f"it has no {name}")
         found = arrays[name]
         if _is_key(x):
-            return jax.random.wrap_key_data(found, impl=x.dtype._impl)
+            return jax.random.wrap_key_data(jax.numpy.asarray(found), impl=x.dtype._impl)
         if found.shape != x.shape:
             raise ValueError(f"its {name} has shape {found.shape}, and not {x.shape}")
         return found.astype(x.dtype, copy=False)

@@ -28,6 +28,7 @@ class Record:
         spaces: Those of the observation and the action, so that a policy loads without its env.
         parts: The arguments, such as `network`, that the user gave objects for.
         data: The size and the checksum of an offline run's dataset.
+        first_updates: The run's length before any resume made it longer.
         options: How the run is saved and evaluated, and what it started from.
     """
 
@@ -39,6 +40,7 @@ class Record:
     spaces: dict[str, Any]
     parts: list[str]
     data: dict[str, int] | None
+    first_updates: int
     options: dict[str, Any]
     versions: dict[str, str]
 
@@ -80,19 +82,29 @@ class Folder:
         files.write_json(self._record, vars(record))
 
     def refuse_if_used(self) -> None:
+        self._refuse_foreign()
         if found := self.contents():
-            can_resume = (
-                "Go on with it (--resume, or resume=True), replace"
-                if self._record in found
-                else "Replace"
-            )
+            resume = " go on with it (--resume, or resume=True)," * (self._record in found)
             raise ValueError(
-                f"{found[-1]} already exists, so {self.path} holds a run. {can_resume} it "
-                "(--overwrite, or overwrite=True), or choose another folder."
+                f"{found[-1]} already exists, so {self.path} holds a run. Choose another folder,"
+                f"{resume} or replace it (--overwrite, or overwrite=True)."
+            )
+
+    def _refuse_foreign(self) -> None:
+        """Other programs use the same names. A sweep's table, though, may be all that it left."""
+        found = [path for path in self.contents() if path != self.summary]
+        is_ours = False
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            is_ours = "format" in files.read_json(self._record)
+        if found and not is_ours:
+            raise ValueError(
+                f"{found[0]} already exists, and no run.json says that jppo wrote it, so it is not "
+                "replaced. Move it, or choose another folder."
             )
 
     def clear(self) -> None:
         """Remove the run, and nothing else."""
+        self._refuse_foreign()
         for path in self.contents():
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)

@@ -72,7 +72,8 @@ def _explaining() -> Iterator[None]:
         errors.TracerIntegerConversionError,
     ) as error:
         raise ValueError(
-            "The environment needs the value of a traced array, as Python's `if`, `float` and NumPy "
+            "The environment needs the value of a traced array, as Python's `if`, `float` and "
+            "NumPy "
             "do. Use jnp.where, jax.lax.cond and jax.numpy, or write it as a gymnasium.Env, which "
             f"jppo.run steps in Python. JAX says: {str(error).splitlines()[0]}"
         ) from error
@@ -119,22 +120,34 @@ def _doubts(env: Env, steps: Any, max_steps: int) -> Iterator[str]:
     )
     lengths, first = steps.playing.sum(axis=1), take(steps.obs, (slice(None), 0))
     if not len(ends.reward):
-        yield f"no episode ended within {max_steps:,} steps, so there may be no return to report. Give it a time limit."
+        yield (
+            f"no episode ended within {max_steps:,} steps, so there may be no return to report. "
+            "Give it a time limit."
+        )
     elif lengths.max() == 1 and not ends.terminated.any():
-        yield "every episode is truncated after one step. In gymnax, set max_steps_in_episode, whose default is 1."
+        yield (
+            "every episode is truncated after one step. In gymnax, set max_steps_in_episode, "
+            "whose default is 1."
+        )
     elif len(lengths) > 1 and lengths.min() == lengths.max() > 1 and not ends.truncated.any():
         yield (
             f"every episode terminated after exactly {lengths[0]} steps. If that is a time limit, "
             "report it as truncated, or the value of what would follow is taken to be 0."
         )
     if len(lengths) > 1 and _all_alike(first):
-        yield "all episodes start with the same observation. If they shouldn't, use the key or the seed in reset."
+        yield (
+            "all episodes start with the same observation. If they shouldn't, use the key or the "
+            "seed in reset."
+        )
         if (
             len(ends.reward)
             and lengths.min() > 1
             and _all_alike(jax.tree.map(lambda *x: np.concatenate(x), first, ends.next_obs))
         ):
-            yield "episodes also end with that observation. Its step must not reset: jppo needs the final one."
+            yield (
+                "episodes also end with that observation. Its step must not reset: jppo needs "
+                "the final one."
+            )
     if not real.reward.any():
         yield "no step had a reward, so random play gives nothing to learn from."
     for what, space, x in _leaves(env, real.obs):
@@ -143,7 +156,10 @@ def _doubts(env: Env, steps: Any, max_steps: int) -> Iterator[str]:
             and x.dtype != np.uint8
             and (size := np.abs(x.astype(float)).max(initial=0)) > _LARGE
         ):
-            yield f"its {what} reaches {size:.3g}, which a network takes badly. Set normalize_obs=True."
+            yield (
+                f"its {what} reaches {size:.3g}, which a network takes badly. Set "
+                "normalize_obs=True."
+            )
 
 
 def _all_alike(obs: Any) -> bool:

@@ -24,7 +24,7 @@ class Curve:
 
 
 def group_curves(sources: Sequence[Any]) -> dict[str, list[Curve]]:
-    """Curves by label. Those of a sweep's setting share one, as do folders that differ only in seed."""
+    """Curves by label. A sweep's setting has one, as do folders that differ only in seed."""
     groups: dict[Any, tuple[list[str], str, list[Curve]]] = {}
     for i, source in enumerate(sources):
         named = source.items() if isinstance(source, Mapping) else [(None, source)]
@@ -91,7 +91,7 @@ def _split(
 
 
 def on_grid(curve: Curve, metric: str, edges: np.ndarray) -> np.ndarray:
-    """The mean of `metric` between each two `edges`, and NaN before its first value or past its last.
+    """The mean of `metric` between each two `edges`, and NaN outside the span of its values.
 
     Returns and lengths are means over episodes. Gaps are bridged by straight lines.
     """

@@ -78,6 +78,7 @@ def record(
     with _arena(policy, env, episodes, seed, max_steps) as (arena, policy, seed, limit):
         steps = stack_moves(list(arena.moves(policy, seed, greedy, limit)))
     is_last = np.cumsum(steps.playing[:, ::-1], axis=1)[:, ::-1] == 1
+    is_last |= False if steps.is_cut is None else steps.is_cut
     steps = take(steps.replace(truncated=steps.truncated | is_last), steps.playing)
     named = {
         "observations": steps.obs,
@@ -105,6 +106,7 @@ def save_gif(
     """Draw one episode, or its first `max_steps`. The other arguments are those of `evaluate`."""
     from PIL import Image
 
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # or pygame looks for a sound card each frame
     milliseconds = 1000 // parse_argument("fps", whole(1, 50), fps)
     with _arena(policy, env, 1, seed, max_steps, drawn=True) as (arena, policy, seed, limit):
         moves = [move for move in arena.moves(policy, seed, greedy, limit) if move.playing[0]]

@@ -9,6 +9,7 @@ import jppo
 from jppo import cli
 from jppo.envs import catalog, spaces
 from jppo.envs.make import make_env
+from jppo.ppo import presets
 from tests.toys import assert_same, differ, tiny
 
 KEY = jax.random.key(0)
@@ -64,7 +65,6 @@ def test_a_true_end_at_the_limit_is_a_termination():
     assert_same(steps.truncated, obs["action_mask"])
 
 
-@pytest.mark.slow
 def test_every_one_player_task_of_jumanji_fits():
     refused = []
     for name in catalog.SUITES["jumanji"].adapter.names():
@@ -128,3 +128,9 @@ def test_a_suites_state_survives_a_checkpoint_and_it_can_draw(tmp_path):
     assert_same(jppo.run(config, out=tmp_path, resume=True).state, first.state)
     jppo.save_gif(tmp_path, tmp_path / "a.gif", max_steps=3)
     assert (tmp_path / "a.gif").read_bytes().startswith(b"GIF89a")
+
+
+def test_every_preset_names_a_task_of_its_suite():
+    for name in (name for name in presets.names() if "/" in name):
+        suite, own_name = catalog.split_name(jppo.Config.preset(name).env)
+        assert own_name in suite.adapter.names()

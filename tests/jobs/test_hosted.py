@@ -107,10 +107,10 @@ def test_seeds_repeat_and_differ():
     ],
 )
 def test_a_failing_environment_is_reported_after_a_save(tmp_path, kwargs, message):
-    config = tiny(num_envs=2, env_kwargs={"fail_at": 20, **kwargs})
-    with pytest.raises(RuntimeError, match=f"(?s){message}.+checkpoint of step 32 is kept"):
+    config = tiny(env_kwargs={"fail_at": 20, **kwargs})
+    with pytest.raises(RuntimeError, match=f"(?s){message}.+checkpoint of step 64 is kept"):
         jppo.run(config, out=tmp_path, env=HostWalk)
-    assert saved_steps(tmp_path) == [log_of(tmp_path)[-1]["step"]] == [32]
+    assert saved_steps(tmp_path) == [log_of(tmp_path)[-1]["step"]] == [64]
 
 
 HOST = tiny(env="gymnasium/CartPole-v1")

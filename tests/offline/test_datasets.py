@@ -152,7 +152,7 @@ class Loud:
 def test_nothing_is_unpickled(tmp_path):
     objects = np.array([Loud()] * 60)
     np.savez(tmp_path / "a.npz", **columns(actions=objects))
-    with pytest.raises(ValueError, match="'actions' .+ never unpickles"):
+    with pytest.raises(ValueError, match=r"'actions' .+ never unpickles"):
         jppo.load_dataset(tmp_path / "a.npz")
     np.savez(tmp_path / "b.npz", **columns(infos=objects))
     with pytest.warns(UserWarning, match="'infos' holds Python objects"):
@@ -179,3 +179,9 @@ def test_too_much_data_is_refused_from_its_header(tmp_path):
     for name in ("a.npz", "a.h5"):
         with pytest.raises(ValueError, match=r"holds 4,000.0 GB.+ but there are [\d.]+ GB"):
             jppo.load_dataset(tmp_path / name)
+
+
+def test_without_timeouts_an_episode_ends_where_the_next_row_does_not_follow():
+    steps = {"observations": [0, 1, 7, 8, 3], "next_observations": [1, 2, 8, 9, 4]}
+    data = jppo.load_dataset(columns(5, **steps, terminals=[0, 0, 0, 1, 0], timeouts=None))
+    assert data.truncated.tolist() == [False, True, False, False, True]

@@ -77,7 +77,7 @@ def test_seeds_under_vmap_are_separate_runs():
 
 
 def test_awr_prefers_the_better_action_and_values_a_truncated_tail_live():
-    """One state, to which every step returns. Action 1 pays 1, and is logged a quarter of the time."""
+    """One state, to which every step returns. Action 1 pays 1, and is a quarter of the log."""
     actions = (np.arange(64) % 4 == 0).astype(int)
     still = dict.fromkeys(("observations", "next_observations"), np.ones((64, 1)))
     logged = columns(

@@ -11,6 +11,7 @@ from gymnax.environments import spaces
 
 import jppo
 from jppo import Config
+from jppo.ppo import presets
 from jppo.ppo.sizes import Sizes
 from tests.toys import TWO, Toy
 
@@ -163,3 +164,11 @@ def test_hyperparams_are_a_checked_pytree():
         hyperparams.replace(num_envs=3)
     with pytest.raises(ValueError, match="gamma is traced"):
         jax.jit(lambda gamma: Config(gamma=gamma))(0.5)
+
+
+@pytest.mark.parametrize("name", [name for name in presets.names() if "/" not in name])
+def test_every_preset_suits_its_environment(name):
+    config = jppo.Config.preset(
+        name, **({"env": "CartPole-v1"} if name == "torch_dual_clip" else {})
+    )
+    assert jppo.make_ppo(config).config.num_updates > 1

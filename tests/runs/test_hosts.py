@@ -11,9 +11,10 @@ import jax
 import numpy as np
 import pytest
 
+import jppo
 from jppo.jobs import hosts
 from tests.runs import host
-from tests.toys import assert_close
+from tests.toys import assert_close, log_of, saved_steps
 
 PATIENCE = 240  # against a hang only
 
@@ -42,11 +43,11 @@ def launch(tmp_path):
         process.communicate()
 
 
-def train(steps):
+def train(steps, *more, command="train"):
     def arguments(coordinator, index):
         sizes = ["--num-envs", 4, "--num-steps", 16, "--total-timesteps", steps]
         place = ["--coordinator", coordinator, "--num-hosts", 2, "--host-index", index]
-        return ["jppo", "train", "CartPole-v1", *sizes, *place]
+        return ["jppo", command, "CartPole-v1", "--preset", "none", *sizes, *place, *more]
 
     return arguments
 
@@ -62,11 +63,28 @@ def test_two_hosts_equal_one_with_two_devices(launch, tmp_path):
 
 
 @pytest.mark.slow
-def test_only_the_first_host_prints(launch):
-    first, second = (process.communicate(timeout=PATIENCE)[0] for process in launch(train(640)))
-    assert "on 2 x cpu" in first
-    assert "step 640 of 640" in first
-    assert [line for line in second.splitlines() if not line.startswith("[Gloo]")] == []
+@pytest.mark.parametrize("command", ["train", "sweep"])
+def test_a_signal_to_one_host_saves_the_run_of_both(launch, tmp_path, command):
+    out, updates = tmp_path / "run", 3000
+    more = ["--seeds", 3] if command == "sweep" else []
+    arguments = train(
+        64 * updates, "--out", out, "--resume", "--eval-every", 64_000, *more, command=command
+    )
+    first, second = launch(arguments)
+    assert any(line.startswith("step ") for line in first.stdout)
+    second.send_signal(signal.SIGTERM)
+    assert [process.wait(PATIENCE) for process in (first, second)] == [143, 143], (
+        first.stderr.read()
+    )
+    assert saved_steps(out)[-1] == log_of(out)[-1]["step"] < 64 * updates
+
+    first, second = (process.communicate(timeout=PATIENCE) for process in launch(arguments)[2:])
+    assert "on 2 x cpu" in first[0]
+    assert "Going on from step" in first[0]
+    assert [line for line in second[0].splitlines() if not line.startswith("[Gloo]")] == []
+    assert [row["step"] for row in log_of(out)] == [*range(64, 64 * updates + 1, 64)], first[1]
+    policy = jppo.load_policy(out, run=2 if more else None)
+    assert jppo.evaluate(policy, 5).mean_return > 100
 
 
 @pytest.mark.slow

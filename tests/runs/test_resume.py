@@ -26,7 +26,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken, finished):
         path.write_bytes(path.read_bytes()[:-9])
     with (finished / "metrics.jsonl").open("a") as log:
         log.write('{"step": 4')
-    with pytest.warns(UserWarning, match="384 is damaged.+Using that of step 320"):
+    with pytest.warns(UserWarning, match=r"384 is damaged.+Using that of step 320"):
         result = jppo.run(CONFIG, out=finished, resume=True)
     assert_same(result.state, unbroken[0].state)
     assert log_of(finished) == log_of(unbroken[1])
@@ -61,7 +61,7 @@ def test_another_config_is_refused_with_the_fields_that_differ(finished):
 def test_a_run_is_replaced_only_when_asked_and_other_files_never(finished):
     (finished / "notes.txt").write_text("mine")
     before = contents(finished)
-    with pytest.raises(ValueError, match="holds a run.+--resume.+--overwrite"):
+    with pytest.raises(ValueError, match=r"holds a run.+--resume.+--overwrite"):
         jppo.run(tiny(), out=finished, env=Toy())
     with (
         filelock.FileLock(finished / ".lock"),
@@ -93,7 +93,7 @@ def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(unbroken, finish
         write(path, value)
 
     monkeypatch.setattr(files, "write_json", write_until_full)
-    with pytest.raises(OSError, match="No space left.+step 320 is kept.+resume"):
+    with pytest.raises(OSError, match=r"No space left.+step 320 is kept.+resume"):
         jppo.run(CONFIG, out=finished, resume=True)
     assert sorted(p.name for p in (finished / "checkpoints").iterdir())[-2:] == ["256", "320"]
     assert not list(finished.glob("checkpoints/.*"))
@@ -143,7 +143,7 @@ def test_a_sweep_stops_and_resumes_on_other_devices(tmp_path):
     policy = jppo.load_policy(tmp_path, run=1)
     assert_same(policy.params, jax.tree.map(lambda x: x[1], result.state.learner.params))
     assert jppo.evaluate(policy, 2).mean_length == 3
-    with pytest.raises(ValueError, match="say which of its runs.+from 0 to 2"):
+    with pytest.raises(ValueError, match=r"say which of its runs.+from 0 to 2"):
         jppo.load_policy(tmp_path)
 
 
@@ -163,3 +163,22 @@ def test_format_1_still_opens(tmp_path):
     assert differ(stored.policy.params, policy.params)
     for name, value in expected["next_update"].items():
         assert_close(stored.metrics[name][-1], value, 1e-4)
+
+
+def test_a_mistyped_length_can_be_taken_back_but_not_below_what_is_done(finished):
+    def resume(steps):
+        longer = CONFIG.replace(total_timesteps=steps)
+        return jppo.run(longer, out=finished, resume=True, callback=lambda row: True)
+
+    resume(10**9)
+    with pytest.raises(ValueError, match="is at step 416, past 384"):
+        resume(384)
+    assert int(resume(416).state.learner.steps) == 416
+
+
+def test_what_another_program_wrote_is_never_removed(tmp_path, finished):
+    (tmp_path / "checkpoints").mkdir()
+    with pytest.raises(ValueError, match=r"no run.json says that jppo wrote it"):
+        jppo.run(tiny(), out=tmp_path, env=Toy(), overwrite=True)
+    with pytest.raises(ValueError, match="would remove the weights"):
+        jppo.run(CONFIG, out=finished, init_from=finished, overwrite=True)

@@ -45,7 +45,7 @@ def test_a_flipped_bit_is_caught_and_no_good_checkpoint_is_an_error(tmp_path):
     save(checkpoints, 1, None)
     path = next(tmp_path.glob("1/state/d/*"))
     path.write_bytes(path.read_bytes()[:-1] + bytes([path.read_bytes()[-1] ^ 1]))
-    with pytest.raises(ValueError, match="No checkpoint can be read.+does not match its checksum"):
+    with pytest.raises(ValueError, match=r"No checkpoint can be read.+does not match its checksum"):
         checkpoints.load()
 
 

@@ -15,14 +15,30 @@ EXPECTED = jppo.Config(
     env_kwargs={"tau": 0.01},
 )
 TEXTS = {
-    "a.toml": 'env = "CartPole-v1"\ntotal_timesteps = 1e6\nlearning-rate = 3e-4\nhidden_sizes = [32, 16]\n'
-    'max_grad_norm = "none"\nanneal_lr = false\n[env_kwargs]\ntau = 1e-2\n',
-    "a.YAML": "ENV_NAME: CartPole-v1\nTOTAL_TIMESTEPS: 1_000_000\nLR: 3e-4\nHidden_Sizes: [32, 16]\n"
-    "MAX_GRAD_NORM: ~\nANNEAL_LR: no  # constant\nenv_kwargs:\n  tau: 1e-2\n",
-    "a.json": '{"env": "CartPole-v1", "total_timesteps": "1_000_000", "learning_rate": 3e-4,\n'
-    '"hidden_sizes": [32, 16], "max_grad_norm": null, "anneal_lr": false, "env_kwargs": {"tau": 0.01}}',
-    "pasted.json": "{'env': 'CartPole-v1', 'total_timesteps': 1_000_000, 'lr': 3e-4,\n\t'hidden_sizes': "
-    "[32, 16], 'max_grad_norm': None, 'anneal_lr': False, 'env_kwargs': {'tau': 1e-2},}",
+    "a.toml": """env = "CartPole-v1"
+total_timesteps = 1e6
+learning-rate = 3e-4
+hidden_sizes = [32, 16]
+max_grad_norm = "none"
+anneal_lr = false
+[env_kwargs]
+tau = 1e-2
+""",
+    "a.YAML": """ENV_NAME: CartPole-v1
+TOTAL_TIMESTEPS: 1_000_000
+LR: 3e-4
+Hidden_Sizes: [32, 16]
+MAX_GRAD_NORM: ~
+ANNEAL_LR: no  # constant
+env_kwargs:
+  tau: 1e-2
+""",
+    "a.json": """{"env": "CartPole-v1", "total_timesteps": "1_000_000", "learning_rate": 3e-4,
+"hidden_sizes": [32, 16], "max_grad_norm": null, "anneal_lr": false, "env_kwargs": {"tau": 0.01}}
+""",
+    "pasted.json": """{'env': 'CartPole-v1', 'total_timesteps': 1_000_000, 'lr': 3e-4,
+\t'hidden_sizes': [32, 16], 'max_grad_norm': None, 'anneal_lr': False, 'env_kwargs': {'tau': 1e-2},}
+""",
 }
 
 

@@ -42,7 +42,7 @@ def test_the_network_sees_one_for_102_everywhere(tmp_path):
     jppo.export(policy, tmp_path / "policy")
     exported = jax.export.deserialize(bytearray((tmp_path / "policy").read_bytes()))
     assert_close(exported.call(np.float32([[102]])), np.ones((1, 1)))
-    with pytest.raises(ValueError, match="had a network of its own.+with network="):
+    with pytest.raises(ValueError, match=r"had a network of its own.+with network="):
         jppo.load_policy(tmp_path)
     with pytest.raises(ValueError, match="Give one to play in"):
         jppo.evaluate(loaded)
@@ -62,12 +62,14 @@ def test_a_policy_acts_as_in_training_alone_or_in_a_batch():
         policy.act(obs[1, 2], policy.act(obs[0])[1])
 
 
-def test_floats_for_a_uint8_observation_are_refused():
+def test_fractions_for_a_uint8_observation_are_refused():
     env = Toy(
         observe=lambda s: jnp.zeros(2, jnp.uint8), observations=spaces.Box(0, 255, (2,), jnp.uint8)
     )
-    with pytest.raises(ValueError, match="obs is float32, but the environment gives uint8"):
-        policy_for(env).act([0.5, 0.5])
+    policy = policy_for(env)
+    with pytest.raises(ValueError, match="obs holds fractions, but the environment gives uint8"):
+        policy.act([0.5, 0.5])
+    assert policy.act([3.0, 200.0])[0] == policy.act(np.uint8([3, 200]))[0]
 
 
 class Fixed(HostWalk):
@@ -97,8 +99,9 @@ def test_short_episodes_get_no_extra_weight():
 def test_an_endless_episode_is_cut_off_with_a_warning():
     policy = policy_for(Toy())
     for env in (None, lambda: Fixed(99)):
-        with pytest.warns(UserWarning, match="2 episodes were cut off at max_steps=7"):
-            assert jppo.evaluate(policy, 2, env=env, max_steps=7).returns.tolist() == [7, 7]
+        with pytest.warns(UserWarning, match="20 episodes were cut off at max_steps=7"):
+            assert jppo.evaluate(policy, 20, env=env, max_steps=7).returns.tolist() == [7] * 20
+        assert jppo.record(policy, 20, env=env, max_steps=7).truncated.sum() == 20
     with pytest.raises(
         ValueError, match=r"observation_space is Box\[2\], but that of CartPole-v1 is Box\[4\]"
     ):
@@ -144,3 +147,18 @@ def test_an_environment_that_can_not_draw_says_so(tmp_path):
     with pytest.raises(ValueError, match="can't draw itself"):
         jppo.save_gif(policy_for(Toy(limit=2)), tmp_path / "a.gif")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_squashed_policy_keeps_its_bounds_in_another_environment():
+    def bounded(reach):
+        return Toy(
+            actions=spaces.Box(-reach, reach, (1,)),
+            reward=lambda s, a: a[0],
+            limit=1,
+            observe=lambda s: jnp.ones(2),
+        )
+
+    policy = policy_for(bounded(1.0), squash_actions=True)
+    action = policy.act([1.0, 1.0])[0][0]
+    assert_close(jppo.evaluate(policy, 1, env=bounded(5.0)).mean_return, action)
+    assert_close(jppo.evaluate(policy, 1, env=bounded(1e-3)).mean_return, 1e-3 * np.sign(action))

@@ -55,5 +55,5 @@ def test_the_diagnostics_have_a_panel_for_each_metric(tmp_path):
     assert {axes.get_title("left") for axes in jppo.plot(folder, diagnostics=True).axes} == names
     with pytest.raises(ValueError, match="Did you mean 'entropy'"):
         jppo.plot(folder, metrics="entrpy")
-    with pytest.raises(ValueError, match="holds no run.+These do: .+run"):
+    with pytest.raises(ValueError, match=r"holds no run.+These do: .+run"):
         jppo.plot(tmp_path)

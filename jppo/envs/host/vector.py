@@ -1,4 +1,4 @@
-"""`HostEnvs`: a Gymnasium vector environment, in either of its auto-reset modes, as plain arrays."""
+"""`HostEnvs`: a Gymnasium vector environment, in either auto-reset mode, as plain arrays."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,6 +46,7 @@ class HostEnvs:
     def __init__(self, name: str, envs: Any, info_keys: Sequence[str], *, is_ours: bool) -> None:
         self.name, self.num_envs = name, int(envs.num_envs)
         self._envs, self._info_keys, self._is_ours = envs, info_keys, is_ours
+        self._has_failed = False
         self.resets_late = _resets_late(envs)
         self._raw_space = spaces.from_gym(envs.single_observation_space)
         action_space = spaces.from_gym(envs.single_action_space)
@@ -67,7 +68,8 @@ class HostEnvs:
 
     def step(self, action: PyTree) -> HostStep:
         with self._reporting():
-            raw, reward, terminated, truncated, info = self._envs.step(action)
+            own = jax.tree.map(np.array, action)  # some write into it
+            raw, reward, terminated, truncated, info = self._envs.step(own)
             valid = ~self._is_due
             terminated = np.logical_and(terminated, valid)
             truncated = np.logical_and(truncated, valid)
@@ -82,7 +84,7 @@ class HostEnvs:
             return HostStep(
                 obs=obs,
                 final_obs=final_obs,
-                reward=np.where(valid, reward, 0),
+                reward=np.where(valid, reward, 0).astype(float, copy=False),
                 terminated=terminated,
                 truncated=truncated,
                 valid=valid,
@@ -100,7 +102,8 @@ class HostEnvs:
         """Close the environments, unless they are the user's."""
         if self._is_ours:
             with contextlib.suppress(Exception):  # a worker may be dead already
-                self._envs.close()
+                # After a failure, waiting for the replies of the other workers could hang.
+                self._envs.close(**{"terminate": True} if self._has_failed else {})
 
     def _reset(self, seed: int) -> tuple[Any, Mapping[str, Any]]:
         return self._envs.reset(seed=seed)
@@ -123,8 +126,10 @@ class HostEnvs:
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
+        failed_before, self._has_failed = self._has_failed, True
         try:
             yield
+            self._has_failed = failed_before
         except (EOFError, ConnectionError) as error:
             raise EnvironmentFailure(
                 f"Environment {self.name} lost a connection ({error!r}). One of its worker "

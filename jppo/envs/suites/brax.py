@@ -41,7 +41,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
 
 
 def adapt_physics(name: str, env: Any, timing: Mapping[str, Any], kwargs: Mapping[str, Any]) -> Env:
-    """`timing` is the task's own `episode_length` and `action_repeat`, which `kwargs` may change."""
+    """`timing` is the task's own `episode_length` and `action_repeat`, under `kwargs`."""
     refuse_kwargs(kwargs, *_TIMING)
     env, wrapped_timing = _unwrap(env)
     timing = {**timing, **wrapped_timing, **kwargs}

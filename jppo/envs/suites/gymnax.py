@@ -22,6 +22,8 @@ _FINITE_HORIZON = {
     "MetaMaze-misc",
     "PointRobot-misc",
 }
+# No game ends sooner, so a pool with one first state for this many steps never repeats one.
+_SHORTEST_MINATAR = 5
 _VISUALIZED = {
     *("Acrobot-v1", "CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"),
     *("Catch-bsuite", "FourRooms-misc", "MetaMaze-misc", "PointRobot-misc", "Pong-misc"),
@@ -107,6 +109,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
         action_space_for=lambda params: spaces.from_gym(env.action_space(params)),
         params=params,
         finite_horizon=name in _FINITE_HORIZON,
+        steps_per_reset=_SHORTEST_MINATAR if is_raw and name.endswith("-MinAtar") else None,
         draw=_drawer(env, name),
     )
 

@@ -1,6 +1,7 @@
 """What the adapters share."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -56,15 +57,18 @@ def with_time_limit(env: Env, limit: int | None) -> Env:
         truncated = jnp.logical_or(inner.truncated, time >= limit)
         return inner.replace(state=(inner.state, time), truncated=truncated)
 
-    draw = env.draw and (lambda states, params: env.draw([s[0] for s in states], params))
-    return env.replace(reset=reset, step=step, draw=draw)
+    def draw(states: PyTree, params: PyTree) -> Any:
+        assert env.draw is not None
+        return env.draw([inner for inner, _ in states], params)
+
+    return env.replace(reset=reset, step=step, draw=env.draw and draw)
 
 
 def count(name: str, value: Any) -> int:
     """`value`, which is a number of steps."""
-    if isinstance(value, bool | str) or not (np.isscalar(value) and value >= 1 and value % 1 == 0):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 1 or value % 1:
         raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}.")
-    return int(value)
+    return int(float(value))
 
 
 def refuse_kwargs(kwargs: Mapping[str, Any], *known: str) -> None:
@@ -95,7 +99,8 @@ def override(
 
 def multi_player(name: str, players: int) -> ValueError:
     return ValueError(
-        f"{name} is a game of {players} players, each with a reward of its own. PPO here trains one "
+        f"{name} is a game of {players} players, each with a reward of its own. PPO here trains "
+        "one "
         "agent on one reward, and has no opponents or self-play. Choose a one-player game, or "
         "wrap this one so that its step also moves the other players."
     )
