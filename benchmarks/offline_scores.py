@@ -39,14 +39,13 @@ def mixed(env: str, stages: dict[float, Any]) -> jppo.Dataset:
     )
 
 
-def scores(algorithm: str, env: str, data: jppo.Dataset) -> np.ndarray:
-    config = jppo.OfflineConfig(algorithm=algorithm, env=env)
-    found = np.array(
-        [
-            jppo.evaluate(jppo.run_offline(config, data, s, progress=False)).mean_return
-            for s in SEEDS
-        ]
-    )
+def score(policy: Any, greedy: bool = True) -> float:
+    return float(jppo.evaluate(policy, greedy=greedy, seed=1000).mean_return)
+
+
+def scores(config: jppo.OfflineConfig, data: jppo.Dataset) -> np.ndarray:
+    env, algorithm = config.env, config.algorithm
+    found = np.array([score(jppo.run_offline(config, data, s, progress=False)) for s in SEEDS])
     logged = data.rewards.sum() / data.ended.sum()
     print(
         f"{env} {algorithm:<6} on {len(data):,} rows of return {logged:.1f}: {_shown(found)}",
@@ -56,16 +55,20 @@ def scores(algorithm: str, env: str, data: jppo.Dataset) -> np.ndarray:
 
 
 def recovers(env: str, stages: dict[float, Any]) -> bool:
-    random, expert = (jppo.evaluate(stages[s], greedy=bool(s)).mean_return for s in (0, 1))
-    cloned = scores("bc", env, jppo.record(stages[1], 50))
+    random, expert = (score(stages[s], greedy=bool(s)) for s in (0, 1))
+    cloned = scores(jppo.OfflineConfig(env=env), jppo.record(stages[1], 50))
     share = (cloned.mean() - random) / (expert - random)
     print(f"{env} random {random:.1f}, expert {expert:.1f}: bc recovers {share:.1%}")
     return share >= 0.9
 
 
 def beats_cloning(algorithm: str, env: str, stages: dict[float, Any]) -> bool:
-    data = mixed(env, stages)
-    return scores("bc", env, data).mean() < scores(algorithm, env, data).mean()
+    """`bc` gets the other's network and number of steps."""
+    data, config = mixed(env, stages), jppo.OfflineConfig(algorithm=algorithm, env=env)
+    same = {
+        name: getattr(config, name) for name in ("gradient_steps", "hidden_sizes", "activation")
+    }
+    return scores(jppo.OfflineConfig(env=env, **same), data).mean() < scores(config, data).mean()
 
 
 def starts_ppo(env: str, goal: float, stages: dict[float, Any]) -> bool:

@@ -52,12 +52,20 @@ def _compile(init: Callable[[Any], Any], advance: Callable[[Any], Any]) -> tuple
     import jax
 
     began = time.perf_counter()
-    init = jax.jit(init)
     advance = jax.jit(advance)
-    jax.block_until_ready(advance(advance(init(0))[0]))  # twice, should the state's layout change
+
+    @jax.jit
+    def settled(
+        seed: Any,
+    ) -> Any:  # in the dtypes that later states have, or it would compile twice
+        state = init(seed)
+        like, _ = jax.eval_shape(advance, state)
+        return jax.tree.map(lambda x, y: jax.numpy.asarray(x).astype(y.dtype), state, like)
+
+    jax.block_until_ready(advance(advance(settled(0))[0]))
     compiled_and_run = time.perf_counter()
-    jax.block_until_ready(advance(advance(init(0))[0]))
-    return init, advance, 2 * compiled_and_run - began - time.perf_counter()
+    jax.block_until_ready(advance(advance(settled(0))[0]))
+    return settled, advance, 2 * compiled_and_run - began - time.perf_counter()
 
 
 def race_jppo(race: dict[str, Any]) -> Prepared:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from benchmarks.options import make_parser
@@ -46,21 +47,23 @@ def overhead(repeats: int, scale: float) -> None:
         ratios = sorted(ours / plain for ours, plain in pairs)
         print(
             f"overhead  {name}: x{statistics.median(ratios):.3f} ({ratios[0]:.3f} to "
-            f"{ratios[-1]:.3f}) "
-            f"of make_train's {statistics.median(plain for _, plain in pairs):.1f} s",
+            f"{ratios[-1]:.3f}) of make_train's "
+            f"{statistics.median(plain for _, plain in pairs):.1f} s",
             flush=True,
         )
 
 
 def memory(repeats: int, scale: float) -> None:
-    """The peak of one process, after a tenth of a run and after all of it, with 50 checkpoints."""
+    """Resident memory, after a tenth of a run and after all of it, with 50 checkpoints."""
     import jppo
 
     jppo.setup()
-    config, peaks = jppo.Config(env="CartPole-v1", num_envs=4, total_timesteps=int(5e6 * scale)), []
+    config, sizes = jppo.Config(env="CartPole-v1", num_envs=4, total_timesteps=int(5e6 * scale)), []
 
     def note(_: object) -> None:
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+        sizes.append(
+            int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+        )
 
     with tempfile.TemporaryDirectory() as out:
         jppo.run(
@@ -71,10 +74,10 @@ def memory(repeats: int, scale: float) -> None:
             callback=note,
             checkpoint_every=config.total_timesteps // 50,
         )
-    tenth = len(peaks) // 10
+    tenth = len(sizes) // 10
     print(
-        f"memory    {peaks[tenth]:.0f} MiB after {tenth:,} updates, {peaks[-1]:.0f} MiB after "
-        f"{len(peaks):,}"
+        f"memory    {sizes[tenth]:.0f} MiB after {tenth:,} updates, {sizes[-1]:.0f} MiB after "
+        f"{len(sizes):,}"
     )
 
 

@@ -41,6 +41,7 @@ def as_rejax(config: jppo.Config) -> dict[str, Any]:
         "hidden_layer_sizes": config.hidden_sizes,
         "normalize_observations": config.normalize_obs,
         "normalize_rewards": config.normalize_reward,
+        "reward_normalization_discount": config.gamma,
     }
 
 
@@ -84,8 +85,7 @@ def report(env: str, racer: str, result: dict[str, Any]) -> str:
         f"{median + result['compile_seconds']:6.1f} s | "
         f"reached by {sum(map(math.isfinite, times))} of {len(times)} | "
         f"whole run {statistics.median(c[-1][0] for c in curves):6.2f} s, {curves[0][-1][1]:,} "
-        "steps, "
-        f"ends at {' '.join(f'{x:.4g}' for x in finals)}"
+        f"steps, ends at {' '.join(f'{x:.4g}' for x in finals)}"
     )
 
 

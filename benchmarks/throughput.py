@@ -54,6 +54,7 @@ def report(name: str, result: dict[str, Any]) -> str:
                 f"program {found['program_bytes'] / 1e6:.1f} MB, peak "
                 f"{found['peak_bytes'] / 1e6:.0f} MB"
             )
+        if found.get("operations"):
             cells.append(
                 "operations: {env_step} for each env step, {minibatch} for each minibatch".format(
                     **found["operations"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import workloads
 from benchmarks.operations import count_operations
-from benchmarks.workers import Prepared, serve
+from benchmarks.workers import Prepared, serve, timed
 from benchmarks.workloads import Workload
 
 
@@ -30,7 +30,7 @@ def compile_jax(train: Callable[[Any], Any], work: Workload, package: str) -> Pr
         "compile_seconds": seconds,
         "program_bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes,
         "peak_bytes": peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * in_bytes,
-        "operations": count_operations(compiled.as_text(), work.num_steps),
+        "operations": None if work.lstm else count_operations(compiled.as_text(), work.num_steps),
         "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         "versions": {name: version(name) for name in (package, "jax", "jaxlib", "flax", "gymnax")},
     }
@@ -120,8 +120,8 @@ def prepare_sb3(work: Workload) -> Prepared:
 
     memory = {"lstm_hidden_size": 64} if work.lstm else {}
 
-    def train() -> object:
-        return (RecurrentPPO if work.lstm else PPO)(
+    def train() -> float:
+        model = (RecurrentPPO if work.lstm else PPO)(
             "MlpLstmPolicy" if work.lstm else "MlpPolicy",
             make_vec_env(work.env.removeprefix("gymnasium/"), work.num_envs),
             n_steps=work.num_steps,
@@ -134,7 +134,8 @@ def prepare_sb3(work: Workload) -> Prepared:
             max_grad_norm=workloads.MAX_GRAD_NORM,
             policy_kwargs={"net_arch": list(workloads.HIDDEN_SIZES), **memory},
             seed=0,
-        ).learn(work.timesteps)
+        )
+        return timed(lambda: model.learn(work.timesteps))
 
     train()  # once untimed
     versions = {name: version(name) for name in ("stable-baselines3", "sb3-contrib", "torch")}

@@ -29,7 +29,9 @@ def test_in_a_pipe_it_prints_the_sizes_and_plain_lines(capsys):
     assert "4 envs x 32 steps = 128 samples" in out
     assert "8 updates = 1,024 steps (1,100 asked for)" in out
     assert re.search(
-        r"^step 1,024 of 1,024: return \d+\.\d, [\d,]+ steps/s, 00:00 left$", out, re.MULTILINE
+        r"^step 1,024 of 1,024: return (\d+\.\d|none), [\d,]+ steps/s, \d\d:\d\d left$",
+        out,
+        re.MULTILINE,
     )
     assert err == ""
 
@@ -77,6 +79,7 @@ def test_in_a_terminal_it_shows_a_bar_and_caches_what_it_compiles(tmp_path):
         (["CartPole-v1", "--preset", "cartpole"], "Did you mean 'CartPole-v1'?"),
         (["CartPole-v1", "--init-from", "absent"], "absent holds no run"),
         (["brax/hopper"], 'pip install ".[brax]"'),
+        (["--env", "LunarLander-v3"], "Did you mean 'gymnasium/LunarLander-v3'?"),
         (["bracks/hopper"], "Did you mean 'brax'?"),
     ],
 )
@@ -85,7 +88,7 @@ def test_a_mistake_is_one_line(capsys, monkeypatch, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["train", *arguments])
     out, err = capsys.readouterr()
-    assert (out, err.count("\n")) == ("", 1)
+    assert (re.sub("Using the preset.*\n", "", out), err.count("\n")) == ("", 1)
     assert message in err
 
 

@@ -84,6 +84,7 @@ def _add_training(add: Add) -> None:
         _add_run_options(command)
     for command in (train, sweep):
         option = command.add_argument
+        option("--env", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
         option("name", metavar="ENV", nargs="?", help=FIELDS["env"].metadata["help"])
         option(
             "--init-from",

@@ -32,7 +32,10 @@ def _by_name(full_name: str | None, kwargs: Mapping[str, Any]) -> Env:
         raise ValueError('No environment: set Config(env="CartPole-v1"), or pass env=.')
     suite, name = catalog.split_name(full_name)
     if name not in (names := suite.adapter.names()):
-        raise unknown("environment", full_name, [suite.full_name(known) for known in names])
+        known = [suite.full_name(known) for known in names]
+        if name in catalog.GYMNASIUM.adapter.names():
+            known = [catalog.GYMNASIUM.full_name(name)]
+        raise unknown("environment", full_name, known)
     try:
         return suite.adapter.by_name(name, kwargs)
     except OSError as error:

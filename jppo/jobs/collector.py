@@ -42,7 +42,8 @@ class HostCollector:
             step, final_value = self._envs.step(action if env_action is None else env_action), zeros
             if has_memory:
                 history = _observe(memory, step)
-            if step.truncated.any():  # from the carry before the reset
+            if step.truncated.any() or not rows:  # at least once, so that it compiles at the start
+                # From the carry before the reset.
                 unbroken = history.replace(episode_start=np.zeros_like(step.valid))
                 final_value = np.asarray(self._value(learner, step.final_obs, unbroken))
             flags = (step.terminated, step.truncated, step.valid)

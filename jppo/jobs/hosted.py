@@ -41,8 +41,7 @@ class HostJob(Job):
             if envs.num_envs != config.num_envs:
                 raise ValueError(
                     f"env holds {envs.num_envs} environment(s), but num_envs={config.num_envs}. "
-                    "Set "
-                    f"num_envs={envs.num_envs}, or pass a function that makes one environment."
+                    f"Set num_envs={envs.num_envs}, or pass a function that makes one environment."
                 )
             self.ctx = assemble(config.replace(num_devices=1), **{**parts, "env": envs.spec})
             self.config, self._collector = self.ctx.config, HostCollector(self.ctx, envs)

@@ -3,6 +3,7 @@
 Columns are flat: the part `position` of a dict observation is `observations/position`.
 """
 
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +22,7 @@ from jppo.offline.dataset import Dataset, Spaces
 Columns = dict[str, np.ndarray]
 REQUIRED = ("observations", "actions", "rewards", "terminals")
 KNOWN = (*REQUIRED, "timeouts", "next_observations")
+_LIKE_TIMEOUTS = re.compile("trunc|time_?(out|limit)|^dones?$|episode_(start|end)")
 _MOST_CHOICES = 100_000
 
 
@@ -89,9 +91,14 @@ def _check_table(columns: Columns) -> None:
     for name in (name for name in KNOWN[:-1] if name not in roots):
         others = [root for root in roots if root not in KNOWN]
         # A column of time limits under another name would join episodes without a word.
-        near = nearest(name, others) if name in REQUIRED else nearest("truncat", others)
+        limits = (other for other in others if _LIKE_TIMEOUTS.search(other.lower()))
+        near = nearest(name, others) if name in REQUIRED else next(limits, None)
         if name in REQUIRED or near:
-            hint = f"Rename {near!r}, if that is it." if near else f"It has {list(roots)}."
+            hint = (
+                f"Rename {near!r} if that is it, or else add one."
+                if near
+                else f"It has {list(roots)}."
+            )
             raise ValueError(f"The data has no column {name!r}. {hint}")
     first = next(name for name in columns if _root(name) == "observations")
     rows = np.shape(columns[first])[:1]

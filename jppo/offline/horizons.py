@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jppo.core.trees import select
 from jppo.core.types import Scalar
 
 
@@ -55,13 +54,14 @@ def _join(first: Horizon, then: Horizon) -> Horizon:
     """Each open horizon of `first`, followed by the one of `then` that starts where it ends."""
     rows = jnp.arange(len(first.steps)) + first.steps
     then = jax.tree.map(lambda x: jnp.asarray(x).at[rows].get(mode="clip"), then)
-    joined = Horizon(
-        rewards=first.rewards + first.discount * then.rewards,
-        discount=first.discount * then.discount,
-        steps=first.steps + then.steps,
-        is_open=then.is_open,
+    return Horizon(
+        # With the `where` between them, no compiler fuses the product and the sum. They then round
+        # alike whatever the number of rows.
+        rewards=first.rewards + jnp.where(first.is_open, first.discount * then.rewards, 0),
+        discount=first.discount * jnp.where(first.is_open, then.discount, 1),
+        steps=first.steps + jnp.where(first.is_open, then.steps, 0),
+        is_open=first.is_open & then.is_open,
     )
-    return select(first.is_open, joined, first)
 
 
 def starts_of(ended: jax.Array) -> jax.Array:

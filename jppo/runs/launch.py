@@ -153,8 +153,7 @@ def _result(job: Job, loop: Loop) -> RunResult:
     if (skipped := int(np.sum(metrics.get("skipped_updates", 0)))) and hosts.is_first():
         warnings.warn(
             f"{skipped:,} gradient steps were not finite and were skipped. Look for NaN or "
-            "infinity "
-            "in the rewards and observations, or lower the learning rate.",
+            "infinity in the rewards and observations, or lower the learning rate.",
             stacklevel=4,
         )
     return RunResult(

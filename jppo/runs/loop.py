@@ -132,8 +132,7 @@ class Loop:
             raise Diverged(
                 f"The gradient steps were not finite in the last {patience} updates, up to step "
                 f"{self.updates * steps:,}, so the run has stopped. Look for NaN or infinity in "
-                "the "
-                "rewards and observations, or lower the learning rate. "
+                "the rewards and observations, or lower the learning rate. "
                 f"{self._keeper.last_saved() if self._keeper else ''}".strip()
             )
 

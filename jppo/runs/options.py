@@ -78,8 +78,7 @@ class RunOptions:
         if stored and values["init_from"] != stored["init_from"]:
             raise ValueError(
                 f"init_from was {stored['init_from']!r}, and is {values['init_from']!r}, but a "
-                "resume "
-                "goes on from its own weights. Leave it out, or choose another folder."
+                "resume goes on from its own weights. Leave it out, or choose another folder."
             )
         if values.get("eval_every") is None and (self.eval_episodes or self.eval_env is not None):
             raise ValueError("eval_episodes and eval_env have no effect without eval_every.")

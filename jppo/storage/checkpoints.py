@@ -64,7 +64,7 @@ class Checkpoints:
         self.drop_drafts()
 
     def load(self, which: str | int = "last") -> Checkpoint | None:
-        """The "last", the "best" or that of a step. A damaged last one gives way to an older one."""
+        """The "last", the "best" or that of a step. A damaged last one gives way to the next."""
         steps = self.steps()
         if not steps:
             return None

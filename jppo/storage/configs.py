@@ -22,7 +22,8 @@ _MOST_VALUES = 500_000  # a file of the largest size can't hold more, but for YA
 
 def load_config(path: PathLike, **changes: Any) -> Config:
     """The config in a TOML, YAML or JSON file, with `changes` in place of its own values."""
-    return Config(**read_fields(path) | spellings.as_fields(changes))
+    fields = {name: value for name, value in read_fields(path).items() if name != "seed"}
+    return Config(**fields | spellings.as_fields(changes))
 
 
 def read_fields(path: PathLike) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def read_fields(path: PathLike) -> dict[str, Any]:
             raise ValueError(f"it must map fields to values, but holds a {type(entries).__name__}")
         entries = entries or {}
         if {"format", "kind", "config"} <= entries.keys():  # a run's own `run.json`
-            entries = entries["config"]
+            entries = entries["config"] | {"seed": entries.get("seed")}
         return spellings.as_fields(entries)
     except RecursionError:
         raise ValueError(f"{path}: it is nested more than {_MOST_DEPTH} levels deep.") from None

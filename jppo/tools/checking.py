@@ -11,15 +11,16 @@ import numpy as np
 from jppo.core.trees import take
 from jppo.envs import catalog
 from jppo.envs.base import Env, detached
+from jppo.envs.host.make import can_open_more
 from jppo.envs.make import make_env
-from jppo.envs.spaces import Box, Discrete, MultiDiscrete
+from jppo.envs.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from jppo.jobs.arenas import open_arena
 from jppo.networks.masks import read_masks
 from jppo.offline.sources import spaces_of
 from jppo.ppo.assemble import assemble
 from jppo.ppo.config import Config
 from jppo.ppo.entry import PPO
-from jppo.tools.playing import stack_moves
+from jppo.tools.playing import played_steps
 
 _EPISODES = 16
 _LARGE = 1000
@@ -45,19 +46,19 @@ def check_env(
             known = spaces_of(env, config.env_kwargs)
             adapted = detached(name or type(env).__name__, known.observation, known.action)
         else:
-            adapted, given = make_env(name, config.env_kwargs, given), None
+            adapted = make_env(name, config.env_kwargs, given)
         ppo = PPO(assemble(config, env=adapted))
         policy = ppo.policy(ppo.init(jax.random.key(0)))
-        # With weights of zero, it acts at random whatever it sees.
-        policy = policy.replace(
-            learner=policy.learner.replace(params=jax.tree.map(np.zeros_like, policy.params))
-        )
-        with contextlib.closing(open_arena(policy.ctx, given, _EPISODES)) as arena:
-            steps = stack_moves(list(arena.moves(policy, 0, False, max_steps)))
+        zeros = jax.tree.map(np.zeros_like, policy.params)  # so that it acts at random
+        policy = policy.replace(learner=policy.learner.replace(params=zeros))
+        existing = None if not adapted.is_detached or can_open_more(given) else given
+        arena = open_arena(policy.ctx, existing, _EPISODES, trained_in=given)
+        with contextlib.closing(arena):
+            steps = played_steps(arena.moves(policy, 0, False, max_steps))
 
     for doubt in _doubts(adapted, steps, max_steps):
         warnings.warn(f"Environment {adapted.name}: {doubt}", stacklevel=2)
-    if faults := list(_faults(adapted, take(steps, steps.playing))):
+    if faults := list(_faults(adapted, steps)):
         raise ValueError(f"Environment {adapted.name}: {' Also, '.join(faults)}")
 
 
@@ -73,8 +74,7 @@ def _explaining() -> Iterator[None]:
     ) as error:
         raise ValueError(
             "The environment needs the value of a traced array, as Python's `if`, `float` and "
-            "NumPy "
-            "do. Use jnp.where, jax.lax.cond and jax.numpy, or write it as a gymnasium.Env, which "
+            "NumPy do. Use jnp.where, jax.lax.cond and jax.numpy, or write a gymnasium.Env, which "
             f"jppo.run steps in Python. JAX says: {str(error).splitlines()[0]}"
         ) from error
 
@@ -88,7 +88,6 @@ def _leaves(env: Env, *observations: Any) -> Iterator[tuple[str, Any, np.ndarray
 
 
 def _faults(env: Env, steps: Any) -> Iterator[str]:
-    """`steps` are the real ones, as `[N, ...]`."""
     if not np.isfinite(steps.reward).all():
         yield "it gives rewards that are NaN or infinite."
     for what, space, x in _leaves(env, steps.obs, take(steps.next_obs, ~steps.terminated)):
@@ -99,26 +98,18 @@ def _faults(env: Env, steps: Any) -> Iterator[str]:
             if (x < 0).any() or (x >= sizes).any():
                 yield f"its {what} runs from {x.min()} to {x.max()}, outside {space}."
     masks = read_masks(env.action_space, steps.obs, steps.reward.shape)
-    for space, mask in zip(
-        jax.tree.leaves(env.action_space),
-        jax.tree.leaves(masks, is_leaf=lambda x: x is None),
-        strict=False,
-    ):
-        if (
-            isinstance(space, Discrete)
-            and mask is not None
-            and (~np.any(mask, axis=-1) & ~steps.terminated).any()
-        ):
+    needs_choice = not any(isinstance(s, MultiBinary) for s in jax.tree.leaves(env.action_space))
+    for mask in jax.tree.leaves(masks):
+        # A last state with no move left is harmless if any action ends the episode there.
+        if needs_choice and (~np.any(mask, axis=-1) & ~steps.terminated).any():
             yield "its action mask leaves no legal action in a state where the episode goes on."
 
 
 def _doubts(env: Env, steps: Any, max_steps: int) -> Iterator[str]:
-    """`steps` are `[environments, steps, ...]`, with one episode each."""
-    real, ends = (
-        take(steps, steps.playing),
-        take(steps, steps.playing & (steps.terminated | steps.truncated)),
-    )
-    lengths, first = steps.playing.sum(axis=1), take(steps.obs, (slice(None), 0))
+    ends = take(steps, steps.terminated | steps.truncated)
+    lasts = np.flatnonzero(steps.terminated | steps.truncated | steps.is_cut)
+    lengths = np.diff(lasts, prepend=-1)
+    first = take(steps.obs, lasts + 1 - lengths)
     if not len(ends.reward):
         yield (
             f"no episode ended within {max_steps:,} steps, so there may be no return to report. "
@@ -129,12 +120,12 @@ def _doubts(env: Env, steps: Any, max_steps: int) -> Iterator[str]:
             "every episode is truncated after one step. In gymnax, set max_steps_in_episode, "
             "whose default is 1."
         )
-    elif len(lengths) > 1 and lengths.min() == lengths.max() > 1 and not ends.truncated.any():
+    elif lengths.min() == lengths.max() > 1 and not ends.truncated.any():
         yield (
             f"every episode terminated after exactly {lengths[0]} steps. If that is a time limit, "
             "report it as truncated, or the value of what would follow is taken to be 0."
         )
-    if len(lengths) > 1 and _all_alike(first):
+    if _all_alike(first):
         yield (
             "all episodes start with the same observation. If they shouldn't, use the key or the "
             "seed in reset."
@@ -148,9 +139,9 @@ def _doubts(env: Env, steps: Any, max_steps: int) -> Iterator[str]:
                 "episodes also end with that observation. Its step must not reset: jppo needs "
                 "the final one."
             )
-    if not real.reward.any():
+    if not steps.reward.any():
         yield "no step had a reward, so random play gives nothing to learn from."
-    for what, space, x in _leaves(env, real.obs):
+    for what, space, x in _leaves(env, steps.obs):
         if (
             isinstance(space, Box)
             and x.dtype != np.uint8

@@ -26,6 +26,9 @@ class Curve:
 def group_curves(sources: Sequence[Any]) -> dict[str, list[Curve]]:
     """Curves by label. A sweep's setting has one, as do folders that differ only in seed."""
     groups: dict[Any, tuple[list[str], str, list[Curve]]] = {}
+    sources = [
+        x for source in sources for x in (source if isinstance(source, list | tuple) else [source])
+    ]
     for i, source in enumerate(sources):
         named = source.items() if isinstance(source, Mapping) else [(None, source)]
         for label, members in named:
@@ -59,9 +62,11 @@ def _read(source: Any, fallback: str) -> tuple[str, str | None, list[tuple[str, 
         metrics = {name: x.T for name, x in MetricHistory.of_rows(rows).columns().items()}
         if not steps:
             raise ValueError(f"The run in {folder.path} has logged nothing yet.")
+        # A record can't tell one network or environment of the user's from another.
+        own = os.path.abspath(folder.path) if record.parts else None
         alike = [
             record.config | {"num_devices": None},
-            record.parts,
+            own,
             record.data,
             record.options["init_from"],
         ]

@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,16 +76,13 @@ def record(
 ) -> Dataset:
     """Whole episodes as a dataset. The arguments are those of `evaluate`, but it samples."""
     with _arena(policy, env, episodes, seed, max_steps) as (arena, policy, seed, limit):
-        steps = stack_moves(list(arena.moves(policy, seed, greedy, limit)))
-    is_last = np.cumsum(steps.playing[:, ::-1], axis=1)[:, ::-1] == 1
-    is_last |= False if steps.is_cut is None else steps.is_cut
-    steps = take(steps.replace(truncated=steps.truncated | is_last), steps.playing)
+        steps = played_steps(arena.moves(policy, seed, greedy, limit))
     named = {
         "observations": steps.obs,
         "actions": steps.action,
         "rewards": steps.reward,
         "terminals": steps.terminated,
-        "timeouts": steps.truncated,
+        "timeouts": steps.truncated | steps.is_cut,
         "next_observations": steps.next_obs,
     }
     return from_columns(
@@ -124,9 +121,12 @@ def save_gif(
     files.write_bytes(Path(path), data.getvalue())
 
 
-def stack_moves(moves: Sequence[Move]) -> Any:
-    """`moves` as one, with arrays of `[environments, steps, ...]`."""
-    return jax.tree.map(lambda *steps: np.stack(steps, axis=1), *moves)
+def played_steps(moves: Iterable[Move]) -> Any:
+    """The steps that count, episode after episode, as one `Move` with arrays of `[N, ...]`."""
+    steps = jax.tree.map(lambda *column: np.stack(column, axis=1), *moves)
+    is_last = np.cumsum(steps.playing[:, ::-1], axis=1)[:, ::-1] == 1
+    is_cut = is_last if steps.is_cut is None else is_last | steps.is_cut
+    return take(steps.replace(is_cut=is_cut), steps.playing)
 
 
 @contextlib.contextmanager

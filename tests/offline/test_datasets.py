@@ -110,6 +110,7 @@ PENDULUM = {"actions": np.zeros((60, 1))}
     [
         (columns(rewards=None, reward=np.zeros(60)), None, "no column 'rewards'. Rename 'reward'"),
         (columns(timeouts=None, truncations=np.zeros(60)), None, "Rename 'truncations'"),
+        (columns(timeouts=None, dones=np.zeros(60)), None, "Rename 'dones'"),
         (columns(actions=np.zeros(59)), None, "'actions' has 59 rows, but 'observations' has 60"),
         (columns(weight=np.zeros(3)), None, "'weight' has 3 rows"),
         (columns(0), None, "empty"),

@@ -53,7 +53,7 @@ def test_preprocessing_once_is_preprocessing_for_each_minibatch(name, span):
     own = jppo.offline_algorithm(config)
 
     @jax.jit
-    def train(way):
+    def train(way, data):
         def step(agent, state, batch, key):
             again = (columns_for(own, agent.dataset, batch.rows, n) for n in (span, 1))
             chosen = jax.tree.map(lambda *ways: jax.lax.select_n(way, *ways), batch.columns, *again)
@@ -63,7 +63,7 @@ def test_preprocessing_once_is_preprocessing_for_each_minibatch(name, span):
             KEY, data
         ).state
 
-    once, for_each_minibatch, short_sighted = map(train, range(3))
+    once, for_each_minibatch, short_sighted = (train(way, data) for way in range(3))
     assert_same(for_each_minibatch, once)
     assert differ(short_sighted, once) == (span > 1)
 

@@ -29,8 +29,8 @@ def test_a_wrong_clip(monkeypatch, function, fault):
 
 def test_a_gradient_summed_over_devices_rather_than_averaged(monkeypatch):
     def doubled(shares, axis_name):
-        losses, gradients = real(shares, axis_name)
-        return losses, jax.tree.map(lambda g: 2 * g, gradients)
+        gradients, report = real(shares, axis_name)
+        return jax.tree.map(lambda g: 2 * g, gradients), report
 
     real = epochs.psum
     monkeypatch.setattr(epochs, "psum", doubled)

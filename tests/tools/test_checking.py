@@ -23,6 +23,11 @@ class FiveValues(Walk):
         return state, state, 0.0, False, {}
 
 
+class GymStyle(Walk):
+    def step(self, action):
+        raise AssertionError
+
+
 class Branching(Walk):
     def step(self, key, state, action):
         return state, state, 1.0 if action else 0.0, False, False, {}
@@ -50,6 +55,7 @@ NO_MOVE = {
             FiveValues(),
             r"must return \(obs, state, reward, terminated, truncated, info\), but returned 5",
         ),
+        (GymStyle(), "Subclass gymnasium.Env"),
         (Branching(), "needs the value of a traced array"),
         (Toy(observe=lambda s: jnp.zeros(3)), r"has shape \(3,\), but its space says \(2,\)"),
         (Toy(reward=lambda s, a: jnp.log(s.secret), limit=3), "rewards that are NaN"),
@@ -80,6 +86,7 @@ def test_faults(env, message):
         (Toy(reward=lambda s, a: 0.0, limit=3), "no step had a reward"),
         (Toy(observe=lambda s: jnp.full(2, 1e5 * s.secret), limit=3), "normalize_obs=True"),
         (Resetting(), "Its step must not reset"),
+        (HostWalk(), "all episodes start with the same observation"),
         (HostWalk, "all episodes start with the same observation"),
     ],
 )

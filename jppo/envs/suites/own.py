@@ -1,5 +1,6 @@
 """The adapter for jppo's own small protocol, which `docs/environments.md` states."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,14 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
             "environment of your own needs observation_space, action_space, reset(key) and "
             "step(key, state, action)."
         )
+    try:
+        inspect.signature(env.step).bind("key", "state", "action")
+    except TypeError:
+        raise ValueError(
+            f"The step of {type(env).__name__} does not take (key, state, action). If it keeps its "
+            "state itself, Python must step it. Subclass gymnasium.Env, or pass a Gymnasium vector "
+            "env, and use jppo.run."
+        ) from None
     refuse_kwargs(kwargs, "max_episode_steps")
     limit = kwargs.get("max_episode_steps", getattr(env, "max_episode_steps", None))
     action_space = spaces.from_gym(env.action_space)

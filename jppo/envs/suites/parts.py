@@ -100,7 +100,6 @@ def override(
 def multi_player(name: str, players: int) -> ValueError:
     return ValueError(
         f"{name} is a game of {players} players, each with a reward of its own. PPO here trains "
-        "one "
-        "agent on one reward, and has no opponents or self-play. Choose a one-player game, or "
+        "one agent on one reward, and has no opponents or self-play. Choose a one-player game, or "
         "wrap this one so that its step also moves the other players."
     )
