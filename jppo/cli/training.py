@@ -82,9 +82,8 @@ def _fields(
     args: Namespace, known: Collection[str], stored: Record | None
 ) -> tuple[dict[str, Any], Any]:
     """The fields and the seed. Options override the file, and that the run which is resumed."""
-    fields = (
-        {} if stored is None else {k: v for k, v in stored.config.items() if k != "num_devices"}
-    )
+    fields = {} if stored is None else dict(stored.config)
+    fields.pop("num_devices", None)  # this machine may have fewer
     if stored is not None and (getattr(args, "preset", None) or "none").lower() != "none":
         fields |= presets.fields_of(args.preset, {}) | {"env": fields["env"]}
     fields |= {} if args.config is None else read_fields(args.config)
@@ -105,16 +104,11 @@ def _config(
     if stored is not None:
         return Config(**fields)
     if args.init_from is not None:
-        fields = (
-            network_fields(stored_record(args.init_from) or Folder(args.init_from).record())
-            | fields
-        )
+        source = stored_record(args.init_from) or Folder(args.init_from).record()
+        fields = network_fields(source) | fields
     if args.preset is not None:
-        return (
-            Config(**fields)
-            if args.preset.lower() == "none"
-            else Config.preset(args.preset, **fields)
-        )
+        is_off = args.preset.lower() == "none"
+        return Config(**fields) if is_off else Config.preset(args.preset, **fields)
     if has_own_preset and args.init_from is None and fields["env"] in presets.names():
         with contextlib.suppress(ValueError):
             config = Config.preset(fields["env"], **fields)

@@ -34,7 +34,8 @@ class HostCollector:
         key, noises = jax.device_get(self._draw(start.key))
         obs, history = jax.device_get((start.obs, start.history))
         has_memory, zeros = self._ctx.has_memory, np.zeros(self._envs.num_envs, float_dtype())
-        rows, infos = [], []
+        rows: list[PyTree] = []
+        infos = []
         for noise in zip(*jax.tree.leaves(noises), strict=True):
             memory = history if has_memory else None
             outputs, memory = _act(self._ctx, layout, weights, obs, memory, noise)

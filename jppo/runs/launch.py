@@ -77,7 +77,7 @@ def launch(
             job.open_evaluation(options.eval_env, options.eval_episodes or 1)
 
         start = _first_start(job, options) if stored is None else None
-        hosts.on_first(lambda: folder and _claim(stack, folder, stored, options))
+        hosts.on_first(lambda: _claim(stack, folder, stored, options))
         start = start or _resume(job, folder, options)
         keeper = None
         if folder is not None:
@@ -94,9 +94,11 @@ def launch(
 
 
 def _claim(
-    stack: contextlib.ExitStack, folder: Folder, stored: Record | None, options: RunOptions
+    stack: contextlib.ExitStack, folder: Folder | None, stored: Record | None, options: RunOptions
 ) -> None:
     """Take the lock, and under it make sure that the folder is as it was taken to be."""
+    if folder is None:
+        return
     stack.enter_context(folder.locked())
     if options.overwrite:
         folder.clear()

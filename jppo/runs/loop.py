@@ -96,10 +96,9 @@ class Loop:
             now = time.monotonic()
             fitting = int(count * _SECONDS_PER_STRETCH / max(now - start, 1e-6))
             pace = max(1, min(fitting, 4 * pace, self._job.most_at_once))
-            is_due = now - self._saved_at > _SECONDS_PER_CHECKPOINT
-            pace, signal, is_due = hosts.largest(pace, signals.number, is_due)  # type: ignore[assignment]
-            if self._save_every:
-                is_due = self.updates % self._save_every == 0
+            is_late = int(now - self._saved_at > _SECONDS_PER_CHECKPOINT)
+            pace, signal, is_late = hosts.largest(pace, signals.number, is_late)
+            is_due = self.updates % self._save_every == 0 if self._save_every else is_late
             if (self._is_best_yet() or is_due) and not self._fruitless:
                 self._save()
         return signal
@@ -121,11 +120,8 @@ class Loop:
 
         if self._keeper:
             self._keeper.log(rows[:count])
-        self.state, self.updates, self._fruitless = (
-            state,
-            self.updates + count,
-            fruitless[count - 1],
-        )
+        self.state, self.updates = state, self.updates + count
+        self._fruitless = fruitless[count - 1]
         self.history.add(take(metrics, slice(count)))
         self._progress.show(self.updates, self.history)
         if self._fruitless >= patience:
@@ -139,9 +135,7 @@ class Loop:
     def _add_evaluation(self, state: PyTree, metrics: Metrics, last_row: Row) -> Metrics:
         found = self._job.evaluate(state)
         for name, mean in (("eval_return", found.mean_return), ("eval_length", found.mean_length)):
-            column = np.full(
-                metrics["skipped_updates"].shape, np.nan, metrics["learning_rate"].dtype
-            )
+            column = np.full_like(metrics["learning_rate"], np.nan)
             column[-1] = mean
             metrics, last_row[name] = metrics | {name: column}, column[-1].tolist()
         return metrics

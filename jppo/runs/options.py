@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jppo.core.names import unknown
-from jppo.ppo.parsers import boolean, optional, parse_argument, whole
+from jppo.ppo.parsers import boolean, parse_argument, whole
 from jppo.storage.folder import Folder, PathLike
 from jppo.storage.log import Row
 
@@ -49,16 +49,11 @@ class RunOptions:
     def __post_init__(self) -> None:
         for name, parser in _KEPT.items():
             if (value := getattr(self, name)) is not None:
-                parser = parser if name == "init_from" else optional(parser)
                 object.__setattr__(self, name, parse_argument(name, parser, value))
         if self.resume and self.overwrite:
             raise ValueError("resume goes on with a run, and overwrite replaces it. Choose one.")
-        if (
-            self.overwrite
-            and self.out
-            and self.init_from
-            and Folder(self.out).path.resolve() == Path(self.init_from).resolve()
-        ):
+        folders = [Folder(path).path.resolve() for path in (self.out, self.init_from) if path]
+        if self.overwrite and len(folders) > len(set(folders)):
             raise ValueError(
                 "overwrite would remove the weights of init_from. Choose another folder."
             )

@@ -40,9 +40,10 @@ def read_fields(path: PathLike) -> dict[str, Any]:
     try:
         entries = parse(_decode(data))
         _check_size(entries)
-        if not isinstance(entries, Mapping | None):
+        if not entries:
+            raise ValueError("it sets nothing.")
+        if not isinstance(entries, Mapping):
             raise ValueError(f"it must map fields to values, but holds a {type(entries).__name__}")
-        entries = entries or {}
         if {"format", "kind", "config"} <= entries.keys():  # a run's own `run.json`
             entries = entries["config"] | {"seed": entries.get("seed")}
         return spellings.as_fields(entries)
@@ -57,7 +58,7 @@ def _decode(data: bytes) -> str:
         text = data.decode("utf-16")
     else:
         text = data.decode("utf-8-sig")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _check_size(entries: Any) -> None:

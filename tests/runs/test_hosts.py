@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jppo
+from jppo.core.trees import take
 from jppo.jobs import hosts
 from tests.runs import host
 from tests.toys import assert_close, log_of, saved_steps
@@ -65,26 +66,25 @@ def test_two_hosts_equal_one_with_two_devices(launch, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "sweep"])
 def test_a_signal_to_one_host_saves_the_run_of_both(launch, tmp_path, command):
-    out, updates = tmp_path / "run", 3000
-    more = ["--seeds", 3] if command == "sweep" else []
-    arguments = train(
-        64 * updates, "--out", out, "--resume", "--eval-every", 64_000, *more, command=command
-    )
-    first, second = launch(arguments)
+    out, more = tmp_path / "run", ["--seeds", 3] if command == "sweep" else []
+    options = ["--out", out, "--resume", "--eval-every", 64 * 30, "--num-minibatches", 1, *more]
+    first, second = launch(train(64 * 60, *options, "--checkpoint-every", 1, command=command))
     assert any(line.startswith("step ") for line in first.stdout)
     second.send_signal(signal.SIGTERM)
-    assert [process.wait(PATIENCE) for process in (first, second)] == [143, 143], (
-        first.stderr.read()
-    )
-    assert saved_steps(out)[-1] == log_of(out)[-1]["step"] < 64 * updates
+    assert [process.wait(PATIENCE) for process in (first, second)] == [143, 143]
+    assert saved_steps(out)[-1] == log_of(out)[-1]["step"] < 64 * 60
 
-    first, second = (process.communicate(timeout=PATIENCE) for process in launch(arguments)[2:])
+    again = launch(train(64 * 60, *options, "--checkpoint-every", 1e6, command=command))[2:]
+    first, second = (process.communicate(timeout=PATIENCE) for process in again)
     assert "on 2 x cpu" in first[0]
     assert "Going on from step" in first[0]
     assert [line for line in second[0].splitlines() if not line.startswith("[Gloo]")] == []
-    assert [row["step"] for row in log_of(out)] == [*range(64, 64 * updates + 1, 64)], first[1]
-    policy = jppo.load_policy(out, run=2 if more else None)
-    assert jppo.evaluate(policy, 5).mean_return > 100
+    assert [row["step"] for row in log_of(out)] == [*range(64, 64 * 60 + 1, 64)], first[1]
+
+    config = jppo.load_config(out / "run.json")
+    unbroken = jppo.run_sweep(config, seeds=3) if more else jppo.run(config)
+    expected = take(unbroken.policy.params, 2) if more else unbroken.policy.params
+    assert_close(jppo.load_policy(out, run=2 if more else None).params, expected)
 
 
 @pytest.mark.slow

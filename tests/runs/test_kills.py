@@ -1,6 +1,5 @@
 """Real processes that are stopped, killed, or left without room on the disk."""
 
-import resource
 import signal
 import subprocess
 
@@ -30,13 +29,9 @@ def test_kills_and_signals_lose_nothing(tmp_path):
 
 
 def test_a_disk_that_fills_up(tmp_path):
-    def little_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
-
-    command = [*kills.command(updates=400), "--out", tmp_path]
-    done = subprocess.run(
-        command, preexec_fn=little_room, capture_output=True, text=True, timeout=300
-    )
+    little_room = ["bash", "-c", 'ulimit -f 60 && exec "$@"', "-"]  # 60 KiB for any one file
+    command = [*little_room, *kills.command(updates=400), "--out", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 1
     assert f"step {saved_steps(tmp_path)[-1]:,} is kept" in done.stderr
     assert "Traceback" not in done.stderr

@@ -26,7 +26,7 @@ tau = 1e-2
 """,
     "a.YAML": """ENV_NAME: CartPole-v1
 TOTAL_TIMESTEPS: 1_000_000
-LR: 3e-4
+LR:\N{NO-BREAK SPACE}3e-4
 Hidden_Sizes: [32, 16]
 MAX_GRAD_NORM: ~
 ANNEAL_LR: no  # constant
@@ -54,6 +54,7 @@ def test_what_people_type(tmp_path, name, encoding, newline):
 
 def test_an_omegaconf_mapping():
     text = TEXTS["a.YAML"].replace("tau: 1e-2", "tau: ${LR}\n  limits: [1, 2]")
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
     config = as_config(OmegaConf.create(text))
     assert config == EXPECTED.replace(env_kwargs={"tau": 3e-4, "limits": (1, 2)})
     assert type(config.env_kwargs["limits"]) is tuple
@@ -106,6 +107,7 @@ MISTAKES = {
     "twice.json": ('{"LR": 1, "learning_rate": 2}', "sets learning_rate twice"),
     "code.yaml": ("env: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
     "broken.toml": ("gamma = \n", "line 1"),
+    "empty.yaml": ("# nothing", "sets nothing"),
     "list.json": ("[1]", "must map fields to values"),
     "typo.yaml": ("gama: 1", "Did you mean 'gamma'"),
     "wish.yaml": ("minibatch_size: 64", "Did you mean 'num_minibatches'"),

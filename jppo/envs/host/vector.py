@@ -100,10 +100,14 @@ class HostEnvs:
 
     def close(self) -> None:
         """Close the environments, unless they are the user's."""
-        if self._is_ours:
-            with contextlib.suppress(Exception):  # a worker may be dead already
-                # After a failure, waiting for the replies of the other workers could hang.
-                self._envs.close(**{"terminate": True} if self._has_failed else {})
+        if not self._is_ours:
+            return
+        if self._has_failed and hasattr(self._envs, "processes"):
+            # Its own `close` would wait for replies that have been read already, or never come.
+            for process in self._envs.processes:
+                process.terminate()
+            self._envs.closed = True
+        self._envs.close()
 
     def _reset(self, seed: int) -> tuple[Any, Mapping[str, Any]]:
         return self._envs.reset(seed=seed)
