@@ -1,11 +1,12 @@
 """Where an update's time goes: collecting, learning, and the part of learning that is the networks.
 
 "Bare gradients" are those of two plain MLPs on as many minibatches of the same size, on the same
-devices, with no shuffle, PPO loss, optimizer or exchange between devices.
+devices, with no shuffle, PPO loss, optimizer or exchange between devices. The "limit" is
+the rate if nothing but the matrix products took time, at the best speed of large ones.
 """
 
+import itertools
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import jppo
 from benchmarks.options import make_parser
 from benchmarks.trainers import jppo_config
+from benchmarks.workers import timed
 from benchmarks.workloads import HIDDEN_SIZES, NUM_EPOCHS, WORKLOADS, Workload
 
 
@@ -45,6 +47,23 @@ def bare_gradients(work: Workload, features: int, samples: int) -> Callable[[jax
     return run
 
 
+def flops_per_step(features: int) -> int:
+    """One forward pass of both networks, and in each epoch another and the gradients.
+
+    The heads, which have one to three outputs, are counted as two each.
+    """
+    layers = [2 * 2 * a * b for a, b in itertools.pairwise((features, *HIDDEN_SIZES, 2))]
+    return sum(layers) + NUM_EPOCHS * (3 * sum(layers) - layers[0])  # inputs need no gradient
+
+
+def best_flops() -> float:
+    size, turns, devices = 512, 64, jax.device_count()
+    x = jnp.full((devices, size, size), 1 / size)
+    run = on_devices(lambda x: jax.lax.fori_loop(0, turns, lambda _, y: y @ x, x), devices, devices)
+    seconds = min(timed(lambda: jax.block_until_ready(run(x))) for _ in range(20))
+    return 2 * size**3 * turns * devices / seconds
+
+
 def on_devices(function: Callable[..., Any], runs: int, devices: int) -> Callable[..., Any]:
     """`function` for each of `runs` rows of its arguments, as `make_sweep` lays them out."""
 
@@ -57,7 +76,7 @@ def on_devices(function: Callable[..., Any], runs: int, devices: int) -> Callabl
     return jax.jit(jax.shard_map(rows, mesh=mesh, in_specs=split, out_specs=split, check_vma=False))
 
 
-def measure(name: str, repeats: int) -> None:
+def measure(name: str, repeats: int, flops: float) -> None:
     work = WORKLOADS[name]
     ppo = jppo.make_ppo(jppo_config(work))
     parts, key = (ppo.init, ppo.collect, ppo.learn), jax.random.key(0)
@@ -77,9 +96,7 @@ def measure(name: str, repeats: int) -> None:
     }
 
     def seconds(call: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(call())
-        return time.perf_counter() - start
+        return timed(lambda: jax.block_until_ready(call()))
 
     turns = [[seconds(call) for call in calls.values()] for _ in range(repeats + 1)][1:]
     cells = [
@@ -87,6 +104,7 @@ def measure(name: str, repeats: int) -> None:
         f"({statistics.median(turn[i] / (turn[0] + turn[1]) for turn in turns):4.0%})"
         for i, label in enumerate(calls)
     ]
+    cells.append(f"limit {flops / flops_per_step(features):,.0f} steps/s")
     print(f"{name:<8}", " | ".join(cells), flush=True)
 
 
@@ -94,8 +112,9 @@ def main() -> None:
     names = [name for name, work in WORKLOADS.items() if work.peer == "rejax"]
     args = make_parser(__doc__, names, repeats=15).parse_args()
     jppo.setup()
+    print(f"large products: {(flops := best_flops()) / 1e9:.0f} GFLOP/s on all devices")
     for name in args.names:
-        measure(name, args.repeats)
+        measure(name, args.repeats, flops)
 
 
 if __name__ == "__main__":

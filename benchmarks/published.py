@@ -1,7 +1,8 @@
 """The goals, and the peers' published PPO settings.
 
 Rejax's are from `configs/gymnax` in its repository, where those for MountainCar are marked as not
-fitted. Stable-Baselines3's are from `hyperparams/ppo.yml` of its RL Zoo, where "lin" anneals to 0.
+fitted. Pendulum's ask for 150,000 steps, but their `eval_freq` makes Rejax take 750,000, as here.
+Stable-Baselines3's are from `hyperparams/ppo.yml` of its RL Zoo, where "lin" anneals to 0.
 Breakout's are PureJaxRL's for MinAtar. What is not named has the library's default.
 """
 
@@ -41,7 +42,7 @@ REJAX = _table(
         "CartPole-v1": (100_000, 5, 100, 5, 5, 7.5e-4, 0.5, 0.99, 0.95, 0.01, "tanh", {}),
         "Acrobot-v1": (100_000, 5, 100, 5, 5, 7.5e-4, 0.5, 0.99, 0.95, 0.01, "tanh",
             {"normalize_observations": True}),
-        "Pendulum-v1": (150_000, 100, 100, 10, 10, 1e-3, 10, 0.995, 0.95, 0.0, "swish",
+        "Pendulum-v1": (750_000, 100, 100, 10, 10, 1e-3, 10, 0.995, 0.95, 0.0, "swish",
             {"normalize_observations": True}),
         "MountainCar-v0": (100_000, 10, 20, 5, 5, 2.5e-4, 0.5, 0.99, 0.98, 0.0, "tanh", {}),
         "MountainCarContinuous-v0": (200_000, 5, 100, 10, 10, 3e-4, 10, 0.9, 0.95, 0.0, "relu", {}),

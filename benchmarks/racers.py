@@ -164,6 +164,8 @@ class _Tally:
         self._env = env
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Rejax copies its env, and a copy has no `_env` at first
+            raise AttributeError(name)
         return getattr(self._env, name)
 
     def reset(self, key: Any, params: Any) -> Any:
