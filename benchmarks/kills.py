@@ -18,11 +18,11 @@ _PATIENCE = 600  # against a hang only
 _STEPS_EACH = 64
 
 
-def command(updates: int) -> list[str]:
+def command(updates: int, between_saves: int = 20) -> list[str]:
     options = (
         f"--preset none --total-timesteps {updates * _STEPS_EACH} --num-envs 4 --num-steps 16 "
         "--num-minibatches 2 --memory lstm --memory-size 8 --hidden-sizes 8 --normalize-obs "
-        f"--advantage-norm running --checkpoint-every {20 * _STEPS_EACH} --resume"
+        f"--advantage-norm running --checkpoint-every {between_saves * _STEPS_EACH} --resume"
     )
     return [sys.executable, "-m", "jppo", "train", "Pendulum-v1", *options.split()]
 
@@ -85,12 +85,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     args = parser.parse_args()
-    run, in_saves = command(updates=120 * args.kills), 0
+    run, in_saves = command(800 * args.kills, between_saves=500), 0
     with tempfile.TemporaryDirectory() as scratch:
         whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
         finish(run, whole)
         for i in range(args.kills):
-            moment = {"lines": random.randint(1, 50), "delay": random.uniform(0, 0.03)}
+            moment = {"lines": random.randint(1, 500), "delay": random.uniform(0, 0.05)}
             status = interrupt(run, broken, signal.SIGKILL, in_a_save=i % 3 == 0, **moment)
             in_saves += is_saving(broken)
             print(
