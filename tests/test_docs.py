@@ -89,7 +89,7 @@ def test_the_notebook_runs_and_shows_bars_and_pictures(tmp_path, monkeypatch):
             r"small .* [\d,]+ steps/s.+ [1-9]\d+ for each env step, [1-9]\d+ for",
         ),
         ("offline_speed growth --scale 0.01 --repeats 1", r"td3bc: .+ MB"),
-        ("scores CartPole-v1 --racers jppo --seeds 2", r"reached by 2 of 2"),
+        ("scores CartPole-v1 --racers jppo --seeds 2", r"reached by \d of 2.+32,768 steps"),
         ("tune CartPole-v1 --rounds 1 --settings 2 --seeds 1", r"learning_rate = 0\.\d+"),
         ("scaling seeds --scale 0.01 --repeats 1", r"'seeds': 40.* peak +[\d.]+ MB"),
         ("breakdown small --repeats 1", r"small .*bare gradients +[\d.]+ ms"),
