@@ -10,7 +10,6 @@ import numpy as np
 
 from jppo.core.collectives import axis_size
 from jppo.core.types import AxisName, PyTree
-from jppo.networks.actions import draw_noises
 from jppo.ppo import acting, algorithm, devices
 from jppo.ppo.algorithm import Metrics
 from jppo.ppo.arguments import check_env_params, check_hyperparams, check_key
@@ -22,7 +21,7 @@ from jppo.ppo.devices import ROLLOUT, SAME, STATE
 from jppo.ppo.hyperparams import Hyperparams
 from jppo.ppo.intake import as_observations, check_rollout
 from jppo.ppo.optimizer import MakeOptimizer
-from jppo.ppo.policy import Policy
+from jppo.ppo.policy import Policy, decide
 from jppo.ppo.rollout import History, Rollout
 from jppo.ppo.state import Result, State
 
@@ -38,7 +37,6 @@ class PPO:
         self._train_step = self._compile(algorithm.train_step, (STATE,), (STATE, SAME))
         self._init_unsplit = jax.jit(functools.partial(algorithm.init, self._unsplit))
         self._learn_unsplit = jax.jit(functools.partial(algorithm.learn, self._unsplit))
-        self._act = jax.jit(functools.partial(_act, ctx))
 
     @property
     def config(self) -> Config:
@@ -85,7 +83,7 @@ class PPO:
         """Sample actions for raw observations `[B, ...]`. No `history` starts an episode."""
         first = jax.tree.leaves(obs, is_leaf=lambda x: isinstance(x, list))[0]
         obs = as_observations(self._ctx, obs, "obs", np.shape(first)[:1] or (1,))
-        return self._act(state.learner, obs, check_key(key), history)
+        return decide(self.policy(state), obs, history, check_key(key))
 
     def policy(self, state: State) -> Policy:
         """The agent of `state`, with its normalizer and memory, for use and for evaluation."""
@@ -128,14 +126,6 @@ class PPO:
                 "shard_map over that axis."
             )
         return size, True
-
-
-def _act(
-    ctx: Context, learner: Any, obs: PyTree, key: jax.Array, history: History | None
-) -> acting.Decision:
-    batch = len(jax.tree.leaves(obs)[0])
-    noise = draw_noises(ctx.env.action_space, key, batch)
-    return acting.act(ctx, learner, obs, history or acting.first_history(ctx, batch), noise)
 
 
 def make_ppo(
