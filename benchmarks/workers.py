@@ -19,15 +19,17 @@ Prepared = tuple[Callable[[], object], dict[str, Any]]
 
 
 class Worker(contextlib.AbstractContextManager):
-    """`python -m MODULE NAME ARGUMENT`, which has prepared itself and waits. See `serve`."""
+    """`python -m MODULE NAME ARGUMENT`, run in the checkout `root`. It prepares, then waits."""
 
-    def __init__(self, python: str, module: str, name: str, argument: Any) -> None:
+    def __init__(
+        self, python: str, module: str, name: str, argument: Any, root: Path = ROOT
+    ) -> None:
         if not Path(python).exists():
             sys.exit(f"{python} is missing. Run `make benchmark-setup`, or leave the peers out.")
         self.name = name
         self._process = subprocess.Popen(
             [python, "-m", f"benchmarks.{module}", name, json.dumps(argument)],
-            cwd=ROOT,
+            cwd=root,
             env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},  # two share one GPU
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -1,42 +1,59 @@
 """Proximal Policy Optimization as pure JAX functions."""
 
+from jppo import algorithms
+from jppo.agent.acting import Predictions
+from jppo.agent.policy import Policy
+from jppo.config.config import Config
+from jppo.config.files import load_config
+from jppo.config.hyperparams import Hyperparams
+from jppo.config.offline import OfflineConfig
 from jppo.core.advantages import gae, normalize_advantages
 from jppo.core.losses import policy_loss, value_loss
+from jppo.evaluation.checking import check_env
+from jppo.networks.distributions import Distribution
 from jppo.offline.agent import OfflineAlgorithm
-from jppo.offline.config import OfflineConfig
 from jppo.offline.dataset import Dataset
 from jppo.offline.sources import load_dataset, save_dataset
 from jppo.offline.train import make_offline, offline_algorithm
-from jppo.ppo.config import Config
-from jppo.ppo.entry import PPO, make_ppo, make_train
-from jppo.ppo.hyperparams import Hyperparams
-from jppo.ppo.policy import Policy
-from jppo.ppo.rollout import Rollout
-from jppo.ppo.state import Result, State
 from jppo.runs.entry import run, run_offline, run_sweep
 from jppo.runs.loading import load_policy
+from jppo.runs.plots import plot
+from jppo.runs.policies import evaluate, export, record, save_gif
 from jppo.runs.process import setup
-from jppo.storage.configs import load_config
 from jppo.sweeps.plans import grid, plan_sweep, random_search
+from jppo.sweeps.population import Population
 from jppo.sweeps.summary import summarize
 from jppo.sweeps.sweep import make_sweep
-from jppo.tools.checking import check_env
-from jppo.tools.exports import export
-from jppo.tools.playing import evaluate, record, save_gif
-from jppo.tools.plots import plot
+from jppo.train.agent import Agent
+from jppo.train.algorithm import Algorithm, Stream
+from jppo.train.combining import combine
+from jppo.train.entry import PPO, make_ppo, make_train
+from jppo.train.minibatches import Minibatch
+from jppo.train.result import Result
+from jppo.train.rollout import Rollout
+from jppo.train.state import State
 
 __all__ = [
     "PPO",
+    "Agent",
+    "Algorithm",
     "Config",
     "Dataset",
+    "Distribution",
     "Hyperparams",
+    "Minibatch",
     "OfflineAlgorithm",
     "OfflineConfig",
     "Policy",
+    "Population",
+    "Predictions",
     "Result",
     "Rollout",
     "State",
+    "Stream",
+    "algorithms",
     "check_env",
+    "combine",
     "evaluate",
     "export",
     "gae",

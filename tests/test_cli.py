@@ -12,7 +12,7 @@ import pytest
 import jppo
 from jppo import cli
 from jppo.cli.settings import read_settings
-from jppo.ppo.options import FIELDS
+from jppo.config.fields import FIELDS
 from tests.toys import log_of
 
 TRAIN = ["train", "CartPole-v1", "--total-timesteps", "1.1e3", "--num_envs=4", "--num-steps", "32"]

@@ -12,9 +12,9 @@ import nbformat
 import pytest
 
 import jppo
-from jppo.offline.config import OFFLINE_FIELDS
-from jppo.ppo.hyperparams import HYPERPARAMS
-from jppo.ppo.options import FIELDS
+from jppo.config.fields import FIELDS
+from jppo.config.hyperparams import HYPERPARAMS
+from jppo.config.offline import OFFLINE_FIELDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

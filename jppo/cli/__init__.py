@@ -5,23 +5,23 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jppo.cli import training, using
+from jppo.cli import tools, training
 from jppo.cli.parser import parse
 from jppo.envs.host.vector import EnvironmentFailure
-from jppo.jobs import hosts
-from jppo.runs.keeper import StorageFailure
+from jppo.runs import hosts
 from jppo.runs.loop import Diverged
 from jppo.runs.process import run_inline, setup
+from jppo.runs.writer import StorageFailure
 
 _COMMANDS = {
     "train": training.train,
     "sweep": training.sweep,
     "offline": training.offline,
-    "eval": using.evaluate,
-    "record": using.record,
-    "plot": using.plot,
-    "export": using.export,
-    "envs": using.list_envs,
+    "eval": tools.evaluate,
+    "record": tools.record,
+    "plot": tools.plot,
+    "export": tools.export,
+    "envs": tools.list_envs,
 }
 
 

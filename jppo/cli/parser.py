@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from jppo import algorithms
+from jppo.cli.imports import NETWORKS
+from jppo.config.fields import FIELDS
+from jppo.config.offline import OFFLINE_FIELDS
+from jppo.config.parsers import boolean, whole
 from jppo.core.names import unknown
-from jppo.offline.config import OFFLINE_FIELDS
-from jppo.ppo.options import FIELDS
-from jppo.ppo.parsers import boolean, whole
 
 Add = Callable[..., argparse.ArgumentParser]
 _SWITCHES = ("finite_horizon", "anneal_lr", "squash_actions")  # may also be None
@@ -30,13 +32,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return commands.add_parser(name, help=summary, usage=usage, allow_abbrev=False)
 
     _add_training(add)
-    _add_using(add)
+    _add_tools(add)
     args, extras = parser.parse_known_args(argv)
     flags = [
         flag for flag in commands.choices[args.command]._option_string_actions if "_" not in flag
     ]
-    for word in (word for word in extras if word.startswith("--")):
-        raise unknown("option", word.split("=")[0], flags)
+    if strangers := [word for word in extras if word.startswith("--")]:
+        raise unknown("option", strangers[0].split("=")[0], flags)
     if extras:
         raise ValueError(f"Unexpected argument {extras[0]!r}. Write a list with commas: 64,64.")
     return args
@@ -79,13 +81,48 @@ def _add_training(add: Add) -> None:
     option(
         "--runs-per-batch", metavar="N", type=_whole(1), help="Default: as many as fit in memory."
     )
+    option = sweep.add_argument_group("population-based training").add_argument
+    option(
+        "--population-range",
+        metavar="NAME=LOW:HIGH",
+        action="append",
+        default=[],
+        help="Let the worst runs copy the best, and change this hyperparameter within this range. "
+        "Repeat it for more.",
+    )
+    option(
+        "--population-every",
+        metavar="STEPS",
+        type=_whole(1),
+        help="The steps of a generation. Default: a twentieth of the run.",
+    )
+    option("--population-metric", metavar="NAME", help="What ranks the runs. Default: the return.")
 
     for command in (train, sweep, offline):
         _add_run_options(command)
+        command.add_argument(
+            "--network",
+            metavar="NAME",
+            help=f"One of {', '.join(NETWORKS)}, or module:name for your own.",
+        )
     for command in (train, sweep):
         option = command.add_argument
-        option("--env", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-        option("name", metavar="ENV", nargs="?", help=FIELDS["env"].metadata["help"])
+        env_help = f"{FIELDS['env'].metadata['help']} Or module:name, for your own."
+        option("name", metavar="ENV", nargs="?", help=env_help)
+        option("--env", metavar="ENV", default=argparse.SUPPRESS, help="The same, as an option.")
+        option(
+            "--algorithm",
+            metavar="NAME",
+            help=f"One of {', '.join(algorithms.__all__)}, or module:name for your own. Combine "
+            "several with commas. Default: ppo.",
+        )
+        option(
+            "--hyperparam",
+            metavar="NAME=VALUE",
+            action="append",
+            default=[],
+            help="A value for one of the algorithm's hyperparameters. Repeat it for more.",
+        )
         option(
             "--init-from",
             metavar="DIR",
@@ -153,7 +190,7 @@ def _add_fields(
             option(f"--no-{flag}", dest=name, action="store_false", help=argparse.SUPPRESS)
 
 
-def _add_using(add: Add) -> None:
+def _add_tools(add: Add) -> None:
     evaluate = add("eval", "DIR", "score a run's policy over whole episodes")
     record = add("record", "DIR --out FILE", "log episodes of a run's policy as a dataset")
     export = add("export", "DIR", "write a run's policy as StableHLO or ONNX")
@@ -167,11 +204,16 @@ def _add_using(add: Add) -> None:
             help="last (the default), best, or a step.",
         )
         option("--run", metavar="I", type=_whole(0), help="In a sweep, which of its runs.")
+        option("--network", metavar="MODULE:NAME", help="The run's own network, if it had one.")
     for command in (evaluate, record):
         option = command.add_argument
         option("--episodes", metavar="N", type=_whole(1), default=100, help="Default: 100.")
         option("--seed", metavar="N", type=_whole(0), default=0, help="Default: 0.")
-        option("--env", metavar="ENV", help="Default: the one that it was trained on.")
+        option(
+            "--env",
+            metavar="ENV",
+            help="A name, or module:name. Default: the one that it was trained on.",
+        )
         option("--max-steps", metavar="N", type=_whole(1), help="Cut each episode off here.")
     evaluate.add_argument(
         "--sample", action="store_true", help="Sample, and don't take the likeliest action."

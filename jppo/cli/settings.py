@@ -1,19 +1,50 @@
-"""From a sweep's `--vary` options to its settings."""
+"""Options of the form NAME=VALUE: a sweep's settings, its population, and hyperparameters."""
 
 import math
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jppo.sweeps.plans import Setting, grid, random_search
+from jppo.sweeps.population import Population
+
+_GENERATIONS = 20
+
+
+def read_pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
+    """The name and the value of each use of `flag`."""
+    pairs = {}
+    for text in texts:
+        name, _, value = text.partition("=")
+        name = name.strip().replace("-", "_")
+        if name in pairs:
+            raise ValueError(f"{flag} names {name} twice. Give it once.")
+        pairs[name] = value
+    return pairs
+
+
+def read_population(
+    args: Namespace, stored: Mapping[str, Any] | None, total_timesteps: int
+) -> Population | None:
+    """The population of the options, over that of the run which is resumed."""
+    ranges = read_pairs("--population-range", args.population_range)
+    given = {
+        "ranges": {name: text.split(":") for name, text in ranges.items()},
+        "every": args.population_every,
+        "metric": args.population_metric,
+    }
+    fields = {**(stored or {}), **{name: value for name, value in given.items() if value}}
+    if not fields:
+        return None
+    if "ranges" not in fields:
+        raise ValueError("A population needs --population-range NAME=LOW:HIGH.")
+    return Population(**{"every": max(1, total_timesteps // _GENERATIONS), **fields})
 
 
 def read_settings(varied: Sequence[str], samples: int | None, seed: int) -> list[Setting]:
     values = {}
-    for text in varied:
-        name, _, spec = text.partition("=")
-        name = name.strip().replace("-", "_")
-        if name in values:
-            raise ValueError(f"--vary names {name} twice. Give all its values in one list.")
+    for name, spec in read_pairs("--vary", varied).items():
+        text = f"{name}={spec}" if spec else name
         if ":" in spec and samples is None:
             raise ValueError(f"--vary {text} is a range, which needs --samples N.")
         try:

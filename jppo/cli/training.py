@@ -7,17 +7,20 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jppo.cli.settings import read_settings
-from jppo.jobs import hosts
-from jppo.offline.config import OFFLINE_FIELDS
-from jppo.ppo import presets
-from jppo.ppo.config import Config
-from jppo.ppo.options import FIELDS
+from jppo.cli import imports
+from jppo.cli.parts import read_parts
+from jppo.cli.settings import read_population, read_settings
+from jppo.config import presets
+from jppo.config.config import Config
+from jppo.config.fields import FIELDS
+from jppo.config.files import read_fields
+from jppo.config.offline import OFFLINE_FIELDS
+from jppo.envs import catalog
+from jppo.runs import hosts
 from jppo.runs.entry import run, run_offline, run_sweep
 from jppo.runs.launch import stored_record
 from jppo.runs.loading import network_fields
-from jppo.storage.configs import read_fields
-from jppo.storage.folder import Folder, Record
+from jppo.runs.storage.folder import Folder, Record
 from jppo.sweeps.summary import summarize
 
 _OPTIONS = (
@@ -30,7 +33,9 @@ _NOTHING_KEPT = "Nothing is kept. Give --out DIR for a log and checkpoints."
 def train(args: Namespace) -> None:
     stored = _resumed(args, "train")
     fields, seed = _fields(args, FIELDS, stored)
-    run(_config(args, fields, stored, has_own_preset=args.config is None), seed, **_options(args))
+    own = read_parts(args, fields, stored)
+    config = _config(args, fields, stored, own, has_own_preset=args.config is None and not own)
+    run(config, seed, **own, **_options(args))
     if args.out is None:
         _say(_NOTHING_KEPT)
 
@@ -46,18 +51,23 @@ def sweep(args: Namespace) -> None:
     settings = read_settings(args.vary, args.samples, seeds[0])
     if before and not args.vary:
         settings = [{k: v for k, v in label.items() if k != "seed"} for label in before]
-    config = _config(args, fields, stored, has_own_preset=False)
+    own = read_parts(args, fields, stored)
+    config = _config(args, fields, stored, own, has_own_preset=False)
+    population = read_population(
+        args, stored.population if stored else None, config.total_timesteps
+    )
     if args.out is None and not args.resume:
         args.out = Path("runs", time.strftime("sweep-%Y%m%d-%H%M%S"))
-    result = run_sweep(
-        config, settings, seeds=seeds, runs_per_batch=args.runs_per_batch, **_options(args)
-    )
+    options = {"runs_per_batch": args.runs_per_batch, "population": population, **_options(args)}
+    result = run_sweep(config, settings, seeds=seeds, **own, **options)
     _say("", str(summarize(result, result.labels)), "", f"Saved {Folder(args.out).summary}")
 
 
 def offline(args: Namespace) -> None:
-    fields, seed = _fields(args, OFFLINE_FIELDS, _resumed(args, "offline"))
-    run_offline(fields, args.data[0] if len(args.data) == 1 else args.data, seed, **_options(args))
+    stored = _resumed(args, "offline")
+    fields, seed = _fields(args, OFFLINE_FIELDS, stored)
+    own, data = read_parts(args, fields, stored), args.data[0] if len(args.data) == 1 else args.data
+    run_offline(fields, data, seed, **own, **_options(args))
     if args.out is None:
         _say(_NOTHING_KEPT)
 
@@ -69,11 +79,6 @@ def _resumed(args: Namespace, command: str) -> Record | None:
         if began != command:
             raise ValueError(
                 f"The run in {args.out} is one of `jppo {began}`. Resume it with that."
-            )
-        if stored.parts:
-            raise ValueError(
-                f"The run in {args.out} had its own {', '.join(stored.parts)}. Resume it from "
-                "Python."
             )
     return stored
 
@@ -87,17 +92,30 @@ def _fields(
     if stored is not None and (getattr(args, "preset", None) or "none").lower() != "none":
         fields |= presets.fields_of(args.preset, {}) | {"env": fields["env"]}
     fields |= {} if args.config is None else read_fields(args.config)
-    fields |= {name: value for name, value in vars(args).items() if name in known}
+    typed = {name: value for name, value in vars(args).items() if name in known}
     if getattr(args, "name", None) is not None:
-        fields["env"] = args.name
+        typed["env"] = args.name
+    for name, value in imports.NETWORKS.get(args.network, {}).items():
+        if typed.setdefault(name, value) != value:
+            raise ValueError(f"--network {args.network} means --{name} {value}. Give only one.")
+    for name in ("env", "algorithm"):
+        if imports.names_code(typed.get(name)):  # an object, and no value of the config
+            del typed[name]
+    if "env" not in typed:  # it is a file's or a folder's
+        catalog.refuse_import(fields.get("env"))
+    fields |= typed
     seed = fields.pop("seed", None)
     return fields, seed if args.seed is None else args.seed
 
 
 def _config(
-    args: Namespace, fields: dict[str, Any], stored: Record | None, has_own_preset: bool
+    args: Namespace,
+    fields: dict[str, Any],
+    stored: Record | None,
+    own: dict[str, Any],
+    has_own_preset: bool,
 ) -> Config:
-    if fields.get("env") is None:
+    if fields.get("env") is None and "env" not in own:
         raise ValueError(
             "the following arguments are required: ENV (or env in the file of --config)"
         )

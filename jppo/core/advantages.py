@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jppo.core.derivatives import safe_sqrt
 from jppo.core.moments import Moments, moments
 from jppo.core.types import AxisName, Scalar, as_float
 
@@ -68,14 +69,25 @@ def normalize_advantages(
         mask = jnp.asarray(mask, bool)
         chex.assert_equal_shape([advantages, mask], exception_type=ValueError)
     pooled = moments(advantages, mask=mask, axis_name=axis_name)
-    return standardize(advantages, pooled.mean, jnp.sqrt(pooled.variance(ddof) + eps), mask)
+    return standardize(advantages, pooled, mask=mask, ddof=ddof, eps=eps)
 
 
 def standardize(
-    advantages: jax.Array, mean: jax.Array, std: jax.Array, mask: jax.Array | None
+    advantages: jax.Array,
+    by: Moments,
+    *,
+    mask: jax.Array | None,
+    ddof: int,
+    eps: Scalar,
+    eps_mode: str = "var",
 ) -> jax.Array:
-    """`(A - mean) / std`, and zero outside `mask` or where there is no spread at all."""
-    result = (advantages - mean) / jnp.where(std == 0, 1, std)
+    """`(A - mean) / std`, and zero outside `mask` or where there is no spread at all.
+
+    `eps` is added to the variance, or with `eps_mode="std"` to the standard deviation.
+    """
+    var = by.variance(ddof)
+    std = safe_sqrt(var + eps) if eps_mode == "var" else safe_sqrt(var) + eps
+    result = (advantages - by.mean) / jnp.where(std == 0, 1, std)
     return result if mask is None else jnp.where(mask, result, 0)
 
 

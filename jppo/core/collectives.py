@@ -1,8 +1,13 @@
 """Operations across devices. With `axis_name=None` each is the single-device case."""
 
+from typing import Any
+
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.flatten_util import ravel_pytree
 
+from jppo.core.keys import is_typed_key
 from jppo.core.types import AxisName, PyTree
 
 
@@ -39,3 +44,18 @@ def varying(tree: PyTree, axis_name: AxisName) -> PyTree:
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(mark, tree)
+
+
+def fetch(tree: PyTree) -> PyTree:
+    """`tree` whole, in this host's memory. All hosts must call it."""
+
+    def get(x: Any) -> Any:
+        if is_typed_key(x):
+            return jax.random.wrap_key_data(
+                get(jax.random.key_data(x)), impl=jax.random.key_impl(x)
+            )
+        if getattr(x, "is_fully_addressable", True) or x.is_fully_replicated:
+            return np.asarray(x)
+        return multihost_utils.process_allgather(x, tiled=True)
+
+    return jax.tree.map(get, tree)

@@ -6,11 +6,11 @@ from flax import struct
 
 from jppo.core.types import float_dtype
 
-_WORD = 2**32
+_BASE = 2**32
 
 
 class Counter(struct.PyTreeNode, kw_only=True):
-    """An exact count in two words. int32 wraps at 2**31, and float32 stops growing at 2**24.
+    """An exact count in two uint32 halves. int32 wraps at 2**31, and float32 stalls at 2**24.
 
     >>> int(Counter.of(2**31 - 64).add(128))
     2147483712
@@ -21,7 +21,7 @@ class Counter(struct.PyTreeNode, kw_only=True):
 
     @classmethod
     def of(cls, value: int) -> "Counter":
-        high, low = divmod(value, _WORD)
+        high, low = divmod(value, _BASE)
         return cls(high=jnp.uint32(high), low=jnp.uint32(low))
 
     def add(self, amount: int | jax.Array) -> "Counter":
@@ -30,7 +30,7 @@ class Counter(struct.PyTreeNode, kw_only=True):
         return Counter(high=self.high + (low < self.low).astype(jnp.uint32), low=low)
 
     def as_float(self) -> jax.Array:
-        return self.high.astype(float_dtype()) * float(_WORD) + self.low.astype(float_dtype())
+        return self.high.astype(float_dtype()) * float(_BASE) + self.low.astype(float_dtype())
 
     def __int__(self) -> int:
-        return int(self.high) * _WORD + int(self.low)
+        return int(self.high) * _BASE + int(self.low)

@@ -1,29 +1,21 @@
 """Action distributions.
 
-Parameters are `[..., size]`, and `log_prob` and `entropy` are `[...]`. `sample` takes its noise
-as an argument, so that a rollout can draw all of it at once.
+Parameters are `[..., size]`, and `log_prob`, `entropy` and `kl` are `[...]`. `sample` takes its
+noise as an argument, so that a rollout can draw all of it at once.
 """
 
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jppo.core.types import PyTree
-
 # Finite, so that 0 * log(0) and its gradient are 0 rather than NaN.
 ILLEGAL = -1e30
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-
-
-class Distribution(Protocol):
-    def sample(self, noise: PyTree) -> PyTree: ...
-    def log_prob(self, action: PyTree) -> jax.Array: ...
-    def entropy(self) -> jax.Array: ...
 
 
 def mask_logits(logits: jax.Array, legal: jax.Array | None) -> jax.Array:
@@ -47,6 +39,11 @@ class Categorical:
 
     def entropy(self) -> jax.Array:
         return -_over_choices(jnp.add, jnp.exp(self._log_probs) * self._log_probs)
+
+    def kl(self, other: "Categorical") -> jax.Array:
+        """KL(self || other)."""
+        gaps = self._log_probs - other._log_probs
+        return _over_choices(jnp.add, jnp.exp(self._log_probs) * gaps)
 
     @functools.cached_property
     def _log_probs(self) -> jax.Array:
@@ -78,6 +75,12 @@ class Gaussian:
 
     def entropy(self) -> jax.Array:
         return (self.log_std + 0.5 + _HALF_LOG_2PI).sum(-1)
+
+    def kl(self, other: "Gaussian") -> jax.Array:
+        """KL(self || other). Passing both through tanh does not change it."""
+        log_ratio = self.log_std - other.log_std
+        z = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        return (0.5 * (jnp.expm1(2 * log_ratio) + z**2) - log_ratio).sum(-1)
 
 
 @dataclass(frozen=True)

@@ -50,11 +50,11 @@ def device_bytes(num_devices: int) -> int | None:
     return memory // min(num_devices, jax.local_device_count())
 
 
-def check_fits(needed: int, num_devices: int, mend: str) -> None:
+def check_fits(needed: int, num_devices: int, advice: str) -> None:
     """Raise if each of `num_devices` has fewer than `needed` bytes."""
     if (memory := device_bytes(num_devices)) is not None and needed > memory:
         where = f"each of its {num_devices} devices has" if num_devices > 1 else "its device has"
         raise ValueError(
             f"This run needs about {needed / 1e9:,.1f} GB of memory"
-            f"{' on each device' * (num_devices > 1)}, but {where} {memory / 1e9:,.1f} GB. {mend}"
+            f"{' on each device' * (num_devices > 1)}, but {where} {memory / 1e9:,.1f} GB. {advice}"
         )

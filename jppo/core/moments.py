@@ -1,5 +1,6 @@
 """Means and variances: masked, pooled over devices, and running."""
 
+import functools
 import math
 
 import jax
@@ -53,6 +54,14 @@ def count_samples(
     return psum(mask.sum(), axis_name)
 
 
+def part_of_mean(
+    x: jax.Array, *, axes: tuple[int, ...], mask: jax.Array | None, count: int | jax.Array
+) -> jax.Array:
+    """This device's part of the mean over `count` samples. The parts add up to that mean."""
+    kept = x if mask is None else jnp.where(align(mask, x), x, 0)
+    return kept.sum(axes) / jnp.maximum(count, 1).astype(x.dtype)
+
+
 def moments(
     x: jax.Array,
     *,
@@ -68,16 +77,12 @@ def moments(
     x = as_float(x)
     axes = tuple(range(x.ndim if sample_axes is None else sample_axes))
     count = count_samples(x.shape[: len(axes)], mask, axis_name)
-    divisor = jnp.maximum(count, 1).astype(x.dtype)
-
-    def share(y: jax.Array) -> jax.Array:
-        return (y if mask is None else jnp.where(align(mask, y), y, 0)).sum(axes) / divisor
-
-    rough_mean = psum(share(x), axis_name)
+    local_mean = functools.partial(part_of_mean, axes=axes, mask=mask, count=count)
+    rough_mean = psum(local_mean(x), axis_name)
     deviations = x - jnp.expand_dims(rough_mean, axes)
     # `error` is what rounding took from the mean. With it, constant samples have exactly their
     # own value as the mean, and normalize to zeros rather than to amplified rounding noise.
-    error, squares = psum((share(deviations), share(deviations**2)), axis_name)
+    error, squares = psum((local_mean(deviations), local_mean(deviations**2)), axis_name)
     return Moments(
         count=Counter.of(0).add(count),
         mean=rough_mean + error,

@@ -5,7 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jppo.core.types import PyTree
 from jppo.envs import spaces
@@ -42,6 +44,22 @@ def arrange(value: Any, space: PyTree, what: str, leading: tuple[int, ...] = ())
     if isinstance(space, spaces.MultiBinary):
         array = array.astype(spaces.dtype(space))
     return array.reshape(leading + space.shape)
+
+
+def as_observations(obs: PyTree, space: PyTree, what: str, leading: tuple[int, ...]) -> PyTree:
+    """`obs` arranged, and in the dtypes of `space`. That matters, since uint8 is scaled."""
+
+    def cast(path: Any, leaf: spaces.Leaf, x: jax.Array) -> jax.Array:
+        dtype = spaces.dtype(leaf)
+        rounds = jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer)
+        if rounds and not isinstance(x, jax.core.Tracer) and (np.asarray(x) % 1 > 0).any():
+            raise ValueError(
+                f"{what}{jax.tree_util.keystr(path)} holds fractions, but the environment gives "
+                f"{dtype}, so they would be lost. Pass observations as it gives them."
+            )
+        return x.astype(dtype)
+
+    return jax.tree.map_with_path(cast, space, arrange(obs, space, what, leading))
 
 
 def as_containers(value: Any) -> PyTree:

@@ -45,6 +45,7 @@ class Env:
         draw: `(states, params) -> RGB images`, if the environment can draw itself.
         privileged: The entries of a dict observation that only a critic may see.
         is_detached: Only the spaces are real. See `detached`.
+        is_stored: It is known from a run's folder, whose names must not lead to an import.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Env:
     draw: Callable[[Sequence[PyTree], PyTree], Iterable[np.ndarray]] | None = None
     privileged: tuple[str, ...] = ()
     is_detached: bool = False
+    is_stored: bool = False
 
     def replace(self, **changes: Any) -> "Env":
         return dataclasses.replace(self, **changes)

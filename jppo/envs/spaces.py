@@ -65,6 +65,10 @@ def dtype(space: Leaf) -> np.dtype:
     return space.dtype if isinstance(space, Box) else np.dtype(np.int32)
 
 
+def has_box(space: PyTree) -> bool:
+    return any(isinstance(leaf, Box) for leaf in jax.tree.leaves(space))
+
+
 def example(space: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
     """Zeros in the shape and dtype of `space`, with `leading` axes in front."""
     return jax.tree.map(lambda leaf: jnp.zeros(leading + leaf.shape, dtype(leaf)), space)

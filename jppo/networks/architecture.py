@@ -8,18 +8,23 @@ import jax
 import jax.numpy as jnp
 
 from jppo.core.trees import merge_leading, split_leading, zero_where
-from jppo.core.types import PyTree
+from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.networks.base import Inputs
 from jppo.networks.encoders import Encoder, as_parts
 from jppo.networks.layers import MLP
 from jppo.networks.memories import Memory, MemoryLayers
+from jppo.networks.modules import Functions
+from jppo.networks.recurrent import shapes_of
 from jppo.networks.windows import stack_frames
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The spaces, and the config's fields of the same names."""
+    """The spaces, the config's fields of the same names, and the user's parts.
+
+    `streams` names the further rewards that the critic has a value for.
+    """
 
     observation_space: PyTree
     action_space: PyTree
@@ -30,6 +35,9 @@ class Architecture:
     critic_keys: tuple[str, ...]
     memory: Memory | None
     dtype: Any = None  # of the MLP's and the convolutions' products, if not that of their inputs
+    streams: tuple[str, ...] = ()
+    own_encoder: Functions | None = None
+    own_head: Functions | None = None
 
     def seen_by(self, role: str, tree: PyTree) -> PyTree:
         """The part of an observation, or of its space, that the torso called `role` encodes."""
@@ -38,16 +46,16 @@ class Architecture:
         hidden = (spaces.ACTION_MASK, *(self.critic_keys if role == "actor" else ()))
         return {name: part for name, part in tree.items() if name not in hidden}
 
-    def example_inputs(self, batch: int) -> Inputs:
-        """Zeros for one step of `batch` environments."""
+    def example_inputs(self, batch: int, steps: int = 1) -> Inputs:
+        """Zeros for `steps` steps of `batch` environments."""
         inputs = Inputs(
-            obs=spaces.example(self.observation_space, (1, batch)),
-            episode_start=jnp.ones((1, batch), bool),
+            obs=spaces.example(self.observation_space, (steps, batch)),
+            episode_start=jnp.ones((steps, batch), bool),
         )
         if self.memory is None or not self.memory.feedback:
             return inputs
-        last_action = spaces.example(self.action_space, (1, batch))
-        return inputs.replace(last_action=last_action, last_reward=jnp.zeros((1, batch)))
+        last_action = spaces.example(self.action_space, (steps, batch))
+        return inputs.replace(last_action=last_action, last_reward=jnp.zeros((steps, batch)))
 
 
 class Torso(nn.Module):
@@ -59,7 +67,11 @@ class Torso(nn.Module):
     def __call__(self, carry: PyTree, inputs: Inputs) -> tuple[PyTree, jax.Array]:
         spec, role, starts = self.spec, str(self.name), inputs.episode_start
         obs = merge_leading(spec.seen_by(role, inputs.obs))
-        parts = as_parts(spec.seen_by(role, spec.observation_space), obs, spec.encoder)
+        if spec.own_encoder is None:
+            parts = as_parts(spec.seen_by(role, spec.observation_space), obs, spec.encoder)
+        else:
+            features = spec.own_encoder.call_within(self, "own_encoder", obs)
+            parts = [_check_features(features, starts.size)]
         encoder = Encoder(spec.dtype, name="encoder")
         mlp = MLP(spec.hidden_sizes, spec.activation, spec.dtype, name="mlp")
         if spec.memory is None:
@@ -85,6 +97,15 @@ class Torso(nn.Module):
         parts = as_parts(self.spec.action_space, action, "mlp")
         parts.append((jnp.sign(reward) * jnp.log1p(jnp.abs(reward)))[:, None])
         return zero_where(inputs.episode_start.ravel(), parts)
+
+
+def _check_features(features: Any, count: int) -> jax.Array:
+    if getattr(features, "shape", ())[:1] != (count,):
+        raise ValueError(
+            "For N observations, encoder must return one array of features [N, ...]. For N = "
+            f"{count} it returned {shapes_of(features)}."
+        )
+    return features.reshape(count, -1).astype(float_dtype())
 
 
 def run_torsos(

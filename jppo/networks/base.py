@@ -1,4 +1,4 @@
-"""The record through which the algorithm sees any network."""
+"""The record through which training sees any network."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,12 @@ import jax
 from flax import struct
 
 from jppo.core.types import PyTree, Scalar
+
+# The environment's own reward, among the names of an algorithm's further reward streams.
+REWARD = "reward"
+
+# The critic's values for `REWARD` and for each further stream.
+Values = dict[str, jax.Array]
 
 
 class Inputs(struct.PyTreeNode, kw_only=True):
@@ -22,12 +28,20 @@ class Inputs(struct.PyTreeNode, kw_only=True):
     last_reward: jax.Array | None = None
 
 
-class Outputs(struct.PyTreeNode, kw_only=True):
-    """`policy` (see `actions.py`) and `value` are `[T, B, ...]`; `carry` follows the last step."""
+@dataclass(frozen=True, kw_only=True)
+class Outputs:
+    """A network's results for `[T, B]` steps, as one flat batch of T x B.
+
+    Attributes:
+        policy: The `outputs` of an `ActionDistribution`, or an `OwnDistribution`.
+        carry: The memory after the last step, with leaves `[B, ...]`.
+        aux: Whatever else a user's network returned.
+    """
 
     policy: PyTree
-    value: jax.Array
+    values: Values
     carry: PyTree
+    aux: PyTree = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +55,10 @@ class Network:
         init: `(key, init_std) -> params`.
         initial_carry: `B -> carry`, with leaves `[B, ...]`. Without memory it has no leaves.
         apply: `(params, carry, inputs) -> Outputs`.
+        has_own_distribution: Whether the policy is an `OwnDistribution`.
     """
 
     init: Callable[[jax.Array, Scalar], PyTree]
     initial_carry: Callable[[int], PyTree]
     apply: Callable[[PyTree, PyTree, Inputs], Outputs]
+    has_own_distribution: bool = False

@@ -1,4 +1,4 @@
-"""The built-in actor-critic: one or two torsos, a policy head and a value head."""
+"""The built-in actor-critic: one or two torsos, a policy head, and a value head for each reward."""
 
 import functools
 
@@ -6,13 +6,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jppo.core.trees import split_leading
 from jppo.core.types import PyTree, Scalar, float_dtype
 from jppo.envs.spaces import Box, Leaf
 from jppo.networks.actions import output_size
 from jppo.networks.architecture import Architecture, run_torsos, zero_carry
-from jppo.networks.base import Inputs, Network, Outputs
+from jppo.networks.base import REWARD, Inputs, Network, Outputs
 from jppo.networks.layers import Head
+from jppo.networks.outputs import read_policy
 
 
 class ActorCritic(nn.Module):
@@ -20,7 +20,8 @@ class ActorCritic(nn.Module):
 
     @nn.compact
     def __call__(self, carry: PyTree, inputs: Inputs, init_std: Scalar = 1.0) -> Outputs:
-        carry, actor, critic = run_torsos(self.spec, carry, inputs)
+        spec = self.spec
+        carry, actor, critic = run_torsos(spec, carry, inputs)
 
         def head(path: tuple[object, ...], space: Leaf) -> PyTree:
             suffix = jax.tree_util.keystr(path)
@@ -33,17 +34,27 @@ class ActorCritic(nn.Module):
             )
             return output, jnp.broadcast_to(log_std, output.shape)
 
-        policy = jax.tree.map_with_path(head, self.spec.action_space)
-        value = Head(1, 1.0, name="value")(critic)[:, 0]
-        policy, value = split_leading((policy, value), len(inputs.episode_start))
-        return Outputs(policy=policy, value=value, carry=carry)
+        if spec.own_head is None:
+            policy = jax.tree.map_with_path(head, spec.action_space)
+        else:
+            policy = read_policy(spec, spec.own_head.call_within(self, "policy", actor), len(actor))
+        values = {
+            name: Head(1, 1.0, name=value_head_name(name))(critic)[:, 0]
+            for name in (REWARD, *spec.streams)
+        }
+        return Outputs(policy=policy, values=values, carry=carry)
+
+
+def value_head_name(stream: str) -> str:
+    return "value" if stream == REWARD else f"value_{stream}"
 
 
 def builtin_network(spec: Architecture) -> Network:
     module = ActorCritic(spec)
 
     def init(key: jax.Array, init_std: Scalar) -> PyTree:
-        return module.init(key, None, spec.example_inputs(1), init_std)["params"]
+        inputs = spec.example_inputs(1)
+        return module.init_with_output(key, None, inputs, init_std)[1]["params"]
 
     def apply(params: PyTree, carry: PyTree, inputs: Inputs) -> Outputs:
         outputs = module.apply({"params": params}, carry, inputs)

@@ -1,160 +1,129 @@
-"""A user's own network: a linen module, an NNX constructor, or a pair of plain functions."""
+"""A user's own network as a `Network`: feed-forward, after jppo's torsos, or recurrent."""
 
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable
-from typing import Any
 
 import flax
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jppo.core.trees import merge_leading, split_leading
-from jppo.core.types import PyTree, Scalar, as_float
-from jppo.envs.spaces import Box, Leaf
-from jppo.networks.actions import output_size
+from jppo.core.trees import merge_leading
+from jppo.core.types import PyTree, Scalar
 from jppo.networks.architecture import Architecture, Torsos, zero_carry
 from jppo.networks.base import Inputs, Network, Outputs
+from jppo.networks.distributions import OwnDistribution
+from jppo.networks.modules import ONLY_PARAMETERS, Functions
+from jppo.networks.outputs import read_outputs
+from jppo.networks.recurrent import shapes_of, widen
 
-Init = Callable[[jax.Array, PyTree], PyTree]
-Apply = Callable[[PyTree, PyTree], Any]
-
-_PURE = (
-    "A network must give the same outputs when a step is replayed, so it can hold parameters "
-    "only. Use LayerNorm in place of BatchNorm, and no dropout."
-)
+# Unlike the usual sizes, so that a mix-up of axes shows.
+_PROBE_STEPS, _PROBE_BATCH = 3, 7
 
 
-def custom_network(spec: Architecture, network: Any) -> Network:
-    """`network` maps observations `[N, ...]`, or a memory's features, to `(policy, value)`."""
-    user_init, user_apply = _as_functions(network)
+def custom_network(spec: Architecture, own: Functions) -> Network:
+    """`own` maps observations `[N, ...]`, or a torso's features, to `(policy, value[, aux])`."""
     torsos = Torsos(dataclasses.replace(spec, hidden_sizes=()))
-
-    def views(params: PyTree, carry: PyTree, inputs: Inputs) -> PyTree:
-        """The new carry, and what the network is shown as the actor and as the critic."""
-        if spec.memory is not None:
-            return torsos.apply({"params": params["memory"]}, carry, inputs)
-        obs = merge_leading(inputs.obs)
-        blanks = {name: jax.tree.map(jnp.zeros_like, obs[name]) for name in spec.critic_keys}
-        return (), obs | blanks if blanks else obs, obs
+    has_torsos = spec.memory is not None or spec.own_encoder is not None
 
     def init(key: jax.Array, init_std: Scalar) -> PyTree:
         inputs = spec.example_inputs(1)
-        if spec.memory is None:
-            return user_init(key, merge_leading(inputs.obs))
+        if not has_torsos:
+            return own.init(key, merge_leading(inputs.obs))
         memory_key, key = jax.random.split(key)
         (_, features, _), variables = torsos.init_with_output(memory_key, None, inputs)
-        return {"memory": variables.get("params", {}), "network": user_init(key, features)}
+        return {"memory": variables.get("params", {}), "network": own.init(key, features)}
 
     def apply(params: PyTree, carry: PyTree, inputs: Inputs) -> Outputs:
-        carry, actor_view, critic_view = views(params, carry, inputs)
-        own, count = params if spec.memory is None else params["network"], inputs.episode_start.size
-        policy, value = _checked(spec.action_space, user_apply(own, actor_view), count)
-        if critic_view is not actor_view:
-            _, value = _checked(spec.action_space, user_apply(own, critic_view), count)
-        policy, value = split_leading((policy, value), len(inputs.episode_start))
-        return Outputs(policy=policy, value=value, carry=carry)
+        if has_torsos:
+            found: PyTree = torsos.apply({"params": params["memory"]}, carry, inputs)
+            (carry, for_actor, for_critic), params = found, params["network"]
+        else:
+            for_critic = merge_leading(inputs.obs)
+            for_actor = _without_critic_keys(spec, for_critic)
+        batch = (inputs.episode_start.size,)
+        policy, values, aux = read_outputs(spec, own.apply(params, for_actor), batch)
+        if for_critic is not for_actor:
+            _, values, _ = read_outputs(spec, own.apply(params, for_critic), batch)
+        return Outputs(policy=policy, values=values, carry=carry, aux=aux)
 
     return Network(init=init, initial_carry=functools.partial(zero_carry, spec), apply=apply)
 
 
-def _as_functions(network: Any) -> tuple[Init, Apply]:
-    if isinstance(network, nn.Module):
-        return _from_linen(network)
-    if isinstance(network, tuple | list) and len(network) == 2 and all(map(callable, network)):
-        return network[0], network[1]
+def recurrent_network(spec: Architecture, own: Functions) -> Network:
+    """`own` maps `(carry, obs[T, B, ...], episode_start[T, B])` to `(carry, policy, value[, aux])`.
 
-    from flax import nnx
+    With `critic_keys` it runs once as the actor and once as the critic, each with its own carry.
+    """
+    roles = ("actor", "critic") if spec.critic_keys else ("actor",)
 
-    is_linen_class = isinstance(network, type) and issubclass(network, nn.Module)
-    if callable(network) and not is_linen_class and not isinstance(network, nnx.Module):
-        return _from_nnx(network)
-    raise ValueError(
-        "network must be an instance of a linen module, a function from nnx.Rngs to an NNX module "
-        f"(each seed builds its own), or a pair (init, apply); got {type(network).__name__}."
+    def first_carry(batch: int) -> PyTree:
+        assert own.initial_carry is not None
+        carry = jax.tree.map(lambda x: widen(jnp.asarray(x)), own.initial_carry(batch))
+        if any(x.shape[:1] != (batch,) for x in jax.tree.leaves(carry)):
+            raise ValueError(
+                "The network's initial_carry(B) must return arrays of shape [B, ...]. For B = "
+                f"{batch} it returned {shapes_of(carry)}."
+            )
+        return carry
+
+    def init(key: jax.Array, init_std: Scalar) -> PyTree:
+        inputs = spec.example_inputs(1)
+        return own.init(key, first_carry(1), inputs.obs, inputs.episode_start)
+
+    def apply(params: PyTree, carry: PyTree, inputs: Inputs) -> Outputs:
+        carries, results = {}, []
+        for role in roles:
+            obs = _without_critic_keys(spec, inputs.obs) if role == "actor" else inputs.obs
+            found = own.apply(params, carry[role], obs, inputs.episode_start)
+            carries[role], *outputs = found if isinstance(found, tuple | list) else [found]
+            results.append(read_outputs(spec, outputs, inputs.episode_start.shape))
+        if shapes_of(carries) != shapes_of(carry):
+            raise ValueError(
+                f"The network got a carry of {shapes_of(carry['actor'])}, and must return one of "
+                f"the same shapes; it returned {shapes_of(carries['actor'])}."
+            )
+        (policy, _, aux), (_, values, _) = results[0], results[-1]
+        return Outputs(policy=policy, values=values, carry=carries, aux=aux)
+
+    return Network(
+        init=init, initial_carry=lambda batch: dict.fromkeys(roles, first_carry(batch)), apply=apply
     )
 
 
-def _from_linen(module: nn.Module) -> tuple[Init, Apply]:
-    def init(key: jax.Array, x: PyTree) -> PyTree:
-        variables = module.init(key, x)
-        if others := sorted(set(variables) - {"params", "intermediates"}):
-            raise ValueError(f"The network has the variables {others}. {_PURE}")
-        return variables.get("params", {})
-
-    return init, lambda params, x: module.apply({"params": params}, x)
+def _without_critic_keys(spec: Architecture, obs: PyTree) -> PyTree:
+    blanks = {name: jax.tree.map(jnp.zeros_like, obs[name]) for name in spec.critic_keys}
+    return obs | blanks if blanks else obs
 
 
-def _from_nnx(constructor: Callable[..., Any]) -> tuple[Init, Apply]:
-    from flax import nnx
+def probed(spec: Architecture, network: Network, *, is_recurrent: bool) -> Network:
+    """Trace `network` once, to report a broken contract early and to see what its policy is."""
+    steps, policies = _PROBE_STEPS if is_recurrent else 1, []
 
-    def split(key: jax.Array) -> Any:
-        rngs = nnx.Rngs(key)
-        function = constructor.__init__ if inspect.isclass(constructor) else constructor
-        by_name = "rngs" in inspect.signature(function).parameters
-        module = constructor(rngs=rngs) if by_name else constructor(rngs)
-        if not isinstance(module, nnx.Module):
-            raise ValueError(f"network(rngs) must return an NNX module; got {type(module)}.")
-        graph, (params, others) = nnx.graphdef(module), nnx.state(module, nnx.Param, ...)
-        if paths := ["/".join(map(str, path)) for path, _ in nnx.to_flat_state(others)]:
-            raise ValueError(f"The network has the variables {paths}. {_PURE}")
-        return graph, params
-
-    graphs = []
-    jax.eval_shape(lambda: graphs.append(split(jax.random.key(0))[0]))
-    return lambda key, _: split(key)[1], lambda params, x: nnx.merge(graphs[0], params)(x)
-
-
-def _checked(action_space: PyTree, outputs: Any, count: int) -> tuple[PyTree, jax.Array]:
-    """`(policy, value)` in `ActionDistribution`'s shapes, or an error that gives those."""
-
-    def fit(x: Any, *allowed: tuple[int, ...]) -> jax.Array:
-        if getattr(x, "shape", None) not in allowed:
-            raise ValueError
-        return as_float(x)
-
-    def fit_part(space: Leaf, part: Any) -> PyTree:
-        shape = (count, output_size(space))
-        if not isinstance(space, Box):
-            return fit(part, shape)
-        if not isinstance(part, tuple | list):
-            raise ValueError
-        mean, log_std = part
-        log_std = fit(log_std, shape, (1, shape[1]), shape[1:], ())
-        return fit(mean, shape), jnp.broadcast_to(log_std, shape)
-
-    def describe(space: Leaf) -> str:
-        size = output_size(space)
-        is_box = isinstance(space, Box)
-        return f"(mean[N, {size}], log_std[{size}])" if is_box else f"logits[N, {size}]"
+    def trace(episode_start: jax.Array) -> PyTree:
+        key, inputs = jax.random.key(0), spec.example_inputs(_PROBE_BATCH, steps)
+        carry = network.initial_carry(_PROBE_BATCH)
+        inputs = inputs.replace(episode_start=episode_start)
+        outputs = network.apply(network.init(key, 1.0), carry, inputs)
+        policies.append(outputs.policy)
+        if isinstance(outputs.policy, OwnDistribution):
+            outputs.policy.log_prob(outputs.policy.sample(key))
+            outputs.policy.entropy()
+        return outputs.carry
 
     try:
-        policy, value = outputs if isinstance(outputs, tuple | list) else ()
-        policy = jax.tree.map(fit_part, action_space, policy)
-        return policy, fit(value, (count,), (count, 1)).reshape(count)
-    except ValueError:
-        found = jax.tree.map(lambda x: list(getattr(x, "shape", [type(x).__name__])), outputs)
-        raise ValueError(
-            f"For N observations the network must return ({jax.tree.map(describe, action_space)}, "
-            f"value[N]). For N = {count} it returned {found}."
-        ) from None
-
-
-def check_network(spec: Architecture, network: Network) -> None:
-    """Trace `network` once, so that a broken contract is reported before anything compiles."""
-    batch = 7  # unlike the usual sizes, so that a mix-up of axes shows
-
-    def trace() -> Outputs:
-        params = network.init(jax.random.key(0), 1.0)
-        return network.apply(params, network.initial_carry(batch), spec.example_inputs(batch))
-
-    try:
-        jax.eval_shape(trace)
+        jaxpr = jax.make_jaxpr(trace)(jax.ShapeDtypeStruct((steps, _PROBE_BATCH), bool)).jaxpr
     except (
         flax.errors.InvalidRngError,
         flax.errors.ModifyScopeVariableError,
         flax.errors.ScopeCollectionNotFound,
     ) as error:
-        raise ValueError(f"The network needs more than its parameters. {_PURE}") from error
+        raise ValueError(
+            f"The network needs more than its parameters. {ONLY_PARAMETERS}"
+        ) from error
+    if is_recurrent and not any(x is jaxpr.invars[0] for eqn in jaxpr.eqns for x in eqn.invars):
+        raise ValueError(
+            "The recurrent network does not read episode_start, so its memory would pass from one "
+            "episode to the next. Reset the carry before each step where episode_start is true."
+        )
+    has_own_distribution = isinstance(policies[0], OwnDistribution)
+    return dataclasses.replace(network, has_own_distribution=has_own_distribution)

@@ -12,7 +12,6 @@ from jppo.envs import spaces
 from jppo.envs.spaces import Box, Discrete, Leaf, MultiDiscrete
 from jppo.networks.layers import CNN
 
-ENCODERS = ("auto", "mlp", "cnn")
 _SMALLEST_AUTO_IMAGE = 5
 
 

@@ -1,7 +1,7 @@
 """The linen layers that the built-in networks are made of."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -9,14 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from jppo.core.types import float_dtype
-
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "tanh": jax.nn.tanh,
-    "relu": jax.nn.relu,
-    "elu": jax.nn.elu,
-    "gelu": jax.nn.gelu,
-    "swish": jax.nn.swish,
-}
 
 
 def dense(
@@ -64,7 +56,7 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for i, size in enumerate(self.sizes):
-            x = ACTIVATIONS[self.activation](dense(size, f"dense_{i}", dtype=self.dtype)(x))
+            x = getattr(jax.nn, self.activation)(dense(size, f"dense_{i}", dtype=self.dtype)(x))
         return x.astype(float_dtype())
 
 

@@ -13,11 +13,9 @@ import flax.linen as nn
 import jax
 
 from jppo.core.types import PyTree
-from jppo.networks.layers import ACTIVATIONS, dense
+from jppo.networks.layers import dense
 from jppo.networks.recurrent import GRU, LSTM, CellLayer
 from jppo.networks.windows import AttentionBlock, stack_frames
-
-MEMORIES = ("none", "stack", "gru", "lstm", "transformer", "custom")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +40,7 @@ class StackLayer(nn.Module):
 
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, starts: jax.Array) -> tuple[PyTree, jax.Array]:
-        x = ACTIVATIONS[self.activation](dense(self.size, "dense")(x))
+        x = getattr(jax.nn, self.activation)(dense(self.size, "dense")(x))
         return stack_frames(carry, x, starts, self.window)
 
 
@@ -58,7 +56,8 @@ class MemoryLayers(nn.Module):
             # A random bias lets the layer norms tell a small input from a large one.
             x = dense(self.spec.size, "embed", bias_std=0.5)(x)
         new_carry = {}
-        for i in range(self.spec.kind == "stack", self.spec.layers):
+        first = 1 if self.spec.kind == "stack" else 0
+        for i in range(first, self.spec.layers):
             name = f"layer_{i}"
             new_carry[name], x = self._layer(name)((carry or {}).get(name), x, starts)
         return new_carry, x

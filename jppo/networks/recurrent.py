@@ -96,19 +96,20 @@ class CellLayer(nn.Module):
         # One row for all, so that an episode starts alike wherever it falls in a minibatch.
         first = cell.initialize_carry(jax.random.key(0), (1, x.shape[2]))
         if any(jnp.shape(leaf)[:1] != (1,) for leaf in jax.tree.leaves(first)):
-            raise ValueError(f"{_CELL_CONTRACT}; for B = 1 its carry is {_shapes(first)}.")
-        first = jax.tree.map(lambda leaf: jnp.repeat(_widen(leaf), x.shape[1], axis=0), first)
+            raise ValueError(f"{_CELL_CONTRACT}; for B = 1 its carry is {shapes_of(first)}.")
+        first = jax.tree.map(lambda leaf: jnp.repeat(widen(leaf), x.shape[1], axis=0), first)
 
         def step(cell: Any, carry: PyTree, now: tuple[jax.Array, jax.Array]) -> PyTree:
             outputs = cell(select(now[1], first, carry), now[0])
             if not (
                 isinstance(outputs, tuple)
                 and len(outputs) == 2
-                and _shapes(outputs[0]) == _shapes(first)
+                and shapes_of(outputs[0]) == shapes_of(first)
                 and getattr(outputs[1], "shape", ())[:-1] == now[1].shape
             ):
                 raise ValueError(
-                    f"{_CELL_CONTRACT}; for the carry {_shapes(first)} it gave {_shapes(outputs)}."
+                    f"{_CELL_CONTRACT}; for the carry {shapes_of(first)} it gave "
+                    f"{shapes_of(outputs)}."
                 )
             return outputs
 
@@ -119,10 +120,10 @@ class CellLayer(nn.Module):
         return scan(cell, carry, (x, starts))
 
 
-def _shapes(tree: PyTree) -> PyTree:
+def shapes_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: list(jnp.shape(x)), tree)
 
 
-def _widen(x: jax.Array) -> jax.Array:
+def widen(x: jax.Array) -> jax.Array:
     """flax's cells start from float32 even in x64 mode, where they go on in float64."""
     return x.astype(float_dtype()) if x.dtype == jnp.float32 else x

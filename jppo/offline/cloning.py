@@ -3,25 +3,26 @@
 import jax
 import jax.numpy as jnp
 
+from jppo.agent.normalization import reward_scale
+from jppo.agent.view import Metrics
+from jppo.config.offline import OfflineConfig
 from jppo.core.advantages import normalize_advantages
 from jppo.core.types import PyTree
-from jppo.offline.agent import Agent, Batch, Metrics, OfflineAlgorithm, OfflineState
-from jppo.offline.config import OfflineConfig
+from jppo.offline.agent import Batch, OfflineAgent, OfflineAlgorithm, OfflineState
 from jppo.offline.dataset import Dataset
 from jppo.offline.horizons import Horizon, look_ahead
-from jppo.ppo.normalizers import reward_scale
 
 
 def bc(config: OfflineConfig) -> OfflineAlgorithm:
     """Make the logged actions likely."""
 
     def step(
-        agent: Agent, state: OfflineState, batch: Batch, key: jax.Array
+        agent: OfflineAgent, state: OfflineState, batch: Batch, key: jax.Array
     ) -> tuple[OfflineState, Metrics]:
         def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
-            policy, _ = agent.predict(params, batch.rows)
-            policy_loss = -policy.log_prob(agent.as_samples(batch.data.actions)).mean()
-            return policy_loss, {"policy_loss": policy_loss, "entropy": policy.entropy().mean()}
+            now = agent.predict(params, batch.rows)
+            policy_loss = -now.log_probs.mean()
+            return policy_loss, {"policy_loss": policy_loss, "entropy": now.entropy.mean()}
 
         return agent.descend(state, loss)
 
@@ -35,22 +36,22 @@ def awr(config: OfflineConfig) -> OfflineAlgorithm:
         return look_ahead(dataset.rewards, dataset.terminated, dataset.ended, config.gamma)
 
     def step(
-        agent: Agent, state: OfflineState, batch: Batch, key: jax.Array
+        agent: OfflineAgent, state: OfflineState, batch: Batch, key: jax.Array
     ) -> tuple[OfflineState, Metrics]:
-        # What follows a truncated episode is the critic's to say, so it can't be done once.
-        rest, scale = batch.columns, reward_scale(state.learner.statistics)
+        # The value after a truncated episode comes from the critic, so it can't be precomputed.
+        rest, scale = batch.columns, reward_scale(state.learner.statistics.returns)
         _, tail = agent.predict(state.learner.params, batch.rows + rest.steps - 1, after=True)
         returns = rest.rewards / scale + rest.discount * tail
 
         def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
-            policy, values = agent.predict(params, batch.rows)
+            now = agent.predict(params, batch.rows)
+            values = now.values
             advantages = normalize_advantages(jax.lax.stop_gradient(returns - values))
             weights = jnp.minimum(jnp.exp(advantages / config.temperature), config.max_weight)
-            log_probs = policy.log_prob(agent.as_samples(batch.data.actions))
             metrics = {
-                "policy_loss": -(weights * log_probs).mean(),
+                "policy_loss": -(weights * now.log_probs).mean(),
                 "value_loss": 0.5 * jnp.square(values - returns).mean(),
-                "entropy": policy.entropy().mean(),
+                "entropy": now.entropy.mean(),
                 "value_mean": values.mean() * scale,
                 "weight_mean": weights.mean(),
             }

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import struct
 
+from jppo.core.nodes import Node
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 
@@ -31,7 +32,7 @@ class Spaces:
         return isinstance(other, Spaces) and self.to_plain() == other.to_plain()
 
 
-class Dataset(struct.PyTreeNode, kw_only=True):
+class Dataset(Node):
     """N steps, episode after episode. Every array is `[N, ...]`. `jppo.load_dataset` makes one.
 
     Attributes:
@@ -49,7 +50,7 @@ class Dataset(struct.PyTreeNode, kw_only=True):
     truncated: jax.Array
     next_obs: PyTree
     extras: dict[str, jax.Array]
-    spaces: Spaces = struct.field(pytree_node=False, repr=False)
+    spaces: Spaces = struct.field(pytree_node=False)
 
     @property
     def ended(self) -> jax.Array:

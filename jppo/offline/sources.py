@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jppo.core.extras import require
 from jppo.core.footprint import device_bytes
+from jppo.core.optional import require
 from jppo.envs import catalog, spaces
 from jppo.envs.host.make import open_envs
 from jppo.envs.make import make_env

@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jppo.agent.normalization import normalize_obs
+from jppo.agent.view import Metrics
+from jppo.config.offline import OfflineConfig
+from jppo.core.derivatives import one_seed_at_a_time
 from jppo.core.types import PyTree
 from jppo.networks.actions import to_unit_range
 from jppo.networks.architecture import Architecture, Torso
 from jppo.networks.base import Inputs
 from jppo.networks.layers import MLP, Head
-from jppo.offline.agent import Agent, Batch, Metrics, OfflineAlgorithm, OfflineState
-from jppo.offline.config import OfflineConfig
+from jppo.offline.agent import Batch, OfflineAgent, OfflineAlgorithm, OfflineState
 from jppo.offline.dataset import Dataset
 from jppo.offline.horizons import Horizon, look_ahead
-from jppo.ppo.normalizers import normalize_obs
 
 
 class Critic(nn.Module):
@@ -41,26 +43,25 @@ def td3bc(config: OfflineConfig) -> OfflineAlgorithm:
     return OfflineAlgorithm(preprocess=preprocess, step=_step, init=_init)
 
 
-def _init(agent: Agent, key: jax.Array) -> PyTree:
+def _init(agent: OfflineAgent, key: jax.Array) -> PyTree:
     rows = jnp.zeros(1, jnp.int32)
-    inputs, action = agent.inputs(rows), _act(agent, agent.learner.params, rows)
-    # One seed at a time, for the reason given in `ppo.algorithm.init`.
-    init = jax.custom_batching.sequential_vmap(
-        lambda key, *args: _critic(agent).init(key, *args)["params"]
-    )
-    critics = [init(key, inputs, action) for key in jax.random.split(key)]
+    inputs, action = agent.inputs(rows), _act(agent, agent.params, rows)
+    critics = [
+        one_seed_at_a_time(lambda *args: _critic(agent).init(*args)["params"], key, inputs, action)
+        for key in jax.random.split(key)
+    ]
     return {
         "critics": critics,
         "opt_state": agent.optimizer_state(critics),
-        "targets": {"actor": agent.learner.params, "critics": critics},
+        "targets": {"actor": agent.params, "critics": critics},
     }
 
 
 def _step(
-    agent: Agent, state: OfflineState, batch: Batch, key: jax.Array
+    agent: OfflineAgent, state: OfflineState, batch: Batch, key: jax.Array
 ) -> tuple[OfflineState, Metrics]:
     config, extras, rows = agent.config, state.extras, batch.rows
-    logged = _join(to_unit_range(agent.ctx.env.action_space, batch.data.actions))
+    logged = _join(to_unit_range(agent._policy.model.env.action_space, batch.data.actions))
     targets = _targets(agent, extras["targets"], batch, key)
 
     def critic_loss(critics: PyTree) -> tuple[jax.Array, Metrics]:
@@ -96,7 +97,7 @@ def _step(
     return state, metrics | {"policy_loss": policy_loss, "skipped_updates": skipped}
 
 
-def _targets(agent: Agent, trailing: PyTree, batch: Batch, key: jax.Array) -> jax.Array:
+def _targets(agent: OfflineAgent, trailing: PyTree, batch: Batch, key: jax.Array) -> jax.Array:
     """They follow the target networks and fresh noise, so only their rewards are done once."""
     config, ahead = agent.config, batch.columns
     last = batch.rows + ahead.steps - 1
@@ -107,22 +108,21 @@ def _targets(agent: Agent, trailing: PyTree, batch: Batch, key: jax.Array) -> ja
     return ahead.rewards + ahead.discount * jnp.minimum(*values)
 
 
-def _act(agent: Agent, params: PyTree, rows: jax.Array, after: bool = False) -> jax.Array:
-    policy, _ = agent.predict(params, rows, after=after)
-    return jnp.tanh(_join(jax.tree.map(lambda _, pair: pair[0], policy.space, policy.outputs)))
+def _act(agent: OfflineAgent, params: PyTree, rows: jax.Array, after: bool = False) -> jax.Array:
+    return jnp.tanh(_join(agent.predict(params, rows, after=after).distribution.mode()))
 
 
 def _value(
-    agent: Agent, critic: PyTree, rows: jax.Array, action: jax.Array, after: bool = False
+    agent: OfflineAgent, critic: PyTree, rows: jax.Array, action: jax.Array, after: bool = False
 ) -> jax.Array:
-    inputs = agent.inputs(rows, after=after)
-    inputs = inputs.replace(obs=normalize_obs(agent.learner, inputs.obs))
+    inputs, policy = agent.inputs(rows, after=after), agent._policy
+    inputs = inputs.replace(obs=normalize_obs(inputs.obs, policy.obs_moments, policy.obs_clip))
     return jnp.asarray(_critic(agent).apply({"params": critic}, inputs, action))
 
 
-def _critic(agent: Agent) -> Critic:
+def _critic(agent: OfflineAgent) -> Critic:
     sizes = {"hidden_sizes": agent.config.hidden_sizes, "activation": agent.config.activation}
-    return Critic(dataclasses.replace(agent.ctx.architecture, **sizes))  # type: ignore[arg-type]
+    return Critic(dataclasses.replace(agent._policy.model.architecture, **sizes))  # type: ignore[arg-type]
 
 
 def _join(action: PyTree) -> jax.Array:

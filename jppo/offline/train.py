@@ -8,27 +8,32 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jppo.agent.learner import Learner, new_learner
+from jppo.agent.model import Model, make_model
+from jppo.agent.normalization import Statistics, can_normalize, empty_obs_moments
+from jppo.agent.optimizer import Optimizer
+from jppo.agent.parts import NETWORK_PARTS, Parts, takes
+from jppo.agent.policy import Policy
+from jppo.agent.view import Metrics
+from jppo.config.fields import FIELDS
+from jppo.config.hyperparams import scheduled
+from jppo.config.model import ModelConfig
+from jppo.config.offline import OfflineConfig
+from jppo.config.schedules import with_annealing
+from jppo.core.keys import as_key, check_key
 from jppo.core.moments import moments
 from jppo.core.trees import take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.envs.base import detached
-from jppo.offline.agent import Agent, Batch, Metrics, OfflineAlgorithm, OfflineState
+from jppo.offline.agent import Batch, OfflineAgent, OfflineAlgorithm, OfflineState
 from jppo.offline.cloning import awr, bc
-from jppo.offline.config import OfflineConfig, as_offline_config
 from jppo.offline.dataset import Dataset, Spaces
 from jppo.offline.horizons import look_ahead, starts_of
 from jppo.offline.td3bc import td3bc
-from jppo.ppo import algorithm as ppo
-from jppo.ppo.arguments import check_hyperparams, check_key
-from jppo.ppo.assemble import assemble
-from jppo.ppo.config import Config
-from jppo.ppo.context import Context
-from jppo.ppo.normalizers import empty_obs_moments, empty_statistics
-from jppo.ppo.optimizer import MakeOptimizer
-from jppo.ppo.options import FIELDS
-from jppo.ppo.state import Learner, Result, Statistics, as_key, as_words
+from jppo.train.result import Result, scan_updates
 
+OFFLINE_PARTS = ("algorithm", *NETWORK_PARTS, "optimizer")
 _ALGORITHMS = {"bc": bc, "awr": awr, "td3bc": td3bc}
 
 
@@ -42,11 +47,12 @@ class Prepared(struct.PyTreeNode, kw_only=True):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Trainer:
+class OfflineTrainer:
     """One learner on data of one kind, as pure functions."""
 
     config: OfflineConfig
-    ctx: Context
+    model: Model
+    optimizer: Optimizer
     algorithm: OfflineAlgorithm
 
     def prepare(self, dataset: Dataset) -> Prepared:
@@ -65,14 +71,15 @@ class Trainer:
             dataset=dataset,
             columns=columns,
             statistics=self._statistics(dataset),
-            first_rows=first_rows if self.ctx.has_memory else None,
+            first_rows=first_rows if self.model.has_memory else None,
         )
 
     def init(self, key: jax.Array, data: Prepared) -> OfflineState:
         key, own_key = jax.random.split(check_key(key))
-        learner = ppo.init(self.ctx, key, check_hyperparams(self.ctx, None), None).learner
-        learner = learner.replace(statistics=data.statistics)
-        extras = self.algorithm.init(self._agent(learner, data), own_key)
+        params_key, key, _ = jax.random.split(key, 3)
+        hp = jax.tree.map(lambda x: jnp.asarray(x, float_dtype()), self.config.hyperparams)
+        learner = new_learner(self.model, self.optimizer, params_key, key, hp, data.statistics)
+        extras = self.algorithm.init(self.agent(OfflineState(learner=learner), data), own_key)
         return OfflineState(learner=learner, extras=extras)
 
     def update(self, state: OfflineState, data: Prepared) -> tuple[OfflineState, Metrics]:
@@ -86,116 +93,117 @@ class Trainer:
             batch = Batch(
                 rows=rows, data=take(data.dataset, rows), columns=take(data.columns, rows)
             )
-            agent = self._agent(state.learner, data)
+            agent, steps = self.agent(state, data), state.learner.steps
+            rates = {n: getattr(agent.hyperparams, n) for n in ("learning_rate", *config.schedules)}
             state, metrics = self.algorithm.step(agent, state, batch, key)
-            learner = state.learner.replace(steps=agent.learner.steps.add(1))
-            return state.replace(learner=learner), {"learning_rate": agent.learning_rate} | metrics
+            return state.replace(learner=state.learner.replace(steps=steps.add(1))), rates | metrics
 
         state, each = jax.lax.scan(step, state, (rows, jax.random.split(steps_key, len(rows))))
         skipped = each.pop("skipped_updates", jnp.zeros(1)).sum().astype(jnp.int32)
         metrics = {name: jnp.nanmean(x.astype(float_dtype())) for name, x in each.items()}
-        state = state.replace(learner=state.learner.replace(key=as_words(key)))
+        state = state.replace(learner=state.learner.replace(key=jax.random.key_data(key)))
         return state, metrics | {"skipped_updates": skipped}
 
-    def _agent(self, learner: Learner, data: Prepared) -> Agent:
-        return Agent(
-            config=self.config,
+    def policy(self, learner: Learner) -> Policy:
+        return Policy.of(self.model, learner, learner.hyperparams.obs_clip)
+
+    def agent(self, state: OfflineState, data: Prepared) -> OfflineAgent:
+        config, learner = self.config, state.learner
+        progress = learner.progress(config.num_updates * config.steps_per_update)
+        schedules = with_annealing(config.schedules, config.anneal_lr)
+        return OfflineAgent(
+            config=config,
             dataset=data.dataset,
-            ctx=self.ctx,
-            learner=learner,
-            first_rows=data.first_rows,
+            extras=state.extras,
+            hyperparams=scheduled(learner.hyperparams, schedules, progress),
+            progress=progress,
+            _policy=self.policy(learner),
+            _optimizer=self.optimizer,
+            _shape=(config.batch_size,),
+            _first_rows=data.first_rows,
         )
 
     def _statistics(self, dataset: Dataset) -> Statistics:
         """What PPO's normalizers would hold after these steps, so that it can go on from them."""
-        statistics = empty_statistics(self.ctx)
-        if statistics.obs is not None:
-            obs = jax.tree.map(
-                lambda x, empty: empty and moments(x, sample_axes=1), dataset.obs, statistics.obs
-            )
-            statistics = statistics.replace(obs=obs)
-        if statistics.returns is not None:
+        obs = returns = None
+        if self.model.config.normalize_obs:
+            empty = empty_obs_moments(self.model.env.observation_space)
+            obs = jax.tree.map(lambda x, box: box and moments(x, sample_axes=1), dataset.obs, empty)
+        if self.config.algorithm == "awr":
             starts = starts_of(dataset.ended)[::-1]
             so_far = look_ahead(dataset.rewards[::-1], starts, starts, self.config.gamma)
-            statistics = statistics.replace(returns=moments(so_far.rewards))
-        return statistics
+            returns = moments(so_far.rewards)
+        return Statistics(obs=obs, returns=returns)
 
 
-def network_config(config: OfflineConfig, known: Spaces, has_own_network: bool) -> Config:
-    """`config.for_network()`, without defaults that the data or the user's network make moot."""
-    own = config.for_network()
-    if not jax.tree.leaves(jax.eval_shape(lambda: empty_obs_moments(known.observation))):
-        own = own.replace(normalize_obs=False)
+def model_config(config: OfflineConfig, known: Spaces, has_own_network: bool) -> ModelConfig:
+    """`config.model`, without the defaults that the data or the user's network leave unused."""
+    model = config.model
+    if not can_normalize(known.observation):
+        model = model.replace(normalize_obs=False)
     if has_own_network and config.algorithm == "td3bc":  # these are then the critics' alone
-        own = own.replace(**{name: FIELDS[name].default for name in ("hidden_sizes", "activation")})
-    return own
+        model = model.replace(**{n: FIELDS[n].default for n in ("hidden_sizes", "activation")})
+    return model
 
 
-def offline_context(config: OfflineConfig, known: Spaces, **parts: Any) -> Context:
-    """The network, the normalizer and the optimizer, as PPO would have them."""
-    is_continuous = all(isinstance(leaf, spaces.Box) for leaf in jax.tree.leaves(known.action))
-    if config.algorithm == "td3bc" and not is_continuous:
+def make_trainer(config: OfflineConfig, dataset: Dataset, parts: Parts) -> OfflineTrainer:
+    if not isinstance(dataset, Dataset):
+        raise ValueError(f"dataset must come from jppo.load_dataset; got {type(dataset)}.")
+    if not isinstance(parts.algorithm, OfflineAlgorithm | None):
+        raise ValueError(
+            f"algorithm= takes a jppo.OfflineAlgorithm; got {parts.algorithm!r}. The name of a "
+            "built-in one goes in the config."
+        )
+    known, is_td3bc = dataset.spaces, config.algorithm == "td3bc"
+    if is_td3bc and not all(isinstance(x, spaces.Box) for x in jax.tree.leaves(known.action)):
         raise ValueError(
             f"td3bc needs continuous actions, but the column 'actions' is discrete from row 0 on: "
             f"{spaces.outline(known.action)}. Use algorithm='awr' or 'bc'."
         )
-    own = network_config(config, known, parts.get("network") is not None)
     env = detached(config.env or "the dataset's environment", known.observation, known.action)
-    return assemble(own, env=env, **parts)
-
-
-def make_trainer(
-    config: OfflineConfig, dataset: Dataset, algorithm: OfflineAlgorithm | None, **parts: Any
-) -> Trainer:
-    if not isinstance(dataset, Dataset):
-        raise ValueError(f"dataset must come from jppo.load_dataset; got {type(dataset)}.")
-    if not isinstance(algorithm, OfflineAlgorithm | None):
-        raise ValueError(
-            f"algorithm= takes a jppo.OfflineAlgorithm; got {algorithm!r}. A name goes in the "
-            "config."
-        )
-    ctx = offline_context(config, dataset.spaces, **parts)
-    return Trainer(config=config, ctx=ctx, algorithm=algorithm or offline_algorithm(config))
+    model = make_model(model_config(config, known, parts.network is not None), env, parts)
+    if is_td3bc and model.network.has_own_distribution:
+        raise ValueError("td3bc needs a policy of (mean, log_std), not a distribution object.")
+    still_used = ("normalize_obs", "hidden_sizes", "activation") if is_td3bc else ("normalize_obs",)
+    config.refuse_changed({k: need for k, need in model.unused.items() if k not in still_used})
+    return OfflineTrainer(
+        config=config,
+        model=model,
+        optimizer=Optimizer(parts.optimizer),
+        algorithm=parts.algorithm or offline_algorithm(config),
+    )
 
 
 def offline_algorithm(config: OfflineConfig | Mapping[str, Any]) -> OfflineAlgorithm:
     """The built-in learner that `config` names, to build on."""
-    config = as_offline_config(config)
+    config = OfflineConfig.of(config)
     return _ALGORITHMS[config.algorithm](config)
 
 
+@takes(OFFLINE_PARTS)
 def make_offline(
-    config: OfflineConfig | Mapping[str, Any],
-    *,
-    algorithm: OfflineAlgorithm | None = None,
-    network: Any = None,
-    optimizer: MakeOptimizer | None = None,
-    memory_cell: Callable[[int], Any] | None = None,
+    config: OfflineConfig | Mapping[str, Any], **parts: Any
 ) -> Callable[[jax.Array, Dataset], Result]:
     """A whole offline run as a pure function, `train(key, dataset) -> Result`.
 
     Under `jax.vmap(train, in_axes=(0, None))` all seeds share one preprocessing.
 
     Args:
-        algorithm: A learner of your own, in place of `config.algorithm`. The other arguments are
-            those of `make_ppo`.
+        algorithm: An `OfflineAlgorithm` of your own, in place of `config.algorithm`. The other
+            parts are those of `make_ppo`.
     """
-    config = as_offline_config(config)
+    checked, given = OfflineConfig.of(config), Parts.of(parts, OFFLINE_PARTS)
 
     def train(key: jax.Array, dataset: Dataset) -> Result:
-        trainer = make_trainer(
-            config,
-            dataset,
-            algorithm,
-            network=network,
-            optimizer=optimizer,
-            memory_cell=memory_cell,
-        )
+        trainer = make_trainer(checked, dataset, given)
         data = trainer.prepare(dataset)
-        state, data = jax.lax.optimization_barrier((trainer.init(key, data), data))
-        state, metrics = jax.lax.scan(
-            lambda state, _: trainer.update(state, data), state, length=config.num_updates
+        return scan_updates(
+            trainer.update,
+            trainer.init(key, data),
+            data,
+            length=checked.num_updates,
+            model=trainer.model,
+            policy_of=trainer.policy,
         )
-        return Result(state=state, metrics=metrics)
 
     return train

@@ -3,32 +3,30 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-
+from jppo.agent.parts import PARTS, Parts, takes
+from jppo.config.config import Config
+from jppo.config.offline import OfflineConfig
+from jppo.config.plain import PathLike
 from jppo.envs import catalog
-from jppo.jobs import hosts
-from jppo.jobs.base import Job
-from jppo.jobs.compiled import AgentJob, OfflineJob, SweepJob
-from jppo.jobs.hosted import HostJob
-from jppo.offline.agent import OfflineAlgorithm
-from jppo.offline.config import OfflineConfig, as_offline_config
 from jppo.offline.sources import load_dataset
-from jppo.offline.train import make_trainer
-from jppo.ppo.config import Config, as_config
-from jppo.ppo.optimizer import MakeOptimizer
-from jppo.ppo.parsers import optional, parse_argument, whole
+from jppo.offline.train import OFFLINE_PARTS, make_trainer
+from jppo.runs import hosts
+from jppo.runs.jobs.base import Job
+from jppo.runs.jobs.compiled import AgentJob, OfflineJob
+from jppo.runs.jobs.hosted import HostJob
+from jppo.runs.jobs.sweep import PopulationJob, SweepJob
 from jppo.runs.launch import RunResult, launch
 from jppo.runs.options import RunOptions
 from jppo.runs.process import run_inline
-from jppo.storage import files
-from jppo.storage.folder import Folder, PathLike
-from jppo.storage.log import Row
+from jppo.runs.storage import files
+from jppo.runs.storage.folder import Folder
+from jppo.runs.storage.log import Row
 from jppo.sweeps.plans import Setting, plan_sweep
+from jppo.sweeps.population import Population
 from jppo.sweeps.summary import summarize
 
-_PARTS = ("env", "network", "optimizer", "memory_cell", "extra_loss")
 
-
+@takes(PARTS)
 def run(
     config: Config | Mapping[str, Any],
     seed: int | None = None,
@@ -36,11 +34,6 @@ def run(
     *,
     resume: bool = False,
     callback: Callable[[Row], object] | None = None,
-    env: Any = None,
-    network: Any = None,
-    optimizer: MakeOptimizer | None = None,
-    memory_cell: Callable[[int], Any] | None = None,
-    extra_loss: Callable[..., jax.Array] | None = None,
     **options: Any,
 ) -> RunResult:
     """Train as `make_train` does with `jax.random.key(seed)`, but watched, logged and saved.
@@ -62,66 +55,70 @@ def run(
         tensorboard: Also log for TensorBoard.
         init_from: The folder of a run, offline or not, whose weights this one starts from.
     """
-    config = as_config(config)
-    parts = dict(zip(_PARTS, (env, network, optimizer, memory_cell, extra_loss), strict=True))
-    kind = HostJob if catalog.is_host(config.env, env) else AgentJob
+    config, parts = Config.of(config), Parts.take_from(options, PARTS)
+    kind = HostJob if catalog.is_host(config.env, parts.env) else AgentJob
     if kind is HostJob:
         run_inline()
     chosen = RunOptions(out=out, resume=resume, callback=callback, **options)
     return launch(lambda config, seed: kind(config, seed, parts), config, seed, parts, chosen)
 
 
+@takes(PARTS)
 def run_sweep(
     config: Config | Mapping[str, Any],
     settings: Sequence[Setting] = ({},),
     *,
     seeds: int | Iterable[int],
     runs_per_batch: int | None = None,
+    population: Population | None = None,
     **options: Any,
 ) -> RunResult:
     """`run` for every setting and seed at once. `settings` and `seeds` are those of `plan_sweep`.
 
     It takes the other arguments of `run`. A row's metrics are lists, with a value for each run,
     and the folder also gets the table of `summarize`, as `summary.csv`.
+
+    Args:
+        population: Turns the sweep into population-based training.
     """
-    config = as_config(config)
-    parts = {name: options.pop(name, None) for name in _PARTS}
+    config, parts = Config.of(config), Parts.take_from(options, PARTS)
     chosen = RunOptions(**options)
-    plan = plan_sweep(config, settings, seeds=seeds, env=parts["env"])
-    at_once = parse_argument("runs_per_batch", optional(whole()), runs_per_batch)
-    result = launch(
-        lambda config, _: SweepJob(config, plan, at_once, parts), config, 0, parts, chosen
-    )
+    plan = plan_sweep(config, settings, seeds=seeds, env=parts.env, algorithm=parts.algorithm)
+    if not isinstance(population, Population | None):
+        raise ValueError(f"population must be a jppo.Population; got {population!r}.")
+
+    def make_job(config: Config, _: int) -> Job:
+        if population is None:
+            return SweepJob(config, plan, runs_per_batch, parts)
+        return PopulationJob(config, plan, runs_per_batch, parts, population)
+
+    result = launch(make_job, config, 0, parts, chosen)
     if chosen.out is not None and hosts.is_first():
-        files.write_bytes(
-            Folder(chosen.out).summary, summarize(result, plan.labels).to_csv().encode()
-        )
+        table = summarize(result, result.labels).to_csv()
+        files.write_bytes(Folder(chosen.out).summary, table.encode())
     return result
 
 
+@takes((*OFFLINE_PARTS, "env"))
 def run_offline(
     config: OfflineConfig | Mapping[str, Any],
     data: Any,
     seed: int | None = None,
     out: PathLike | None = None,
-    *,
-    algorithm: OfflineAlgorithm | None = None,
-    env: Any = None,
     **options: Any,
 ) -> RunResult:
     """`run` for learning from `data`, which is anything that `load_dataset` takes.
 
-    It takes the other arguments of `run`, but for `extra_loss` and `init_from`. Its steps are
+    It takes the other arguments of `run`, except `extra_loss` and `init_from`. Its steps are
     gradient steps. The environment is optional: it gives the spaces, and is evaluated in.
     """
-    config = as_offline_config(config)
-    parts = {name: options.pop(name, None) for name in ("network", "optimizer", "memory_cell")}
-    chosen = RunOptions(out=out, **options)
+    config, parts = OfflineConfig.of(config), Parts.take_from(options, (*OFFLINE_PARTS, "env"))
+    chosen, env = RunOptions(out=out, **options), parts.env
     dataset = load_dataset(
         data, env=config.env if env is None else env, env_kwargs=config.env_kwargs
     )
 
     def make_job(config: OfflineConfig, seed: int) -> Job:
-        return OfflineJob(make_trainer(config, dataset, algorithm, **parts), dataset, seed, env)
+        return OfflineJob(make_trainer(config, dataset, parts), dataset, seed, env)
 
-    return launch(make_job, config, seed, parts | {"env": env, "algorithm": algorithm}, chosen)
+    return launch(make_job, config, seed, parts, chosen)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from jppo.core.types import float_dtype
-from jppo.storage.log import Row
+from jppo.runs.storage.log import Row
 
-_COUNTS = ("episodes", "skipped_updates")
+_COUNTS = ("episodes", "skipped_updates", "parent")
 
 
 class MetricHistory:

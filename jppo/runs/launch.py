@@ -2,42 +2,46 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from flax import struct
 
-from jppo.jobs import hosts
-from jppo.jobs.base import Job
-from jppo.ppo.parsers import parse_argument, whole
-from jppo.ppo.policy import Policy
-from jppo.ppo.state import Result
-from jppo.runs import loading, records
+from jppo.agent.parts import Parts
+from jppo.agent.policy import Policy
+from jppo.config.parsers import parse_argument, whole
+from jppo.config.plain import PathLike, from_json, to_json
+from jppo.runs import hosts, loading, records
 from jppo.runs.history import MetricHistory
-from jppo.runs.keeper import Keeper
+from jppo.runs.jobs.base import Job
 from jppo.runs.loop import Loop, Start
 from jppo.runs.options import RunOptions
 from jppo.runs.progress import Progress
-from jppo.storage import files
-from jppo.storage.arrays import from_arrays
-from jppo.storage.folder import Folder, PathLike, Record
-from jppo.storage.log import rows_until, tensorboard_module
+from jppo.runs.storage.arrays import from_arrays
+from jppo.runs.storage.folder import Folder, Record
+from jppo.runs.storage.log import rows_until, tensorboard_module
+from jppo.runs.writer import RunWriter
+from jppo.train.result import Result
 
 
-class RunResult(Result, kw_only=True):
+class RunResult(Result):
     """A `Result` whose metrics cover the whole run, also what came before a resume.
 
     Attributes:
-        policy: That of the final state.
         config: With every field resolved.
         labels: In a sweep, each run's setting and seed. Arrays then have a leading axis of runs.
     """
 
-    policy: Policy
+    _policy: Policy
     config: Any = struct.field(pytree_node=False)
     labels: list[dict[str, Any]] | None = struct.field(pytree_node=False)
+
+    @property
+    def policy(self) -> Policy:
+        """The policy of the final state. On several hosts, each has all of it."""
+        return self._policy
 
 
 def stored_record(out: PathLike | None) -> Record | None:
@@ -45,17 +49,17 @@ def stored_record(out: PathLike | None) -> Record | None:
 
     def read() -> str | None:
         record = None if out is None else Folder(out).find_record()
-        return None if record is None else files.to_json(vars(record))
+        return None if record is None else to_json(vars(record))
 
     text = hosts.on_first(read)
-    return Record(**files.from_json(text)) if text else None
+    return Record(**from_json(text)) if text else None
 
 
 def launch(
     make_job: Callable[[Any, int], Job],
     config: Any,
     seed: int | None,
-    parts: Mapping[str, Any],
+    parts: Parts,
     options: RunOptions,
 ) -> RunResult:
     """Nothing is written until the job is made, which checks all that can be checked."""
@@ -73,23 +77,27 @@ def launch(
         record = records.record_of(job, None if job.labels else seed, parts, options)
         if stored is not None:
             record = records.continued(stored, record, job.config, options.out)
+        if job.population and job.population.metric.startswith("eval_") and not options.eval_every:
+            raise ValueError(
+                f"A population that is ranked by {job.population.metric} needs eval_every."
+            )
         if options.eval_every:
             job.open_evaluation(options.eval_env, options.eval_episodes or 1)
 
         start = _first_start(job, options) if stored is None else None
         hosts.on_first(lambda: _claim(stack, folder, stored, options))
         start = start or _resume(job, folder, options)
-        keeper = None
+        writer = None
         if folder is not None:
             folder.write_record(record)
-            keeper = Keeper(folder, start.updates * job.steps_per_update, options)
-            stack.callback(keeper.close)
+            writer = RunWriter(folder, start.updates * job.steps_per_update, options)
+            stack.callback(writer.close)
 
         progress = Progress(job, visible=options.progress and hosts.is_first())
         progress.introduce(start.updates if options.resume else None)
-        loop = Loop(job, options, keeper, progress, start)
+        loop = Loop(job, options, writer, progress, start)
         loop.run()
-        progress.say(progress.summary(start.history), *([keeper.last_saved()] if keeper else []))
+        progress.say(progress.summary(start.history), *([writer.last_saved()] if writer else []))
         return _result(job, loop)
 
 
@@ -104,7 +112,7 @@ def _claim(
         folder.clear()
     elif stored is None:
         folder.refuse_if_used()
-    elif files.to_json(vars(folder.record())) != files.to_json(vars(stored)):
+    elif to_json(vars(folder.record())) != to_json(vars(stored)):
         raise ValueError(f"Another process has just changed the run in {folder.path}. Try again.")
 
 
@@ -113,9 +121,9 @@ def _first_start(job: Job, options: RunOptions) -> Start:
         return Start(job.start)
     if job.kind != "ppo":
         raise ValueError("init_from starts PPO runs only.")
-    weights = hosts.on_first(lambda: loading.read_weights(source, job.config))
+    weights = hosts.on_first(lambda: loading.read_weights(source, job.model.config))
     runs = len(job.labels) if job.labels else None
-    exported = loading.with_weights(job.export(job.start()), weights, runs, source)
+    exported = loading.with_weights(job.export(job.start()), weights, job.model, runs, source)
     return Start(lambda: job.adopt(exported, 0))
 
 
@@ -161,7 +169,7 @@ def _result(job: Job, loop: Loop) -> RunResult:
     return RunResult(
         state=job.result(loop.state),
         metrics=metrics,  # type: ignore[arg-type]
-        policy=job.policy(loop.state),
+        _policy=job.policy(loop.state),
         config=job.config,
-        labels=job.labels,
+        labels=job.final_labels(loop.state),
     )

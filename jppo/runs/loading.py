@@ -1,73 +1,71 @@
 """From a run's folder to its policy, or to the start of another run."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jppo.agent.model import Model, make_model
+from jppo.agent.normalization import empty_obs_moments
+from jppo.agent.parts import NETWORK_PARTS, Parts, takes
+from jppo.agent.policy import Policy
+from jppo.config.config import Config
+from jppo.config.model import NETWORK_FIELDS, ModelConfig
+from jppo.config.offline import OfflineConfig
+from jppo.config.parsers import parse_argument, whole
+from jppo.config.plain import PathLike
+from jppo.config.schedules import factor
+from jppo.core.counter import Counter
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.envs.base import detached
 from jppo.envs.make import make_env
-from jppo.offline.config import OfflineConfig
+from jppo.networks.builtin import value_head_name
 from jppo.offline.dataset import Spaces
-from jppo.offline.train import network_config, offline_context
-from jppo.ppo.assemble import assemble
-from jppo.ppo.config import Config
-from jppo.ppo.context import Context
-from jppo.ppo.entry import PPO
-from jppo.ppo.options import NETWORK_FIELDS
-from jppo.ppo.parsers import parse_argument, whole
-from jppo.ppo.policy import Policy
-from jppo.storage.arrays import Arrays, from_arrays
-from jppo.storage.folder import Folder, PathLike, Record
+from jppo.offline.train import model_config
+from jppo.runs.storage.arrays import Arrays, escape, from_arrays
+from jppo.runs.storage.folder import Folder, Record
 
 
+@takes(NETWORK_PARTS)
 def load_policy(
-    folder: PathLike,
-    *,
-    checkpoint: str | int = "last",
-    run: int | None = None,
-    network: Any = None,
-    memory_cell: Callable[[int], Any] | None = None,
+    folder: PathLike, *, checkpoint: str | int = "last", run: int | None = None, **parts: Any
 ) -> Policy:
     """The policy in a run's folder. It needs neither the environment nor the run's devices.
 
     Args:
         checkpoint: "last", "best", or a step.
         run: In a sweep's folder, the index of one of its runs.
-        network: The one that the run was given, if any. The same goes for `memory_cell`.
+        network: The one that the run was given, if any. The same goes for the other parts.
     """
+    given = Parts.of(parts, NETWORK_PARTS)
     record, arrays = _read(Folder(folder), checkpoint, run)
-    parts = {"network": network, "memory_cell": memory_cell}
-    for name, part in parts.items():
-        if (name in record.parts) != (part is not None):
-            had = "a" if name in record.parts else "no"
+    for name in NETWORK_PARTS:
+        if name in record.parts and name not in given.names():
+            typed = (record.part_names or {}).get(name, "module:name")
+            flag = f" On the command line, add --network {typed}." if name == "network" else ""
             raise ValueError(
-                f"The run in {folder} had {had} {name} of its own, and a folder holds no code. In "
-                f"Python, call jppo.load_policy with{'' if name in record.parts else 'out'} "
-                f"{name}=."
+                f"The run in {folder} had a {name} of its own, and a folder holds no code. In "
+                f"Python, call jppo.load_policy with {name}=.{flag}"
             )
-    ctx = _context(record, run, parts)
-    like = jax.eval_shape(lambda: Policy.of(ctx, PPO(ctx).init(jax.random.key(0)).learner))
+        if name in given.names() and name not in record.parts:
+            raise ValueError(f"The run in {folder} had no {name} of its own, so leave {name} out.")
+    model = _model(record, run, given)
     try:
-        learner = from_arrays(arrays, like.learner.replace(hyperparams=None), "learner")
+        return jax.device_put(_policy(model, record, arrays))
     except ValueError as error:
         raise ValueError(f"The checkpoint in {folder} does not fit the network: {error}.") from None
-    limit = arrays.get("learner.hyperparams.obs_clip")  # a sweep may have varied it
-    hyperparams = dataclasses.replace(ctx.config.hyperparams, obs_clip=limit)  # type: ignore[arg-type]
-    return jax.device_put(like.replace(learner=learner.replace(hyperparams=hyperparams)))
 
 
-def read_weights(source: PathLike, config: Config) -> Arrays:
+def read_weights(source: PathLike, config: ModelConfig) -> Arrays:
     """The parameters and statistics of the last checkpoint in `source`, if they suit `config`."""
     record, arrays = _read(Folder(source), "last", None)
     theirs = network_fields(record)
     if differing := [name for name in NETWORK_FIELDS if getattr(config, name) != theirs[name]]:
-        mends = ", ".join(f"{name}={theirs[name]!r}" for name in differing)
-        raise ValueError(f"The weights in {source} are those of another network. Set {mends}.")
+        values = ", ".join(f"{name}={theirs[name]!r}" for name in differing)
+        raise ValueError(f"The weights in {source} are those of another network. Set {values}.")
     return {
         n: x for n, x in arrays.items() if n.startswith(("learner.params", "learner.statistics"))
     }
@@ -75,30 +73,44 @@ def read_weights(source: PathLike, config: Config) -> Arrays:
 
 def network_fields(record: Record) -> dict[str, Any]:
     """What a config needs to take the weights of that run."""
-    if record.kind == "offline":
-        known = Spaces.from_plain(record.spaces)
-        config = network_config(OfflineConfig(**record.config), known, "network" in record.parts)
-    else:
-        config = Config(**record.config)
+    config = _model_config(record)
     return {name: getattr(config, name) for name in NETWORK_FIELDS}
 
 
-def with_weights(state: PyTree, weights: Arrays, runs: int | None, source: PathLike) -> PyTree:
+def with_weights(
+    state: PyTree, weights: Arrays, model: Model, runs: int | None, source: PathLike
+) -> PyTree:
     """An exported `state` with other parameters, and the statistics that those belong with."""
-    learner = state.learner
+    learner, statistics = state.learner, state.learner.statistics
 
-    def read(name: str, like: PyTree) -> PyTree:
-        found = from_arrays(weights, like if runs is None else take(like, 0), f"learner.{name}")
+    def read(name: str, like: PyTree, *, is_optional: bool = False) -> PyTree:
+        prefix = f"learner.{name}"
+        if is_optional and not any(stored.startswith(f"{prefix}.") for stored in weights):
+            return like
+        found = from_arrays(weights, like if runs is None else take(like, 0), prefix)
         return jax.tree.map(lambda x, y: np.broadcast_to(x, y.shape), found, like)
 
-    statistics = learner.statistics
+    # The built-in value head of a stream that the other run did not have stays as it is, new.
+    heads = [value_head_name(name) for name in model.architecture.streams]
     try:
-        params = read("params", learner.params)
+        if heads and isinstance(learner.params, dict):
+            params = {
+                name: read(f"params.{escape(name)}", part, is_optional=name in heads)
+                for name, part in learner.params.items()
+            }
+        else:
+            params = read("params", learner.params)
         statistics = statistics.replace(obs=read("statistics.obs", statistics.obs))
     except ValueError as error:
         raise ValueError(f"The checkpoint in {source} does not fit the network: {error}.") from None
-    if "learner.statistics.returns.mean" in weights:  # the units of the critic
-        statistics = statistics.replace(returns=read("statistics.returns", statistics.returns))
+    statistics = statistics.replace(  # the units of the critic
+        returns=read("statistics.returns", statistics.returns, is_optional=True),
+        streams=statistics.streams
+        and {
+            name: read(f"statistics.streams.{escape(name)}", moments, is_optional=True)
+            for name, moments in statistics.streams.items()
+        },
+    )
     return state.replace(learner=learner.replace(params=params, statistics=statistics))
 
 
@@ -120,17 +132,45 @@ def _read(folder: Folder, which: str | int, run: int | None) -> tuple[Record, Ar
     )
 
 
-def _context(record: Record, run: int | None, parts: dict[str, Any]) -> Context:
-    known, fields = Spaces.from_plain(record.spaces), dict(record.config)
+def _model_config(record: Record) -> ModelConfig:
+    fields = {name: x for name, x in record.config.items() if name != "schedules"}  # may be code
     if "env" in record.parts:  # whatever name the config has is not what it was trained on
         fields["env"] = None
-    if record.kind == "offline":
-        return offline_context(OfflineConfig(**fields), known, **parts)
-    config = Config(**fields).replace(num_devices=1)
+    if record.kind != "offline":
+        return Config(**fields).model
+    known = Spaces.from_plain(record.spaces)
+    return model_config(OfflineConfig(**fields), known, "network" in record.parts)
+
+
+def _model(record: Record, run: int | None, parts: Parts) -> Model:
+    known, config = Spaces.from_plain(record.spaces), _model_config(record)
     env = detached(config.env or "the run's environment", known.observation, known.action)
     label = {} if record.runs is None or run is None else record.runs[run]
     varied = {k.removeprefix("env."): v for k, v in label.items() if k.startswith("env.")}
     if varied and config.env is not None:  # they may move the bounds of its actions
         config = config.replace(env_kwargs={**config.env_kwargs, **varied})
         env = make_env(config.env, config.env_kwargs)
-    return assemble(config, env=env, **parts)
+    streams = tuple(record.algorithm["streams"]) if record.algorithm else ()
+    return make_model(config, env.replace(is_stored=True), parts, streams)
+
+
+def _policy(model: Model, record: Record, arrays: Arrays) -> Policy:
+    def read(name: str, make: Callable[[], PyTree]) -> PyTree:
+        return from_arrays(arrays, jax.eval_shape(make), f"learner.{name}")
+
+    space, is_normalized = model.env.observation_space, model.config.normalize_obs
+    steps = read("steps", lambda: Counter.of(0))
+    obs_clip: Any = arrays.get("learner.hyperparams.obs_clip")  # a sweep may have varied it
+    if schedule := record.config.get("schedules", {}).get("obs_clip"):
+        config = Config.of(record.config | {"schedules": {"obs_clip": schedule}})
+        progress = jnp.minimum(steps.as_float() / config.actual_timesteps, 1)
+        obs_clip = obs_clip * factor(config.schedules["obs_clip"], progress)
+    return Policy(
+        model=model,
+        params=read("params", lambda: model.network.init(jax.random.key(0), 1.0)),
+        steps=steps,
+        obs_moments=read(
+            "statistics.obs", lambda: empty_obs_moments(space) if is_normalized else None
+        ),
+        obs_clip=obs_clip,
+    )

@@ -1,4 +1,4 @@
-"""How a run is kept and watched. Nothing here bears on what it learns, but for `init_from`."""
+"""How a run is kept and watched. Nothing here bears on what it learns, except `init_from`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jppo.agent.parts import PARTS
+from jppo.config.parsers import boolean, parse_argument, whole
+from jppo.config.plain import PathLike
 from jppo.core.names import unknown
-from jppo.ppo.parsers import boolean, parse_argument, whole
-from jppo.storage.folder import Folder, PathLike
-from jppo.storage.log import Row
+from jppo.runs.storage.folder import Folder
+from jppo.runs.storage.log import Row
 
 # The options that a run's record keeps, so that a resume need not repeat them.
 _KEPT = {
@@ -39,11 +41,13 @@ class RunOptions:
     eval_episodes: int | None = None
     tensorboard: bool | None = None
     init_from: PathLike | None = None
+    # How the command line named each part, such as {"network": "module:name"}.
+    part_names: dict[str, str] | None = None
 
     def __new__(cls, *args: Any, **fields: Any) -> "RunOptions":
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in fields.keys() - set(known):
-            raise unknown("option of a run", name, known)
+        if strangers := [name for name in fields if name not in known]:
+            raise unknown("option of a run", strangers[0], [*known, *PARTS])
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

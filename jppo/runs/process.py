@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from jppo.ppo.parsers import parse_argument, whole
+from jppo.config.parsers import parse_argument, whole
 
 # XLA ends the process on a flag that it doesn't know, so only releases that were tried get them.
 _TRIED_JAXLIB = ("0.10.", "0.11.")

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jppo.jobs.base import Job
 from jppo.runs.history import MetricHistory
+from jppo.runs.jobs.base import Job
 
 _PARTS = 20
 _SECONDS_BETWEEN_LINES = 60
@@ -32,7 +32,7 @@ class Progress:
 
     def introduce(self, resumed_after: int | None) -> None:
         job, kind = self._job, jax.devices()[0].device_kind
-        self.say(f"{job.ctx.env.name} on {job.num_devices} x {kind}", *job.describe())
+        self.say(f"{job.model.env.name} on {job.num_devices} x {kind}", *job.describe())
         if resumed_after is not None:
             step = resumed_after * self._steps_each
             self.say(f"Going on from step {step:,}." if step else "No checkpoint yet: starting.")

@@ -6,29 +6,43 @@ from typing import Any
 
 import jax
 
-from jppo.jobs.base import Job
+from jppo.agent.parts import Parts
+from jppo.config.plain import to_plain
 from jppo.offline.dataset import Spaces
+from jppo.runs.jobs.base import Job
 from jppo.runs.options import RunOptions
-from jppo.storage import files
-from jppo.storage.folder import Record
+from jppo.runs.storage import files
+from jppo.runs.storage.folder import Record
+from jppo.train.algorithm import Algorithm
 
 _LENGTHS = ("total_timesteps", "gradient_steps")
 _WITHOUT_EFFECT_ON_A_RESUME = ("num_devices",)
 
 
-def record_of(job: Job, seed: int | None, parts: Mapping[str, Any], options: RunOptions) -> Record:
+def record_of(job: Job, seed: int | None, parts: Parts, options: RunOptions) -> Record:
     return Record(
         kind=job.kind,
         config={f.name: getattr(job.config, f.name) for f in dataclasses.fields(job.config)},
         seed=seed,
         runs=job.labels,
-        spaces=Spaces(job.ctx.env.observation_space, job.ctx.env.action_space).to_plain(),
-        parts=sorted(name for name, part in parts.items() if part is not None),
+        spaces=Spaces(job.model.env.observation_space, job.model.env.action_space).to_plain(),
+        parts=parts.names(),
         data=job.fingerprint,
         first_updates=job.config.num_updates,
         options=options.kept(),
         versions=files.versions(),
+        algorithm=_describe(parts.algorithm) if isinstance(parts.algorithm, Algorithm) else None,
+        population=dataclasses.asdict(job.population) if job.population else None,
+        part_names=options.part_names,
     )
+
+
+def _describe(algorithm: Algorithm) -> dict[str, Any]:
+    return {
+        "name": algorithm.name,
+        "hyperparams": algorithm.hyperparams,
+        "streams": list(algorithm.streams),
+    }
 
 
 def inherit(config: Any, stored: Record) -> Any:
@@ -53,30 +67,41 @@ def continued(stored: Record, now: Record, config: Any, folder: object) -> Recor
         )
     # A field that is newer than the record had its default then.
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
-    before, after = (files.to_plain(_compared(defaults, record)) for record in (stored, now))
+    before, after = (to_plain(_compared(defaults, record)) for record in (stored, now))
     differing = [
         name
-        for name in after
-        if before[name] != after[name]
+        for name in before | after
+        if before.get(name) != after.get(name)
         and name not in _WITHOUT_EFFECT_ON_A_RESUME
         and not (name in _LENGTHS and now.first_updates >= stored.first_updates)
     ]
     if differing:
         lines = (
-            f"{name} was {_brief(before[name])}, and is {_brief(after[name])}" for name in differing
+            f"{name} was {_brief(before.get(name))}, and is {_brief(after.get(name))}"
+            for name in differing
         )
         raise ValueError(
             f"{folder} holds a different run: {'; '.join(lines)}. A resume can only make a run "
             "longer. To change more, start a new run from its weights with --init-from, or "
             "init_from=."
         )
-    return dataclasses.replace(now, first_updates=stored.first_updates, versions=stored.versions)
+    return dataclasses.replace(
+        now,
+        first_updates=stored.first_updates,
+        versions=stored.versions,
+        part_names=now.part_names or stored.part_names,
+    )
 
 
 def _compared(defaults: Mapping[str, Any], record: Record) -> dict[str, Any]:
+    algorithm = record.algorithm or {}
     return {
         **defaults,
         **record.config,
+        **algorithm.get("hyperparams", {}),
+        "the algorithm": algorithm.get("name"),
+        "the list of reward streams": algorithm.get("streams", []),
+        "the population": record.population,
         "seed": record.seed,
         "the list of runs": record.runs,
         "the spaces": record.spaces,

@@ -11,10 +11,10 @@ import numpy as np
 from jppo.core import footprint
 from jppo.core.trees import merge_leading, split_leading, take
 from jppo.core.types import PyTree
-from jppo.ppo import devices
+from jppo.train import sharding
 
-# The share of a device's memory that a sweep plans to use.
-_MEMORY_SHARE = 0.7
+# The part of a device's memory that a sweep plans to use.
+_MEMORY_USED = 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +41,8 @@ class Layout:
 
         run_all: Callable[..., PyTree] = in_batches
         if self.num_devices > 1:
-            ins = (devices.SPLIT, devices.SAME)
-            run_all = devices.shard(in_batches, self.num_devices, ins, devices.SPLIT)
+            ins = (sharding.SPLIT, sharding.SAME)
+            run_all = sharding.shard(in_batches, self.num_devices, ins, sharding.SPLIT)
         return lambda rows, *shared: run_all(rows, shared)
 
 
@@ -50,22 +50,24 @@ def lay_out(
     trace_one: Callable[[], Any], runs: int, num_devices: int | None, runs_per_batch: int | None
 ) -> Layout:
     """`trace_one` gives the jaxpr of one run, from which the size of a batch follows by default."""
-    num_devices = num_devices or devices.most_devices(runs)
-    share = math.ceil(runs / num_devices)
-    most = runs_per_batch or _most_that_fit(trace_one(), share, num_devices)
-    return Layout(runs=runs, num_devices=num_devices, batches=math.ceil(share / most))
+    num_devices = num_devices or sharding.most_devices(runs)
+    per_device = math.ceil(runs / num_devices)
+    most = runs_per_batch or _most_that_fit(trace_one(), per_device, num_devices)
+    return Layout(runs=runs, num_devices=num_devices, batches=math.ceil(per_device / most))
 
 
-def _most_that_fit(traced: Any, share: int, num_devices: int) -> int:
-    """How many runs a device can do at once, beside the results of its whole `share`."""
+def _most_that_fit(traced: Any, per_device: int, num_devices: int) -> int:
+    """How many runs a device can do at once, beside the results of all its runs."""
     memory = footprint.device_bytes(num_devices)
     if memory is None:
-        return share
+        return per_device
     working = footprint.peak_bytes(traced.jaxpr)
-    results = 2 * share * footprint.total_bytes(traced.out_avals)  # padded, and then cut to size
+    results = (
+        2 * per_device * footprint.total_bytes(traced.out_avals)
+    )  # padded, and then cut to size
     if results > memory:
         raise ValueError(
-            f"The results of {share:,} runs on each device need about {results / 1e9:.3g} GB, but "
-            f"it has {memory / 1e9:.3g} GB. Call the sweep on fewer runs at a time."
+            f"The results of {per_device:,} runs on each device need about {results / 1e9:.3g} "
+            f"GB, but it has {memory / 1e9:.3g} GB. Call the sweep on fewer runs at a time."
         )
-    return max(1, int(_MEMORY_SHARE * memory - results) // working)
+    return max(1, int(_MEMORY_USED * memory - results) // working)

@@ -14,13 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppo.config.config import Config
+from jppo.config.fields import FIELDS
+from jppo.config.hyperparams import Hyperparams, as_dict
+from jppo.config.parsers import parse_argument, whole
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
 from jppo.envs.make import make_env
-from jppo.ppo.config import Config, as_config
-from jppo.ppo.hyperparams import HYPERPARAMS, Hyperparams
-from jppo.ppo.options import FIELDS
-from jppo.ppo.parsers import parse_argument, whole
+from jppo.train.algorithm import Algorithm, as_algorithm
+from jppo.train.arguments import default_hyperparams
 
 Setting = Mapping[str, Any]
 _ENV = "env."
@@ -63,7 +65,7 @@ def _listed(name: str, options: Any) -> list[Any]:
     return found
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Plan:
     """The three arguments of a sweep, and for each run a label: its setting and its `seed`."""
 
@@ -72,6 +74,9 @@ class Plan:
     env_params: PyTree
     labels: list[dict[str, Any]]
 
+    def __repr__(self) -> str:
+        return f"Plan({len(self.labels):,} runs, which differ in {', '.join(self.labels[0])})"
+
 
 def plan_sweep(
     config: Config | Mapping[str, Any],
@@ -79,13 +84,15 @@ def plan_sweep(
     *,
     seeds: int | Iterable[int],
     env: Any = None,
+    algorithm: Algorithm | None = None,
 ) -> Plan:
     """One run for each setting and seed. A repeated setting runs once.
 
     Every setting gets the same `seeds`: a list, or a number of them from 0. A run with seed s is
-    the run `train(jax.random.key(s))` on one device.
+    the run `train(jax.random.key(s))` on one device. A setting may name the hyperparameters of
+    `algorithm` too.
     """
-    config = as_config(config)
+    config = Config.of(config)
     if isinstance(seeds, Iterable):
         seeds = [parse_argument("a seed", whole(0, 2**32 - 1), s) for s in _listed("seeds", seeds)]
     else:
@@ -100,14 +107,16 @@ def plan_sweep(
     columns = {name: np.array([label[name] for label in labels]) for name in (*names, "seed")}
     of_env = {name: columns[name] for name in names if name.startswith(_ENV)}
     of_config = {name: columns[name] for name in names if name not in of_env}
-    for name in of_config.keys() & FIELDS.keys() - set(HYPERPARAMS):
+    hyperparams = default_hyperparams(config, as_algorithm(algorithm))
+    if fixed := [name for name in of_config if name in FIELDS.keys() - as_dict(hyperparams)]:
         raise ValueError(
-            f"{name} sets a shape or a branch, so it can't vary within one program. Run a sweep "
-            f"for each of its values. These can vary: {', '.join(HYPERPARAMS)} and env.NAME."
+            f"{fixed[0]} sets a shape or a branch, so it can't vary within one program. Run a "
+            f"sweep for each of its values. These can vary: {', '.join(as_dict(hyperparams))} and "
+            "env.NAME."
         )
     return Plan(
         keys=jax.vmap(jax.random.key)(columns["seed"].astype(np.uint32)),
-        hyperparams=config.hyperparams.replace(**of_config),
+        hyperparams=hyperparams.replace(**of_config),
         env_params=_env_params(config, env, of_env) if of_env else None,
         labels=labels,
     )

@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
+from jppo.config.parsers import parse_argument, real
+from jppo.core.collectives import fetch
 from jppo.core.names import unknown
-from jppo.ppo.parsers import parse_argument, real
-from jppo.ppo.state import Result
+from jppo.train.result import Result
 
 _RESAMPLES = 2000
 _COLUMNS = ("iqm", "low", "high", "seeds", "diverged")
@@ -70,15 +69,15 @@ def summarize(
 ) -> Summary:
     """Score each run of a sweep, and rank the settings, highest first.
 
-    A run's score is the mean of `metric` over the `last` share of its updates; for the return
+    A run's score is the mean of `metric` over the `last` fraction of its updates; for the return
     and the length, over the episodes that ended there. Runs whose labels differ only in `seed`
     are one setting. A run has diverged if it skipped a gradient step. One with no score counts
     as the worst rather than being left out, which would flatter its setting.
     """
     if metric not in result.metrics:
         raise unknown("metric", metric, result.metrics)
-    values, episodes, skipped = (
-        _fetch(result.metrics[name]) for name in (metric, "episodes", "skipped_updates")
+    values, episodes, skipped = fetch(
+        [result.metrics[name] for name in (metric, "episodes", "skipped_updates")]
     )
     if values.ndim != 2:
         raise ValueError(f"summarize needs metrics of [runs, updates]; got {values.shape}.")
@@ -86,12 +85,16 @@ def summarize(
     if len(labels) != len(values):
         raise ValueError(f"There are {len(labels)} labels for {len(values)} runs.")
     window = math.ceil(parse_argument("last", real(0, 1, above=True), last) * values.shape[1])
-    weights = episodes if metric.startswith("episode_") else np.ones_like(episodes)
+    weights = weights_of(metric, values, episodes)
+    if not metric.startswith(("episode_", "eval_")):  # NaN from divergence must not be passed over
+        weights = np.where(skipped > 0, 1, weights)
     scores = np.array([_score(*run, window) for run in zip(values, weights, strict=True)])
 
     names = list(dict.fromkeys(name for label in labels for name in label if name != "seed"))
-    for name in {"rank", *_COLUMNS} & set(names):
-        raise ValueError(f"The label {name!r} is a column of the table. Give it another name.")
+    if taken := {"rank", *_COLUMNS} & set(names):
+        raise ValueError(
+            f"The label {min(taken)!r} is a column of the table. Give it another name."
+        )
     groups: dict[tuple[Any, ...], list[int]] = {}
     for run, label in enumerate(labels):
         setting: list[Any] = [label.get(name) for name in names]
@@ -106,14 +109,13 @@ def summarize(
     return Summary(rows=sorted(rows, key=lambda row: -row["iqm"]), scores=scores)
 
 
-def _fetch(x: jax.Array) -> np.ndarray:
-    if not getattr(x, "is_fully_addressable", True):
-        x = multihost_utils.process_allgather(x, tiled=True)
-    return np.asarray(x)
+def weights_of(metric: str, values: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+    """Each update's weight in a mean of `metric`: its episodes or 1, and 0 where it is NaN."""
+    return np.where(np.isnan(values), 0, episodes if metric.startswith("episode_") else 1)
 
 
 def _score(values: np.ndarray, weights: np.ndarray, window: int) -> float:
-    """If no episode ended in the window, those of the last update in which one did stand in."""
+    """If the window has no value, as when no episode ended in it, the last one before is used."""
     counted = np.flatnonzero(weights)
     if not len(counted):
         return math.nan

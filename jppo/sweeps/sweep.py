@@ -6,30 +6,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jppo.agent.parts import PARTS, Parts, takes
+from jppo.config.config import Config
+from jppo.config.hyperparams import Hyperparams
+from jppo.config.parsers import optional, parse_argument, whole
+from jppo.core.keys import is_typed_key
 from jppo.core.trees import take
 from jppo.core.types import PyTree
-from jppo.ppo import devices
-from jppo.ppo.arguments import check_env_params, check_hyperparams
-from jppo.ppo.assemble import assemble
-from jppo.ppo.config import Config, as_config
-from jppo.ppo.context import Context
-from jppo.ppo.entry import PPO, scan_updates
-from jppo.ppo.hyperparams import Hyperparams
-from jppo.ppo.optimizer import MakeOptimizer
-from jppo.ppo.parsers import parse_argument, whole
-from jppo.ppo.state import Result
-from jppo.sweeps.layout import lay_out
+from jppo.sweeps.layout import Layout, lay_out
+from jppo.train import sharding
+from jppo.train.arguments import check_env_params
+from jppo.train.entry import whole_run
+from jppo.train.result import Result
+from jppo.train.trainer import Trainer, make_trainer
 
 
+@takes(PARTS)
 def make_sweep(
-    config: Config | Mapping[str, Any],
-    *,
-    env: Any = None,
-    network: Any = None,
-    optimizer: MakeOptimizer | None = None,
-    memory_cell: Callable[[int], Any] | None = None,
-    extra_loss: Callable[..., jax.Array] | None = None,
-    runs_per_batch: int | None = None,
+    config: Config | Mapping[str, Any], *, runs_per_batch: int | None = None, **parts: Any
 ) -> Callable[..., Result]:
     """Many runs as a pure function, `sweep(keys, hyperparams=None, env_params=None) -> Result`.
 
@@ -45,54 +39,56 @@ def make_sweep(
     >>> jax.eval_shape(sweep, jax.random.split(jax.random.key(0), 3)).metrics["entropy"].shape
     (3, 2)
     """
-    config = as_config(config)
-    devices.check_exist(config.num_devices)
-    if runs_per_batch is not None:
-        runs_per_batch = parse_argument("runs_per_batch", whole(), runs_per_batch)
-    ctx = assemble(
-        config.replace(num_devices=1),
-        env=env,
-        network=network,
-        optimizer=optimizer,
-        memory_cell=memory_cell,
-        extra_loss=extra_loss,
-        axis_name=None,
-    )
-    train = scan_updates(PPO(ctx))
+    runs = Sweep(Config.of(config), Parts.of(parts, PARTS), runs_per_batch)
 
     def sweep(
         keys: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
     ) -> Result:
-        runs, own, arguments_of = split_arguments(ctx, keys, hyperparams, env_params)
-
-        def one(own: PyTree) -> Result:
-            return train(*arguments_of(own))
-
-        layout = lay_out(
-            lambda: jax.make_jaxpr(one)(take(own, 0)), runs, config.num_devices, runs_per_batch
-        )
-        return jax.jit(lambda own: layout.cut(layout.spread(one)(own)))(layout.pad(own))
+        layout, rows, arguments_of = runs.lay_out(keys, hyperparams, env_params)
+        train_all = layout.spread(lambda row: runs.train(*arguments_of(row)))
+        return jax.jit(lambda rows: layout.cut(train_all(rows)))(rows)
 
     return sweep
 
 
-def split_arguments(
-    ctx: Context, keys: jax.Array, hyperparams: Hyperparams | None, env_params: PyTree
+class Sweep:
+    """The `trainer` and the `train` function of one run, and how to lay many of them out."""
+
+    def __init__(self, config: Config, parts: Parts, runs_per_batch: Any) -> None:
+        sharding.check_exist(config.num_devices)
+        self._num_devices = config.num_devices
+        self._runs_per_batch = parse_argument("runs_per_batch", optional(whole()), runs_per_batch)
+        self.trainer = make_trainer(config.replace(num_devices=1), parts)
+        self.train = whole_run(self.trainer)
+
+    def lay_out(
+        self, keys: jax.Array, hyperparams: Hyperparams | None, env_params: PyTree
+    ) -> tuple[Layout, PyTree, Callable[[PyTree], PyTree]]:
+        """The layout, its padded rows, and a function from one row to the arguments of `train`."""
+        runs, rows, arguments_of = _split_arguments(self.trainer, keys, hyperparams, env_params)
+        trace = jax.make_jaxpr(lambda row: self.train(*arguments_of(row)))
+        layout = lay_out(
+            lambda: trace(take(rows, 0)), runs, self._num_devices, self._runs_per_batch
+        )
+        return layout, layout.pad(rows), arguments_of
+
+
+def _split_arguments(
+    trainer: Trainer, keys: jax.Array, hyperparams: Hyperparams | None, env_params: PyTree
 ) -> tuple[int, dict[int, jax.Array], Callable[[PyTree], PyTree]]:
     """The number of runs, the leaves with an axis of runs, and from one row of those to a run's
     arguments. Shared leaves stay out of the `vmap`."""
-    is_typed = jax.dtypes.issubdtype(getattr(keys, "dtype", int), jax.dtypes.prng_key)
-    if not hasattr(keys, "shape") or keys.ndim != 2 - is_typed or not len(keys):
+    if not hasattr(keys, "shape") or keys.ndim != (1 if is_typed_key(keys) else 2) or not len(keys):
         raise ValueError(
             "keys must be an array with one key for each run, such as "
             f"jax.random.split(jax.random.key(0), 8); got shape {getattr(keys, 'shape', ())}."
         )
-    hyperparams = check_hyperparams(ctx, hyperparams, runs=len(keys))
-    env_params = check_env_params(ctx, env_params)
+    hyperparams = trainer.check_hyperparams(hyperparams, runs=len(keys))
+    env_params = check_env_params(trainer.model.env, env_params)
     leaves, tree = jax.tree.flatten((keys, hyperparams, env_params))
     differs = [True, *(x.ndim == 1 for x in jax.tree.leaves(hyperparams))]
     if env_params is not None:
-        defaults = dict(jax.tree.leaves_with_path(ctx.env.params))
+        defaults = dict(jax.tree.leaves_with_path(trainer.model.env.params))
         for path, x in jax.tree.leaves_with_path(env_params):
             shape, one = jnp.shape(x), jnp.shape(defaults.get(path, 0))
             if len(shape) != len(one) and shape[:1] != (len(keys),):

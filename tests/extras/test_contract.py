@@ -11,14 +11,15 @@ import numpy as np
 import pytest
 
 import jppo
+from jppo.agent.parts import Parts
+from jppo.core.keys import as_key
 from jppo.core.trees import take
 from jppo.envs.arrange import as_containers
 from jppo.envs.host.make import open_envs
 from jppo.envs.make import make_env
 from jppo.envs.spaces import Box
-from jppo.jobs.hosted import HostJob
-from jppo.ppo.collect import split_keys
-from jppo.ppo.state import as_key
+from jppo.runs.jobs.hosted import HostJob
+from jppo.train.collect import split_keys
 from tests.toys import assert_close, tiny
 
 LIMIT, ENVS, STEPS = 4, 4, 10
@@ -165,7 +166,7 @@ def test_a_jax_suite(name):
     raw, reset, step = CASES[name].reference()
     reset, step = jax.jit(reset), jax.jit(step)
     ppo = jppo.make_ppo(config_of(name, CASES[name].kwargs))
-    env, start = ppo._ctx.env, ppo.init(jax.random.key(0))
+    env, start = ppo._trainer.model.env, ppo.init(jax.random.key(0))
     state, rollout = jax.device_get(ppo.collect(start))
     _, (_, step_keys, reset_keys) = split_keys(start.collector.key, STEPS)
     step_keys, reset_keys = map(jax.random.key_data, (step_keys, reset_keys))
@@ -226,7 +227,7 @@ def envpool_reference(seed):
 )
 def test_a_host_suite(suite, reference):
     with contextlib.closing(
-        HostJob(config_of(f"{suite}/CartPole-v1", {"max_episode_steps": LIMIT}), 0, {})
+        HostJob(config_of(f"{suite}/CartPole-v1", {"max_episode_steps": LIMIT}), 0, Parts())
     ) as job:
         state = job.start()
         state = state.replace(collector=state.collector.replace(obs=job._envs.reset(7)))
@@ -242,7 +243,7 @@ def test_a_host_suite(suite, reference):
             obs = reset(b) if rollout.truncated[t, b] or terminated[t, b] else finals[t, b]
     lengths = np.where(valid, rollout.totals.episode_length, 0)
     rollout = rollout.replace(totals=rollout.totals.replace(episode_length=lengths))
-    check_episodes(jppo.PPO(job.ctx), state, rollout, finals, terminated)
+    check_episodes(jppo.PPO(job.trainer), state, rollout, finals, terminated)
 
 
 def test_pixels_with_channels_first_and_box2d():

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.tools.exported import CASES, check_export
+from tests.evaluation.exported import CASES, check_export
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -7,9 +7,9 @@ import pytest
 
 import jppo
 from jppo import cli
+from jppo.config import presets
 from jppo.envs import catalog, spaces
 from jppo.envs.make import make_env
-from jppo.ppo import presets
 from tests.toys import assert_same, differ, tiny
 
 KEY = jax.random.key(0)
@@ -48,7 +48,7 @@ def test_a_wrong_argument_or_name_is_explained(name):
 
 def test_a_joint_mask_makes_one_choice_and_the_limit_is_no_termination():
     ppo = jppo.make_ppo(tiny(env="jumanji/Tetris-v0", env_kwargs={"time_limit": 3}))
-    assert ppo._ctx.env.action_space == spaces.Discrete(4 * 10)
+    assert ppo._trainer.model.env.action_space == spaces.Discrete(4 * 10)
     _, rollout = ppo.collect(ppo.init(KEY))
     legal = rollout.obs["action_mask"].reshape(8, 4, 40)
     assert not legal.all()

@@ -9,7 +9,7 @@ from gymnax.environments import spaces as gymnax_spaces
 
 import jppo
 from jppo.envs.spaces import Box, Discrete, MultiBinary, MultiDiscrete
-from jppo.networks.actions import ActionDistribution
+from jppo.networks.distributions import ActionDistribution
 from jppo.networks.encoders import as_parts
 from jppo.networks.layers import CNN
 from jppo.networks.masks import read_masks
@@ -94,7 +94,7 @@ def test_the_parts_of_an_action_add_up():
 
 def test_with_nothing_legal_an_action_still_exists():
     policy = ActionDistribution(MultiDiscrete((2, 3), (2,)), jnp.zeros(5), jnp.zeros(5, bool))
-    action = policy.sample(jnp.array([[0.0, 0, 9], [0, 0, 0]]))
+    action = policy.from_noise(jnp.array([[0.0, 0, 9], [0, 0, 0]]))
     assert action[0] < 2
     assert_close(policy.log_prob(action), np.log(1 / 6))
 

@@ -7,10 +7,11 @@ import pytest
 
 import jppo
 from benchmarks.per_minibatch import columns_for
+from jppo.agent.acting import decide
+from jppo.agent.parts import Parts
 from jppo.core.trees import take
 from jppo.offline.horizons import look_ahead
 from jppo.offline.train import make_trainer
-from jppo.ppo.policy import Policy, decide
 from tests.offline.data import columns, short
 from tests.toys import assert_close, assert_same, differ, log_of, shaken, tiny
 
@@ -108,10 +109,10 @@ def test_awr_prefers_the_better_action_and_values_a_truncated_tail_live():
 def test_a_history_window_gives_what_acting_through_the_episode_gives(fields):
     logged = columns(20, next_observations=None)
     data = jppo.load_dataset(logged)
-    trainer = make_trainer(short("awr", **fields), data, None)
+    trainer = make_trainer(short("awr", **fields), data, Parts())
     prepared = jax.jit(trainer.prepare)(data)
-    learner = shaken(jax.jit(trainer.init)(KEY, prepared)).learner
-    agent, policy = trainer._agent(learner, prepared), Policy.of(trainer.ctx, learner)
+    state = shaken(jax.jit(trainer.init)(KEY, prepared))
+    agent, policy = trainer.agent(state, prepared), trainer.policy(state.learner)
 
     history, at, after = None, [], []
     for row in (take(data, [i]) for i in range(len(data))):
@@ -124,7 +125,7 @@ def test_a_history_window_gives_what_acting_through_the_episode_gives(fields):
         history = None if row.ended[0] else history
     for expected, is_after in ((at, False), (after, True)):
         values = jax.jit(
-            lambda a=is_after: agent.predict(learner.params, jnp.arange(len(data)), after=a)[1]
+            lambda a=is_after: agent.predict(agent.params, jnp.arange(len(data)), after=a)[1]
         )()
         assert_close(values, np.array(expected))
 

@@ -12,8 +12,8 @@ import torch
 from gymnax.environments import spaces
 
 import jppo
-from jppo.ppo import algorithm
-from jppo.ppo.rollout import History
+from jppo.agent.history import History
+from jppo.train import ppo as method
 from tests.parity import torch_ppo
 from tests.toys import BOX, Toy, assert_close, random_rollout, with_learner
 
@@ -147,17 +147,18 @@ def random_orders(config):
     return local, np.concatenate(shares, axis=1)
 
 
-def run_jppo(config, continuous, params, rollout, order, record):
+def run_jppo(config, continuous, params, rollout, order, record, algorithm=None):
     """jppo's `learn`, with only its random order replaced. `record=False` is its own Adam."""
     env = Toy(actions=BOX if continuous else spaces.Discrete(3))
-    ppo = jppo.make_ppo(config, env=env, optimizer=recording_adam(len(order)) if record else None)
+    optimizer = recording_adam(len(order)) if record else None
+    ppo = jppo.make_ppo(config, env=env, optimizer=optimizer, algorithm=algorithm)
 
     def learn(params, rollout):
         state = with_learner(ppo.init(jax.random.key(0)), params=params)
         state, metrics = ppo.learn(state, rollout)
         return state.learner, metrics
 
-    with mock.patch.object(algorithm, "minibatch_order", return_value=order):
+    with mock.patch.object(method, "minibatch_order", return_value=order):
         learner, metrics = jax.jit(learn)(params, rollout)
     count, gradients = learner.opt_state[0] if record else (0, None)
     gradients = jax.tree.map(lambda g: np.asarray(g)[: int(count)], gradients)
@@ -165,7 +166,7 @@ def run_jppo(config, continuous, params, rollout, order, record):
 
 
 @away_from_the_clips
-def run_both(config, settings, continuous, dtype="float64", record=True, *, seed):
+def run_both(config, settings, continuous, dtype="float64", record=True, algorithm=None, *, seed):
     """The outcomes of jppo under `config`, and of the plain torch reference under `settings`."""
     torch.manual_seed(0)
     memory = None if config.memory == "none" else config.memory
@@ -200,7 +201,7 @@ def run_both(config, settings, continuous, dtype="float64", record=True, *, seed
 
     local, order = random_orders(config)
     with jax.enable_x64(dtype == "float64"):
-        ours = run_jppo(config, continuous, export(*parts), rollout, local, record)
+        ours = run_jppo(config, continuous, export(*parts), rollout, local, record, algorithm)
 
     gradients = []
     losses = torch_ppo.update(

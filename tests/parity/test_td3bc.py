@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import jppo
+from jppo.agent.parts import Parts
 from jppo.core.trees import take
 from jppo.offline.agent import Batch
 from jppo.offline.train import make_trainer
@@ -107,7 +108,7 @@ def test_six_steps(x64, n_step, tolerance):
     rows = np.random.default_rng(0).integers(60, size=(STEPS, BATCH))
     with jax.enable_x64(x64):
         data, keys = jppo.load_dataset(logged), jax.random.split(jax.random.key(1), STEPS)
-        trainer = make_trainer(config, data, None)
+        trainer = make_trainer(config, data, Parts())
         prepared = jax.jit(trainer.prepare)(data)
         state = shaken(jax.jit(trainer.init)(jax.random.key(0), prepared))
         state.extras["targets"]["actor"] = state.learner.params
@@ -120,7 +121,7 @@ def test_six_steps(x64, n_step, tolerance):
                 columns=take(prepared.columns, draws[0]),
             )
             state, metrics = trainer.algorithm.step(
-                trainer._agent(state.learner, prepared), state, batch, draws[1]
+                trainer.agent(state, prepared), state, batch, draws[1]
             )
             state = state.replace(learner=state.learner.replace(steps=state.learner.steps.add(1)))
             return state, jnp.stack([metrics["value_loss"], metrics["policy_loss"]])

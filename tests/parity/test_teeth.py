@@ -3,7 +3,9 @@
 import jax
 import pytest
 
-from jppo.ppo import epochs, loss, normalizers
+from jppo.agent import optimizer
+from jppo.core import losses
+from jppo.train import normalizers
 from tests.parity.batch_norm import check_normalization
 from tests.parity.bridge import by_the_papers, run_both
 from tests.toys import assert_close
@@ -19,7 +21,7 @@ def override(monkeypatch, module, name, **forced):
     [("value_loss", {"clip_mode": "min"}), ("policy_loss", {"dual_clip_positive": True})],
 )
 def test_a_wrong_clip(monkeypatch, function, fault):
-    override(monkeypatch, loss, function, **fault)
+    override(monkeypatch, losses, function, **fault)
     ours, theirs = run_both(*by_the_papers(), continuous=False)
     with pytest.raises(AssertionError):
         assert_close(ours.losses[function], theirs.losses[function], 1e-3)
@@ -32,8 +34,8 @@ def test_a_gradient_summed_over_devices_rather_than_averaged(monkeypatch):
         gradients, report = real(shares, axis_name)
         return jax.tree.map(lambda g: 2 * g, gradients), report
 
-    real = epochs.psum
-    monkeypatch.setattr(epochs, "psum", doubled)
+    real = optimizer.psum
+    monkeypatch.setattr(optimizer, "psum", doubled)
     ours, theirs = run_both(*by_the_papers(num_devices=2), continuous=False)
     assert_close(ours.params, theirs.params, 1e-3)  # Adam all but hides it
     with pytest.raises(AssertionError):

@@ -1,5 +1,6 @@
 """PPO in plain torch, as the reference. It shares no code with jppo."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,8 @@ class Settings:
     clip_eps: float = 0.2
     learning_rate: float = 3e-4
     entropy_coef: float = 0.01
+    spo_eps: float | None = None  # either of these replaces the clipped objective
+    kl_beta: float | None = None
 
 
 class Torso(nn.Module):
@@ -61,7 +64,7 @@ class ActorCritic(nn.Module):
         self.log_std = nn.Parameter(torch.tensor([-0.3, 0.2])) if continuous else None
 
     def forward(self, obs, actions, starts=None, carries=(None, None)):
-        """Log-probabilities, entropies and values."""
+        """Log-probabilities, entropies, values and the policy."""
         output = self.policy(self.actor(obs, starts, carries[0]))
         if self.log_std is None:
             policy = torch.distributions.Categorical(logits=output)
@@ -69,7 +72,7 @@ class ActorCritic(nn.Module):
             normal = torch.distributions.Normal(output, self.log_std.exp())
             policy = torch.distributions.Independent(normal, 1)
         values = self.value(self.critic(obs, starts, carries[1]))[..., 0]
-        return policy.log_prob(actions), policy.entropy(), values
+        return policy.log_prob(actions), policy.entropy(), values, policy
 
 
 def returns_of(data, gamma=0.99, lam=0.95):
@@ -84,21 +87,29 @@ def returns_of(data, gamma=0.99, lam=0.95):
     return returns
 
 
-def losses(settings, outputs, batch):
-    (log_probs, entropy, values), eps = outputs, settings.clip_eps
+def losses(settings, outputs, batch, old_policy):
+    (log_probs, entropy, values, policy), eps = outputs, settings.clip_eps
     advantages, log_ratio = batch["advantages"], log_probs - batch["log_probs"]
     ratio = log_ratio.exp()
     surrogate = torch.min(ratio * advantages, ratio.clamp(1 - eps, 1 + eps) * advantages)
     if settings.dual_clip is not None:
         bounded = torch.max(surrogate, settings.dual_clip * advantages)
         surrogate = bounded if settings.quirks else torch.where(advantages < 0, bounded, surrogate)
+    extra = {}
+    if settings.spo_eps is not None:
+        surrogate = (
+            ratio * advantages - advantages.abs() * (ratio - 1).square() / 2 / settings.spo_eps
+        )
+    if settings.kl_beta is not None:
+        kl = torch.distributions.kl_divergence(old_policy, policy)
+        surrogate, extra = ratio * advantages - settings.kl_beta * kl, {"kl": kl.mean()}
 
     error = (values - batch["returns"]).square()
     if settings.clip_value:
         clipped = batch["values"] + (values - batch["values"]).clamp(-eps, eps)
         choose = torch.min if settings.quirks else torch.max
         error = choose(error, (clipped - batch["returns"]).square())
-    return {
+    return extra | {
         "policy_loss": -surrogate.mean(),
         "value_loss": 0.5 * error.mean(),
         "entropy": entropy.mean(),
@@ -121,14 +132,16 @@ def update(model, settings, data, order, carries=None, chunk_length=1, before_st
     data["advantages"] = advantages
 
     optimizer, logs = torch.optim.Adam(model.parameters(), settings.learning_rate, eps=1e-5), []
+    old_model = copy.deepcopy(model)
     for chunks in order:
         c, b = np.divmod(chunks, advantages.shape[1])
         t = c * chunk_length + np.arange(chunk_length)[:, None]
         batch = {name: x[t, b] for name, x in data.items()}
         first = [[part[c, b] for part in carry] for carry in carries] if carries else (None, None)
-        terms = losses(
-            settings, model(batch["obs"], batch["actions"], batch["starts"], first), batch
-        )
+        inputs = batch["obs"], batch["actions"], batch["starts"], first
+        with torch.no_grad():
+            old_policy = old_model(*inputs)[3] if settings.kl_beta else None
+        terms = losses(settings, model(*inputs), batch, old_policy)
         bonus = settings.entropy_coef * terms["entropy"]
         optimizer.zero_grad()
         (terms["policy_loss"] + 0.5 * terms["value_loss"] - bonus).backward()

@@ -115,6 +115,8 @@ def interface():
             signatures[name] = signature(value.__init__)
         elif inspect.isfunction(value):
             signatures[name] = signature(value)
+        if name == "Policy":
+            signatures |= {f"Policy.{field.name}": [] for field in dataclasses.fields(value)}
         for member in dir(value) if inspect.isclass(value) else ():
             if not member.startswith("_") and (name, member) != ("Policy", "of"):
                 method = getattr(value, member)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jppo
-from jppo.jobs import hosts
+from jppo.runs import hosts
 
 # Nothing here may import gymnax, which would start JAX before the hosts have met.
 CONFIG = jppo.Config(

@@ -13,7 +13,7 @@ import pytest
 
 import jppo
 from jppo.core.trees import take
-from jppo.jobs import hosts
+from jppo.runs import hosts
 from tests.runs import host
 from tests.toys import assert_close, log_of, saved_steps
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jppo
-from jppo.storage import files
+from jppo.runs.storage import files
 from tests.runs.conftest import CONFIG
 from tests.toys import Toy, assert_close, assert_same, differ, log_of, saved_steps, tiny
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jppo.core.extras import require
+from jppo.core.optional import require
 from jppo.core.trees import select
 from jppo.core.types import PyTree
 from jppo.envs import spaces

@@ -25,7 +25,7 @@ def plain_env(
 ) -> Env:
     """An `Env` without parameters, whose observation is by default a Box for each of its arrays.
 
-    The functions get keys as plain words, since some suites can't hold typed ones in their state.
+    The functions get keys as `uint32` arrays, since some suites can't store typed ones.
     """
     if "observation_space" not in fields:
         obs, _ = jax.eval_shape(reset, jax.random.key_data(jax.random.key(0)))
@@ -73,8 +73,8 @@ def count(name: str, value: Any) -> int:
 
 def refuse_kwargs(kwargs: Mapping[str, Any], *known: str) -> None:
     """An object has been built already, so only the `known` arguments can still apply."""
-    for name in kwargs.keys() - set(known):
-        raise unknown("key in env_kwargs", name, known)
+    if strangers := [name for name in kwargs if name not in known]:
+        raise unknown("key in env_kwargs", strangers[0], known)
 
 
 def override(

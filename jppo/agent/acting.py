@@ -1,0 +1,165 @@
+"""Running a policy: one step at a time to act, and over stored steps to learn."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jppo.agent.history import History, first_history
+from jppo.agent.normalization import normalize_obs
+from jppo.core.nodes import Node
+from jppo.core.trees import merge_leading, take
+from jppo.core.types import PyTree
+from jppo.envs import spaces
+from jppo.networks.actions import to_env_action
+from jppo.networks.base import REWARD, Inputs, Outputs, Values
+from jppo.networks.distributions import ActionDistribution, Distribution, OwnDistribution, last_rows
+from jppo.networks.masks import read_masks
+
+if TYPE_CHECKING:
+    from jppo.agent.policy import Policy
+
+
+class Decision(Node):
+    """The policy's answer to B observations. Every array is `[B, ...]`.
+
+    Attributes:
+        action: The sample, for `Rollout.actions`.
+        env_action: The sample within the action space's bounds, for the environment.
+        stream_values: The critic's value for each of the algorithm's further reward streams.
+        history: For the next step, after `history.observe(reward=..., ended=...)`.
+    """
+
+    action: PyTree
+    env_action: PyTree
+    log_prob: jax.Array
+    value: jax.Array
+    stream_values: dict[str, jax.Array]
+    history: History
+
+
+class Predictions(Node):
+    """What some parameters make of a batch of steps. It unpacks as `(distribution, values)`.
+
+    Attributes:
+        distribution: The policy, with action masks applied.
+        policy: The network's raw output: logits, `(mean, log_std)`, or your distribution object.
+        log_probs: Those of the actions that were taken.
+        stream_values: The critic's values for each of the algorithm's further reward streams.
+        aux: The third output of your network, if it has one.
+    """
+
+    distribution: Distribution
+    policy: PyTree
+    log_probs: jax.Array
+    entropy: jax.Array
+    values: jax.Array
+    stream_values: dict[str, jax.Array]
+    aux: PyTree
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.distribution, self.values))
+
+    def __getitem__(self, index: int) -> Any:
+        return tuple(self)[index]
+
+
+def split_values(values: Values) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The values of the environment's reward, and those of the further streams."""
+    return values[REWARD], {name: x for name, x in values.items() if name != REWARD}
+
+
+def forward(
+    policy: "Policy", carry: PyTree, inputs: Inputs
+) -> tuple[ActionDistribution | OwnDistribution, Outputs]:
+    """The distribution and the outputs, as a flat batch, for `[T, B]` raw observations."""
+    model, space = policy.model, policy.model.env.action_space
+    obs = normalize_obs(inputs.obs, policy.obs_moments, policy.obs_clip)
+    outputs = model.network.apply(policy.params, carry, inputs.replace(obs=obs))
+    if isinstance(outputs.policy, OwnDistribution):
+        return outputs.policy, outputs
+    masks = merge_leading(read_masks(space, inputs.obs, inputs.episode_start.shape))
+    return ActionDistribution(space, outputs.policy, masks, model.config.squash_actions), outputs
+
+
+def predict(
+    policy: "Policy", carry: PyTree, inputs: Inputs, actions: PyTree, shape: tuple[int, ...]
+) -> Predictions:
+    """The predictions for the last steps of `inputs`, as many as fill `shape`, in that shape."""
+    distribution, outputs = forward(policy, carry, inputs)
+    distribution = distribution.last(shape)
+
+    def reshape(x: Any) -> Any:
+        is_per_step = getattr(x, "shape", ())[:1] == (inputs.episode_start.size,)
+        return last_rows(x, shape) if is_per_step else x
+
+    values, aux = jax.tree.map(reshape, (outputs.values, outputs.aux))
+    values, stream_values = split_values(values)
+    return Predictions(
+        distribution=distribution,
+        policy=distribution.own
+        if isinstance(distribution, OwnDistribution)
+        else distribution.outputs,
+        log_probs=distribution.log_prob(actions),
+        entropy=distribution.entropy(),
+        values=values,
+        stream_values=stream_values,
+        aux=aux,
+    )
+
+
+def act(policy: "Policy", obs: PyTree, history: History, noise: PyTree) -> Decision:
+    """An action for each of B observations: sampled with `noise`, or for None the likeliest."""
+    config = policy.model.config
+    distribution, outputs = _one_step(policy, obs, history)
+    action = distribution.mode() if noise is None else distribution.from_noise(noise)
+    history = history.replace(
+        carry=outputs.carry, episode_start=jnp.zeros_like(history.episode_start)
+    )
+    if config.memory_feedback:
+        history = history.replace(last_action=action)
+    value, stream_values = split_values(outputs.values)
+    return Decision(
+        action=action,
+        env_action=to_env_action(_bounds(policy), action, config.squash_actions),
+        log_prob=distribution.log_prob(action),
+        value=value,
+        stream_values=stream_values,
+        history=history,
+    )
+
+
+@jax.jit
+def decide(
+    policy: "Policy", obs: PyTree, history: History | None, key: jax.Array | None
+) -> Decision:
+    """The decision for B checked observations: sampled with `key`, or without one the likeliest."""
+    model, batch = policy.model, len(jax.tree.leaves(obs)[0])
+    noise = None if key is None else jax.vmap(model.draw_noise)(jax.random.split(key, batch))
+    return act(policy, obs, history or first_history(model, batch), noise)
+
+
+def values_of(policy: "Policy", obs: PyTree, history: History) -> Values:
+    """The critic's values of B observations. The history does not advance."""
+    return _one_step(policy, obs, history)[1].values
+
+
+def _one_step(
+    policy: "Policy", obs: PyTree, history: History
+) -> tuple[ActionDistribution | OwnDistribution, Outputs]:
+    inputs = Inputs(
+        obs=obs,
+        episode_start=history.episode_start,
+        last_action=history.last_action,
+        last_reward=history.last_reward,
+    )
+    return forward(policy, history.carry, take(inputs, None))
+
+
+def _bounds(policy: "Policy") -> PyTree:
+    """The action space under the caller's environment parameters, which may move a Box's bounds."""
+    env = policy.model.env
+    if policy.env_params is None or not spaces.has_box(env.action_space):
+        return env.action_space
+    return env.action_space_for(policy.env_params)

@@ -1,0 +1,201 @@
+"""`Model`: a network for one environment's spaces, without its weights."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.agent.normalization import can_normalize
+from jppo.agent.parts import Parts
+from jppo.config.model import ModelConfig
+from jppo.core.names import unknown
+from jppo.core.types import PyTree
+from jppo.envs.base import Env
+from jppo.envs.spaces import Box, has_box
+from jppo.networks.actions import draw_noise
+from jppo.networks.architecture import Architecture
+from jppo.networks.base import Network
+from jppo.networks.builtin import builtin_network
+from jppo.networks.custom import custom_network, probed, recurrent_network
+from jppo.networks.encoders import is_image
+from jppo.networks.masks import check_masks
+from jppo.networks.memories import Memory
+from jppo.networks.modules import Functions, as_functions
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Model:
+    """Made by `make_model`. It is compared by identity, so that it can be static under `jit`.
+
+    Attributes:
+        config: With the environment's privileged entries in `critic_keys`, and with
+            `memory="custom"` for a recurrent network of the user's.
+        env: It may be detached, which leaves only its spaces.
+        parts: The names of the user's objects that it is made of.
+        unused: The config's fields that have no effect on this model, and what each would need.
+    """
+
+    config: ModelConfig
+    env: Env
+    architecture: Architecture
+    network: Network
+    parts: tuple[str, ...]
+    unused: dict[str, str]
+
+    @property
+    def has_memory(self) -> bool:
+        return self.config.memory != "none"
+
+    def draw_noise(self, key: jax.Array) -> PyTree:
+        """The randomness for one action, as the policy's `from_noise` takes it."""
+        if self.network.has_own_distribution:
+            return jax.random.key_data(key)
+        return draw_noise(self.env.action_space, key)
+
+    def replace(self, **changes: Any) -> "Model":
+        return dataclasses.replace(self, **changes)
+
+
+def make_model(config: ModelConfig, env: Env, parts: Parts, streams: tuple[str, ...] = ()) -> Model:
+    """`streams` names the further rewards that the critic has a value for."""
+    own = {
+        name: as_functions(part, name)
+        for name in ("network", "encoder", "policy_head")
+        if (part := getattr(parts, name)) is not None
+    }
+    is_recurrent = "network" in own and own["network"].initial_carry is not None
+    _check_parts(config, parts, is_recurrent)
+    check_masks(env.action_space, env.observation_space)
+    config = _hide_privileged(config, env)
+    if is_recurrent:
+        config = config.replace(memory="custom")
+    if parts.env is not None:  # so that the policy is never evaluated by a name that it ignored
+        config = config.replace(env=None)
+
+    spec = _architecture(config, env, parts.memory_cell, own, streams)
+    _check_spaces(config, spec)
+    if "network" not in own:
+        network = builtin_network(spec)
+    else:
+        network = (recurrent_network if is_recurrent else custom_network)(spec, own["network"])
+    if own or parts.memory_cell is not None:
+        network = probed(spec, network, is_recurrent=is_recurrent)
+    return Model(
+        config=config,
+        env=env,
+        architecture=spec,
+        network=network,
+        parts=tuple(f"{name}={type(getattr(parts, name)).__name__}" for name in own),
+        unused=_unused_fields(config, env, own, network),
+    )
+
+
+def _check_parts(config: ModelConfig, parts: Parts, is_recurrent: bool) -> None:
+    if parts.network is not None and parts.policy_head is not None:
+        raise ValueError(
+            "policy_head replaces the built-in network's head, and network= replaces that whole "
+            "network. Leave policy_head out, and return the policy from your network."
+        )
+    if not is_recurrent and (parts.memory_cell is not None) != (config.memory == "custom"):
+        raise ValueError(
+            "memory='custom' and the argument memory_cell= go together: give both. Or give a "
+            "recurrent network=, which is one that has a method initial_carry(batch_size)."
+        )
+    has_other_memory = config.memory not in ("none", "custom") or parts.memory_cell is not None
+    if is_recurrent and (has_other_memory or parts.encoder is not None):
+        raise ValueError(
+            "The network has an initial_carry, so it is recurrent and gets the observations "
+            "themselves. Set memory='custom', and leave memory_cell= and encoder= out."
+        )
+
+
+def _hide_privileged(config: ModelConfig, env: Env) -> ModelConfig:
+    if env.privileged and config.shared_torso:
+        raise ValueError(
+            f"Only the critic may see {', '.join(env.privileged)} of {env.name}, so it needs a "
+            "torso of its own. Set shared_torso=False."
+        )
+    return config.replace(critic_keys=tuple(dict.fromkeys(config.critic_keys + env.privileged)))
+
+
+def _architecture(
+    config: ModelConfig, env: Env, cell: Any, own: dict[str, Functions], streams: tuple[str, ...]
+) -> Architecture:
+    memory = Memory(
+        kind=config.memory,
+        size=config.memory_size,
+        layers=config.memory_layers,
+        window=config.memory_window,
+        heads=config.memory_heads,
+        feedback=config.memory_feedback,
+        cell=cell,
+    )
+    return Architecture(
+        observation_space=env.observation_space,
+        action_space=env.action_space,
+        encoder=config.encoder,
+        hidden_sizes=config.hidden_sizes,
+        activation=config.activation,
+        shared_torso=config.shared_torso,
+        critic_keys=config.critic_keys,
+        memory=None if config.memory == "none" else memory,
+        dtype=None if config.compute_dtype == "float32" else config.compute_dtype,
+        streams=streams,
+        own_encoder=own.get("encoder"),
+        own_head=own.get("policy_head"),
+    )
+
+
+def _check_spaces(config: ModelConfig, spec: Architecture) -> None:
+    for name in config.critic_keys:
+        if not isinstance(spec.observation_space, dict):
+            raise ValueError("critic_keys has no effect here: it needs a dict observation.")
+        if name not in spec.observation_space:
+            raise unknown("entry in critic_keys", name, spec.observation_space)
+    if not jax.tree.leaves(spec.seen_by("actor", spec.observation_space)):
+        raise ValueError(
+            "The observation holds nothing for the actor, since it has only a mask and critic_keys."
+        )
+    parts = jax.tree.leaves(spec.seen_by("critic", spec.observation_space))
+    if config.encoder == "cnn" and not any(is_image(part, "cnn") for part in parts):
+        raise ValueError(
+            "encoder='cnn' needs an observation with two or three axes, but the shapes are "
+            f"{[part.shape for part in parts]}. Set encoder='mlp'."
+        )
+    if config.squash_actions and not all(map(_is_bounded, jax.tree.leaves(spec.action_space))):
+        raise ValueError("squash_actions needs finite action bounds. Set it to False.")
+
+
+def _is_bounded(space: Any) -> bool:
+    """Some environments write "unbounded" as the largest float."""
+    if not isinstance(space, Box):
+        return True
+    return max(np.abs(space.low).max(), np.abs(space.high).max()) <= 1e30
+
+
+def _unused_fields(
+    config: ModelConfig, env: Env, own: dict[str, Functions], network: Network
+) -> dict[str, str]:
+    unused: dict[str, str] = {}
+    if network.has_own_distribution:
+        unused["squash_actions"] = "a policy of (mean, log_std), not a distribution object"
+    if "policy_head" in own:
+        unused["init_std"] = "the built-in policy head"
+    if "encoder" in own:
+        unused["encoder"] = "the built-in encoder"
+    if not has_box(env.action_space):
+        unused |= dict.fromkeys(("init_std", "squash_actions"), "Box actions")
+    if not can_normalize(env.observation_space):
+        unused["normalize_obs"] = "an observation with a Box in it"
+    if "network" in own:
+        names = ["hidden_sizes", "init_std", "compute_dtype"]
+        if config.memory != "stack" or config.memory_layers == 1:
+            names += ["activation"]
+        if own["network"].initial_carry is not None:
+            names += ["encoder", "shared_torso", "memory_size", "memory_layers", "memory_feedback"]
+        elif config.memory == "none" and "encoder" not in own:
+            names += ["encoder", "shared_torso"]
+        unused |= dict.fromkeys(names, "the built-in network")
+    return unused

@@ -1,0 +1,86 @@
+"""`Policy`: a trained agent, apart from its training."""
+
+import jax
+import numpy as np
+from flax import struct
+
+from jppo.agent.acting import decide
+from jppo.agent.history import History
+from jppo.agent.learner import Learner
+from jppo.agent.model import Model
+from jppo.core.counter import Counter
+from jppo.core.keys import check_key
+from jppo.core.nodes import Node, describe
+from jppo.core.trees import take
+from jppo.core.types import PyTree, Scalar
+from jppo.envs.arrange import as_observations
+
+
+class Policy(Node):
+    """A network with its weights, its observation normalizer and its memory. It is a pytree.
+
+    Attributes:
+        params: The network's parameters.
+        steps: How many steps it has learned from. In a sweep this has an axis of runs too.
+        env_params: The environment's parameters, or None for its defaults.
+    """
+
+    model: Model = struct.field(pytree_node=False)
+    params: PyTree
+    steps: Counter
+    obs_moments: PyTree = None
+    obs_clip: Scalar | None = None
+    env_params: PyTree = None
+
+    @classmethod
+    def of(cls, model: Model, learner: Learner, obs_clip: Scalar | None) -> "Policy":
+        """The policy of `learner`, without what only training needs."""
+        return cls(
+            model=model,
+            params=learner.params,
+            steps=learner.steps,
+            obs_moments=learner.statistics.obs,
+            obs_clip=obs_clip,
+            env_params=learner.env_params,
+        )
+
+    def __repr__(self) -> str:
+        return f"Policy(env={self.model.env.name!r}, params={describe(self.params)})"
+
+    @property
+    def env_params_in_use(self) -> PyTree:
+        return self.model.env.params if self.env_params is None else self.env_params
+
+    def act(
+        self, obs: PyTree, history: History | None = None, *, key: jax.Array | None = None
+    ) -> tuple[PyTree, History]:
+        """The action for the environment, and the history for the next step.
+
+        Args:
+            obs: One raw observation, or a batch of them `[B, ...]`.
+            history: What the step before returned, or None at the start of an episode. With
+                `memory_feedback`, or when only some episodes of a batch end, first call its
+                `observe(reward=..., ended=...)`.
+            key: A random key to sample with. Without one, the likeliest action is taken.
+        """
+        leading = self._batch_shape(obs)
+        obs = as_observations(obs, self.model.env.observation_space, "obs", leading)
+        if history is not None and history.episode_start.shape != (leading or (1,)):
+            raise ValueError(
+                f"history is that of {history.episode_start.size} environments, but obs is that "
+                f"of {leading[0] if leading else 1}."
+            )
+        key = None if key is None else check_key(key)
+        decision = decide(self, obs if leading else take(obs, None), history, key)
+        return decision.env_action if leading else take(decision.env_action, 0), decision.history
+
+    def _batch_shape(self, obs: PyTree) -> tuple[int, ...]:
+        space = self.model.env.observation_space
+        while isinstance(space, dict | tuple):
+            name = next(iter(space)) if isinstance(space, dict) else 0
+            try:
+                obs = getattr(obs, str(name)) if hasattr(obs, "_fields") else obs[name]
+            except (AttributeError, IndexError, KeyError, TypeError):
+                return ()  # `as_observations` says what is wrong with it
+            space = space[name]
+        return np.shape(obs)[:1] if np.ndim(obs) > len(space.shape) else ()

@@ -1,0 +1,133 @@
+"""`--algorithm`, `--env` and `--network`: a shipped name, or `module:name` for the user's code.
+
+Only what is typed on the command line is ever imported. A file or a folder can't cause an import.
+"""
+
+import inspect
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+
+from jppo import algorithms
+from jppo.core.names import unknown
+from jppo.envs import catalog
+from jppo.envs.make import make_env
+from jppo.offline.agent import OfflineAlgorithm
+from jppo.train.algorithm import Algorithm
+from jppo.train.combining import combine
+
+# Each shipped network is the built-in one, under these fields of the config.
+NETWORKS = {
+    **{name: {"encoder": name} for name in ("mlp", "cnn")},
+    **{name: {"memory": name} for name in ("stack", "gru", "lstm", "transformer")},
+}
+VECTORIZATION = "vectorization_mode"  # a key of env_kwargs that is jppo's own
+
+
+def names_code(text: str | None) -> bool:
+    """Whether `text` has the form `module:name`."""
+    return text is not None and re.fullmatch(r"[\w.]+:[\w.]+", text) is not None
+
+
+def is_shipped_algorithm(text: str) -> bool:
+    return all(name in algorithms.__all__ for name in text.split(","))
+
+
+def load_algorithm(text: str, hyperparams: Mapping[str, Any], kept: Mapping[str, Any]) -> Algorithm:
+    """The algorithms that `text` lists, combined.
+
+    `hyperparams` override the values `kept` from a run that is resumed, and those the defaults.
+    """
+    members = []
+    for name in text.split(","):
+        if not (names_code(name) or name in algorithms.__all__):
+            raise unknown("algorithm", name, [*algorithms.__all__, "module:name"])
+        found = _import("--algorithm", name) if names_code(name) else getattr(algorithms, name)
+        members.append(_instance("--algorithm", name, found, Algorithm))
+    algorithm = combine(*members)
+    if strangers := [name for name in hyperparams if name not in algorithm.hyperparams]:
+        raise unknown(f"hyperparameter of {text}:", strangers[0], algorithm.hyperparams)
+    values = {name: kept.get(name, x) for name, x in algorithm.hyperparams.items()}
+    return algorithm.replace(hyperparams={**values, **hyperparams})
+
+
+def load_offline_algorithm(text: str) -> OfflineAlgorithm:
+    return _instance("--algorithm", text, _import("--algorithm", text), OfflineAlgorithm)
+
+
+def load_network(text: str) -> Any:
+    """What `network=` takes. A linen class, or a function without arguments, is called first."""
+    if not names_code(text):
+        raise unknown("network", text, [*NETWORKS, "module:name"])
+    found = _import("--network", text)
+    if inspect.isclass(found) and issubclass(found, nn.Module):
+        return _call("--network", text, found)
+    return found() if inspect.isfunction(found) and _takes_nothing(found) else found
+
+
+def load_env(text: str, kwargs: Mapping[str, Any]) -> Any:
+    """What `env=` takes. A class or a function is called with those `kwargs` that it accepts."""
+    found = _import("--env", text)
+    if not (inspect.isclass(found) or (callable(found) and not hasattr(found, "reset"))):
+        return found
+    accepted = inspect.signature(found).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+    own = {k: v for k, v in kwargs.items() if k in accepted or (takes_any and k != VECTORIZATION)}
+    env = _call("--env", text, found, **own)
+    if not catalog.is_host(None, env):
+        return make_env(None, {k: v for k, v in kwargs.items() if k not in own}, env)
+    if hasattr(env, "num_envs"):
+        return env
+    env.close()
+    return found  # `run` makes one for each of `num_envs`, with the same `kwargs`
+
+
+def _import(flag: str, text: str) -> Any:
+    if os.getcwd() not in sys.path:  # as `python -m` has it, and an installed command does not
+        sys.path.append(os.getcwd())
+    module = text.partition(":")[0]
+    try:
+        imported = pkgutil.resolve_name(f"{module}:")
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):  # one that the user's module imports
+            raise
+        advice = f"Write {module[:-3]} without .py" if module.endswith(".py") else "Check its name"
+        raise ValueError(
+            f"{flag} {text}: there is no module {module} in this folder or among the installed "
+            f"packages. {advice}."
+        ) from None
+    try:
+        return pkgutil.resolve_name(text)
+    except AttributeError:
+        public = [name for name in vars(imported) if not name.startswith("_")]
+        raise unknown(f"name in {module}:", text.partition(":")[2], public) from None
+
+
+def _instance(flag: str, text: str, found: Any, kind: type[Any]) -> Any:
+    found = _call(flag, text, found) if callable(found) else found
+    if not isinstance(found, kind):
+        raise ValueError(
+            f"{flag} {text} must be a jppo.{kind.__name__}, or a function that returns one; got "
+            f"{type(found).__name__}."
+        )
+    return found
+
+
+def _takes_nothing(function: Any) -> bool:
+    return all(p.default is not p.empty for p in inspect.signature(function).parameters.values())
+
+
+def _call(flag: str, text: str, function: Any, **kwargs: Any) -> Any:
+    try:
+        inspect.signature(function).bind(**kwargs)
+    except TypeError as error:
+        raise ValueError(
+            f"{flag} {text} can't be called as it is ({error}). Name an instance, or a function "
+            "that needs no arguments."
+        ) from None
+    return function(**kwargs)

@@ -1,0 +1,66 @@
+"""Which parts a training command uses: those that its options name, and those that it resumes."""
+
+from argparse import Namespace
+from typing import Any
+
+from jppo.cli import imports
+from jppo.cli.settings import read_pairs
+from jppo.config.config import Config
+from jppo.runs.storage.folder import Record
+
+
+def read_parts(args: Namespace, fields: dict[str, Any], stored: Record | None) -> dict[str, Any]:
+    """The parts as keyword arguments of `run`, with their `part_names`, or nothing."""
+    before = (stored.part_names if stored else None) or {}
+    names = _names(args, before)
+    if stored is not None:
+        _check_resumable(args, stored, names, before)
+
+    parts: dict[str, Any] = {}
+    if "env" in names:
+        env_kwargs = Config.parse_field("env_kwargs", fields.get("env_kwargs"))
+        parts["env"] = imports.load_env(names["env"], env_kwargs)
+    if "network" in names:
+        parts["network"] = imports.load_network(names["network"])
+    hyperparams = read_pairs("--hyperparam", getattr(args, "hyperparam", []))
+    if "algorithm" in names and args.command == "offline":
+        parts["algorithm"] = imports.load_offline_algorithm(names["algorithm"])
+    elif "algorithm" in names:
+        kept = stored.algorithm["hyperparams"] if stored and stored.algorithm else {}
+        parts["algorithm"] = imports.load_algorithm(names["algorithm"], hyperparams, kept)
+    elif hyperparams:
+        raise ValueError(
+            "--hyperparam sets a hyperparameter of --algorithm. PPO's own are options, such as "
+            "--gamma 0.9."
+        )
+    return parts | {"part_names": names} if parts else {}
+
+
+def _names(args: Namespace, before: dict[str, str]) -> dict[str, str]:
+    """The names of the parts that are objects, and not values of the config."""
+    names, algorithm = {}, getattr(args, "algorithm", None)
+    if imports.names_code(env := getattr(args, "name", None) or getattr(args, "env", None)):
+        names["env"] = str(env)
+    if args.network is not None and args.network not in imports.NETWORKS:
+        names["network"] = args.network
+    if algorithm is None and imports.is_shipped_algorithm(before.get("algorithm", "")):
+        algorithm = before["algorithm"]
+    is_field = args.command == "offline" and not imports.names_code(algorithm)
+    if algorithm not in (None, "ppo") and not is_field:
+        names["algorithm"] = str(algorithm)
+    return names
+
+
+def _check_resumable(
+    args: Namespace, stored: Record, names: dict[str, str], before: dict[str, str]
+) -> None:
+    missing = [part for part in stored.parts if part not in names]
+    problem = f"The run in {args.out} had its own {', '.join(missing)}"
+    if set(missing) - {"env", "network", "algorithm"}:
+        raise ValueError(f"{problem}. Resume it from Python.")
+    if missing:
+        flags = " ".join(f"--{part} {before.get(part, 'module:name')}" for part in missing)
+        raise ValueError(
+            f"{problem}, and jppo never imports code that a folder names. Add {flags}, or resume "
+            "it from Python."
+        )

@@ -1,0 +1,129 @@
+"""The commands that train nothing: `eval`, `record`, `plot`, `export` and `envs`."""
+
+import contextlib
+import functools
+import json
+import math
+import sys
+import textwrap
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+from jppo.agent.policy import Policy
+from jppo.cli import imports
+from jppo.core.names import unknown
+from jppo.envs import catalog
+from jppo.envs.catalog import GYMNAX, SUITES
+from jppo.offline.sources import save_dataset
+from jppo.runs import plots, policies
+from jppo.runs.loading import load_policy
+from jppo.runs.storage.folder import Folder
+
+
+def evaluate(args: Namespace) -> None:
+    with contextlib.redirect_stdout(sys.stderr):  # some suites print when they are imported
+        policy, options = _policy(args), _playing(args) | {"greedy": not args.sample}
+        found = policies.evaluate(policy, args.episodes, **options)
+    returns = np.asarray(found.returns, float)
+    figures = {
+        "mean_return": returns.mean(),
+        "std_return": returns.std(),
+        "min_return": returns.min(),
+        "max_return": returns.max(),
+        "mean_length": np.mean(found.lengths),
+    }
+    if args.json:
+        report = {name: float(x) if math.isfinite(x) else None for name, x in figures.items()}
+        counts = {"episodes": len(returns), "unfinished": int(np.sum(~found.finished))}
+        print(json.dumps(report | counts | {"greedy": not args.sample}))
+    else:
+        print(
+            "Mean return {mean_return:.6g} (std {std_return:.4g}, from {min_return:.6g} to "
+            "{max_return:.6g}), and mean length {mean_length:.6g},".format(**figures),
+            f"over {len(returns):,} {'sampled' if args.sample else 'greedy'} episodes.",
+        )
+    if args.gif is not None:
+        with contextlib.redirect_stdout(sys.stderr):
+            policies.save_gif(policy, args.gif, **options)
+            print(f"Saved {args.gif}")
+
+
+def record(args: Namespace) -> None:
+    if args.out.exists():
+        raise ValueError(f"{args.out} already exists. Move it, or give another --out.")
+    dataset = policies.record(_policy(args), args.episodes, greedy=args.greedy, **_playing(args))
+    save_dataset(dataset, args.out)
+    episodes = int(dataset.ended.sum())
+    mean = np.sum(dataset.rewards, dtype=float) / episodes
+    print(
+        f"Saved {args.out}: {len(dataset):,} rows in {episodes:,} episodes, with a mean return of "
+        f"{mean:.6g}."
+    )
+
+
+def plot(args: Namespace) -> None:
+    out = args.out or args.folders[0] / ("diagnostics.png" if args.diagnostics else "plot.png")
+    plots.plot(
+        *args.folders, metrics=args.metric, diagnostics=args.diagnostics, title=args.title, out=out
+    )
+    print(f"Saved {out}")
+
+
+def export(args: Namespace) -> None:
+    out = args.out or args.folder / f"policy.{args.format or 'stablehlo'}"
+    if args.format and (args.format == "onnx") != (out.suffix.lower() == ".onnx"):
+        raise ValueError(
+            f"A file is ONNX if it ends in .onnx, so {out} does not suit --format {args.format}."
+        )
+    signature = policies.export(_policy(args), out)
+    print(f"Saved {out}: {signature}")
+
+
+def list_envs(args: Namespace) -> None:
+    if args.suite is not None:
+        if args.suite not in SUITES:
+            raise unknown("suite", args.suite, SUITES)
+        suite = SUITES[args.suite]
+        with contextlib.redirect_stdout(sys.stderr):
+            names = suite.adapter.names()
+        print(*map(suite.full_name, names), sep="\n")
+        return
+    for suite in SUITES.values():  # without importing them, which takes seconds each
+        state = (
+            f"installed: jppo envs {suite.name}"
+            if suite.is_installed
+            else f'not installed: pip install ".[{suite.name}]"'
+        )
+        print(
+            f"{suite.full_name('NAME'):<17}{suite.name:<12}"
+            f"{'host' if suite.is_host else 'JAX':<6}{state}"
+        )
+    print(
+        "",
+        textwrap.fill(
+            f"gymnax has {', '.join(GYMNAX.adapter.names())}.", 100, break_on_hyphens=False
+        ),
+        sep="\n",
+    )
+
+
+def _policy(args: Namespace) -> Policy:
+    network = args.network and imports.load_network(args.network)
+    return load_policy(args.folder, checkpoint=args.checkpoint, run=args.run, network=network)
+
+
+def _playing(args: Namespace) -> dict[str, Any]:
+    limit = {} if args.max_steps is None else {"max_steps": args.max_steps}
+    env = args.env
+    if imports.names_code(env):
+        record = Folder(args.folder).record()
+        is_own = (record.part_names or {}).get("env") == env
+        kwargs = record.config["env_kwargs"] if is_own else {}
+        env = imports.load_env(env, kwargs)
+        if catalog.is_host(None, env) and kwargs:
+            env = functools.partial(
+                env, **{k: v for k, v in kwargs.items() if k != imports.VECTORIZATION}
+            )
+    return {"seed": args.seed, "env": env, **limit}

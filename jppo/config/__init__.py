@@ -1,0 +1,1 @@
+"""Settings: the fields of both configs, their parsing, schedules, presets and files."""

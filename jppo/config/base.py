@@ -1,0 +1,129 @@
+"""`BaseConfig`: the parsing and the checks that `Config` and `OfflineConfig` share."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+
+from jppo.config import parsers, spellings
+from jppo.config.model import ModelConfig
+from jppo.core.names import unknown
+
+# Some fields, what they need in order to have an effect, and whether a config has that.
+Requirement = tuple[tuple[str, ...], str, Callable[[Any], bool]]
+
+MODEL_REQUIREMENTS: tuple[Requirement, ...] = (
+    (("obs_clip",), "normalize_obs=True", lambda c: c.normalize_obs),
+    (("critic_keys",), "shared_torso=False", lambda c: not c.shared_torso),
+    (("memory_heads",), "memory='transformer'", lambda c: c.memory == "transformer"),
+    (
+        ("memory_window",),
+        "memory='stack' or 'transformer'",
+        lambda c: c.memory in ("stack", "transformer"),
+    ),
+    (
+        ("memory_size",),
+        "a memory with weights; a stack has them from memory_layers=2",
+        lambda c: c.memory != "none" and (c.memory != "stack" or c.memory_layers > 1),
+    ),
+    (
+        ("memory_layers", "memory_feedback"),
+        "a memory other than 'none'",
+        lambda c: c.memory != "none",
+    ),
+)
+
+
+def option(default: Any, parser: parsers.Parser, help: str) -> Any:
+    """A dataclass field that knows how to read its value, and how to explain itself."""
+    return dataclasses.field(default=default, metadata={"parser": parser, "help": help})
+
+
+def unused_error(name: str, need: str) -> ValueError:
+    return ValueError(f"{name} has no effect here: it needs {need}. Set that, or leave it out.")
+
+
+class BaseConfig:
+    """The base of a frozen dataclass whose fields are made by `option`."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    _NOUN: ClassVar[str]
+    _REQUIREMENTS: ClassVar[tuple[Requirement, ...]]
+
+    def __new__(cls, *args: Any, **fields: Any) -> Self:
+        if strangers := [name for name in fields if name not in cls.__dataclass_fields__]:
+            raise unknown(f"{cls._NOUN} field", strangers[0], cls.__dataclass_fields__)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name in self.__dataclass_fields__:
+            value = self.parse_field(name, getattr(self, name))
+            object.__setattr__(self, name, self._resolve(name) if value is None else value)
+        self.refuse_changed(self.unused_fields())
+        model = self.model
+        if model.memory == "transformer" and model.memory_size % model.memory_heads:
+            raise ValueError(
+                f"memory_size={model.memory_size} must be a multiple of "
+                f"memory_heads={model.memory_heads}."
+            )
+
+    def __repr__(self) -> str:
+        """Only the fields that differ from their defaults."""
+        changed = (name for name in self.__dataclass_fields__ if not self._is_default(name))
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in changed)})"
+
+    @classmethod
+    def of(cls, config: Self | Mapping[str, Any]) -> Self:
+        """`config` itself, or the config whose fields a mapping gives, in any known spelling."""
+        if isinstance(config, cls):
+            return config
+        if not isinstance(config, Mapping):
+            raise ValueError(f"config must be a jppo.{cls.__name__} or a mapping; got {config!r}.")
+        return cls(**spellings.as_fields(config))
+
+    @classmethod
+    def parse_field(cls, name: str, value: Any) -> Any:
+        """The canonical value of a field, from a value or from its text."""
+        if isinstance(value, jax.core.Tracer):
+            raise ValueError(
+                f"{name} is traced, but a Config holds plain values. To vary it under jit or vmap, "
+                "pass config.hyperparams.replace(...) to train."
+            )
+        field = cls.__dataclass_fields__[name]
+        if callable(value) and isinstance(field.default, float):
+            raise ValueError(
+                f"{name} must be a number, but is a function, such as an optax schedule. Set it to "
+                f"the peak value, and add schedules={{'{name}': 'warmup_cosine'}}, 'linear' or "
+                "'cosine'. To keep your function, give it as a factor of the progress from 0 to 1: "
+                f"schedules={{'{name}': lambda progress: schedule(progress * its_steps) / peak}}."
+            )
+        return parsers.parse_argument(name, field.metadata["parser"], value)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with `changes`, checked like any other config."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def model(self) -> ModelConfig:
+        """The fields that describe the network and its environment."""
+        return ModelConfig.of_fields(vars(self))
+
+    def unused_fields(self) -> dict[str, str]:
+        """The fields that the other fields leave without effect, and what each would need."""
+        unmet = ((names, need) for names, need, is_met in self._REQUIREMENTS if not is_met(self))
+        return {name: need for names, need in unmet for name in names}
+
+    def refuse_changed(self, unused: Mapping[str, str]) -> None:
+        """Raise if one of the `unused` fields was given a value other than its default."""
+        for name, need in unused.items():
+            if name in self.__dataclass_fields__ and not self._is_default(name):
+                raise unused_error(name, need)
+
+    def _is_default(self, name: str) -> bool:
+        default = self.__dataclass_fields__[name].default
+        return getattr(self, name) == (self._resolve(name) if default is None else default)
+
+    def _resolve(self, name: str) -> Any:
+        """What a value of None stands for in the field `name`."""
+        return None

@@ -1,0 +1,84 @@
+"""`Config`: every setting of a run, checked when it is made."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jppo.config import presets
+from jppo.config.fields import Fields
+from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
+from jppo.config.sizes import Sizes
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Config(Fields):
+    """The settings of a run: flat, frozen and hashable. `docs/reference.md` lists the fields.
+
+    A mistake raises a ValueError that names the field and says how to correct it.
+
+    >>> config = Config(total_timesteps=10_000, num_envs=8, num_steps=128, num_minibatches=4)
+    >>> config.batch_size, config.minibatch_size, config.num_updates, config.actual_timesteps
+    (1024, 256, 9, 9216)
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Sizes(
+            num_envs=self.num_envs,
+            num_steps=self.num_steps,
+            num_minibatches=self.num_minibatches,
+            chunk_length=self.chunk_length or 1,
+        ).check()
+        if self.batch_size >= 2**31:
+            raise ValueError(f"num_envs x num_steps = {self.batch_size} must be below 2**31.")
+        if self.total_timesteps < self.batch_size:
+            raise ValueError(
+                f"total_timesteps={self.total_timesteps} is less than one update of num_envs x "
+                f"num_steps = {self.batch_size}. Raise it to that, or make the rollout smaller."
+            )
+        check_normalizable(self, self.batch_size)
+
+    @classmethod
+    def preset(cls, name: str, **fields: Any) -> "Config":
+        """A named config, with `fields` in place of its own.
+
+        >>> Config.preset("torch_dual_clip", env="CartPole-v1").dual_clip
+        5.0
+        """
+        return cls(**presets.fields_of(name, fields))
+
+    @property
+    def batch_size(self) -> int:
+        """Samples in one rollout."""
+        return self.num_envs * self.num_steps
+
+    @property
+    def minibatch_size(self) -> int:
+        """Samples in one gradient step, over all devices."""
+        return self.batch_size // self.num_minibatches
+
+    @property
+    def num_updates(self) -> int:
+        """Rollouts in the run, each followed by its epochs."""
+        return self.total_timesteps // self.batch_size
+
+    @property
+    def actual_timesteps(self) -> int:
+        """The environment steps that will really be taken."""
+        return self.num_updates * self.batch_size
+
+    @property
+    def hyperparams(self) -> Hyperparams:
+        """The numbers that can change without compiling again. Those without effect are None."""
+        unused = self.unused_fields()
+        values: dict[str, Any] = {n: None if n in unused else getattr(self, n) for n in HYPERPARAMS}
+        return Hyperparams(**values)
+
+
+def check_normalizable(config: Config, batch_size: int) -> None:
+    """Raise if advantages would be normalized one at a time, which makes each of them 0."""
+    groups = config.num_minibatches if config.advantage_norm == "minibatch" else 1
+    if config.advantage_norm != "none" and batch_size // groups < 2:
+        raise ValueError(
+            f"advantage_norm={config.advantage_norm!r} over a single sample would erase the "
+            "policy gradient. Raise num_envs or num_steps, or set advantage_norm='none'."
+        )

@@ -1,0 +1,167 @@
+"""The fields of a config: each one's default, range and meaning, and what it depends on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jppo.config import parsers
+from jppo.config.base import MODEL_REQUIREMENTS, BaseConfig, option
+from jppo.config.model import ACTIVATIONS, ENCODERS, MEMORIES
+from jppo.config.parsers import boolean, choice, optional, real, sequence, text, whole
+from jppo.config.schedules import parse_schedules
+from jppo.core.losses import CLIP_MODES
+
+_positive, _fraction = real(0, above=True), real(0, 1)
+_names = sequence(text, "names")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Fields(BaseConfig):
+    """The fields alone. `Config` adds the checks and the derived sizes."""
+
+    # fmt: off
+    env: str | None = option(None, optional(text),
+        "The name of an environment, as `jppo envs` lists it.")
+    env_kwargs: Mapping[str, Any] = option(parsers.FrozenMapping(), parsers.mapping,
+        "Arguments of the environment's constructor, and values for its parameters.")
+    finite_horizon: bool | None = option(None, optional(boolean),
+        "True ends the return at a time limit, and False bootstraps it from the final "
+        "observation. None means False, except for the gymnax tasks that have a finite horizon.")
+    info_keys: tuple[str, ...] = option((), _names,
+        "Entries of the environment's info to average into the metrics. Write a/b if nested.")
+
+    total_timesteps: int = option(500_000, whole(),
+        "Environment steps over all envs, rounded down to whole updates.")
+    num_envs: int = option(16, whole(),
+        "Environments stepped in parallel, counted over all devices.")
+    num_steps: int = option(128, whole(),
+        "Steps of each environment in one rollout.")
+    num_epochs: int = option(4, whole(),
+        "Passes over each rollout.")
+    num_minibatches: int = option(8, whole(),
+        "Minibatches, and so gradient steps, in each epoch.")
+    num_devices: int | None = option(None, optional(whole()),
+        "The number of devices that the envs are split over, or in a sweep the runs. None lets "
+        "jppo choose the number that is fastest.")
+
+    learning_rate: float = option(1e-3, real(0),
+        "The optimizer's learning rate at the start.")
+    anneal_lr: bool = option(True, boolean,
+        "Lower the learning rate linearly to 0 over the run, unless schedules gives it another "
+        "schedule.")
+    schedules: Mapping[str, Any] = option(parsers.FrozenMapping(), parse_schedules,
+        "For any hyperparameter, a factor that changes over the run: linear, cosine, "
+        "warmup_cosine, or points [[progress, factor], ...].")
+    adaptive_kl: float | None = option(None, optional(_positive),
+        "After each update, divide the learning rate by 1.5 if approx_kl was above twice this, and "
+        "multiply it by 1.5 if it was below half of this.")
+    target_kl: float | None = option(None, optional(_positive),
+        "End an update's epochs when a minibatch's approx_kl passes 1.5 times this.")
+    max_grad_norm: float | None = option(0.5, optional(_positive),
+        "Scale the gradient down to this global norm.")
+    adam_eps: float = option(1e-5, _positive,
+        "Epsilon of the default optimizer, Adam.")
+
+    gamma: float = option(0.99, _fraction,
+        "The discount factor.")
+    gae_lambda: float = option(0.95, _fraction,
+        "GAE's trade of bias (0) against variance (1).")
+    advantage_norm: str = option("rollout", choice(("rollout", "minibatch", "running", "none")),
+        "Normalize advantages over each rollout, each minibatch, with running statistics, or "
+        "not at all.")
+    advantage_clip: float | None = option(None, optional(_positive),
+        "Clip advantages to plus or minus this, after normalizing them.")
+    advantage_momentum: float = option(0.1, _fraction,
+        "The smallest weight of a new rollout in the running statistics.")
+    advantage_ddof: int = option(0, whole(0, 1),
+        "0 normalizes by the biased variance, and 1 by the unbiased one.")
+    advantage_eps: float = option(1e-8, _positive,
+        "Keeps the normalization from dividing by zero.")
+    advantage_eps_mode: str = option("var", choice(("var", "std")),
+        "Divide by sqrt(var + eps), or by std + eps as torch code usually does.")
+
+    clip_eps: float = option(0.2, _positive,
+        "The probability ratio is clipped to 1 plus or minus this.")
+    dual_clip: float | None = option(None, optional(real(1, above=True)),
+        "Where the advantage is negative, a ratio above this gives no gradient.")
+    dual_clip_positive: bool = option(False, boolean,
+        "Apply the dual clip to positive advantages too, which erases their gradient. For "
+        "reproducing code that does so.")
+    value_clip: float | None = option(None, optional(_positive),
+        "Clip the value's change within an update to plus or minus this.")
+    value_clip_mode: str = option("max", choice(CLIP_MODES),
+        "Take the max of the clipped and unclipped value loss, or the min to reproduce code "
+        "that does so.")
+    value_coef: float = option(0.5, real(0),
+        "The weight of the value loss, which is half the squared error.")
+    entropy_coef: float = option(0.0, real(0),
+        "The weight of the entropy bonus.")
+
+    normalize_obs: bool = option(False, boolean,
+        "Standardize Box observations by their running mean and variance.")
+    obs_clip: float | None = option(10.0, optional(_positive),
+        "Clip normalized observations to plus or minus this.")
+    normalize_reward: bool = option(True, boolean,
+        "Divide rewards by the running standard deviation of the discounted return.")
+
+    encoder: str = option("auto", choice(ENCODERS),
+        "mlp flattens every observation. cnn puts observations with two or three axes through "
+        "convolutions, and auto only those that look like images.")
+    hidden_sizes: tuple[int, ...] = option((64, 64), sequence(whole(), "positive whole numbers"),
+        "The widths of the MLP's layers.")
+    activation: str = option("tanh", choice(ACTIVATIONS),
+        f"The MLP's activation: {', '.join(ACTIVATIONS)}.")
+    compute_dtype: str = option("float32", choice(("float32", "bfloat16")),
+        "bfloat16 runs the MLP and the convolutions in that type, which changes the numerics. "
+        "Parameters, memories, heads and losses stay as they are.")
+    shared_torso: bool = option(False, boolean,
+        "The actor and the critic share one encoder, memory and MLP.")
+    critic_keys: tuple[str, ...] = option((), _names,
+        "Entries of a dict observation that only the critic sees.")
+    squash_actions: bool = option(False, boolean,
+        "Bring Box actions into their bounds by tanh, rather than by clipping.")
+    init_std: float = option(1.0, _positive,
+        "The standard deviation of Box actions at the start.")
+
+    memory: str = option("none", choice(MEMORIES),
+        f"How the episode so far is summarized: {', '.join(MEMORIES)}.")
+    memory_size: int = option(64, whole(),
+        "The width of each memory layer.")
+    memory_layers: int = option(1, whole(),
+        "The number of memory layers.")
+    memory_window: int = option(8, whole(2),
+        "Steps that each layer of a stack or a transformer sees, the present one included.")
+    memory_heads: int = option(4, whole(),
+        "A transformer's attention heads.")
+    memory_feedback: bool = option(False, boolean,
+        "Give the memory the previous action and reward too.")
+    chunk_length: int | None = option(None, optional(whole()),
+        "With a memory, the consecutive steps that gradients flow through. None takes the length "
+        "nearest to 16 that divides the rollout.")
+    # fmt: on
+
+    _NOUN = "config"
+    _REQUIREMENTS = (
+        (
+            ("advantage_momentum",),
+            "advantage_norm='running'",
+            lambda c: c.advantage_norm == "running",
+        ),
+        (
+            ("advantage_ddof",),
+            "advantage_norm='rollout' or 'minibatch'",
+            lambda c: c.advantage_norm in ("rollout", "minibatch"),
+        ),
+        (
+            ("advantage_eps", "advantage_eps_mode"),
+            "an advantage_norm other than 'none'",
+            lambda c: c.advantage_norm != "none",
+        ),
+        (("dual_clip_positive",), "dual_clip", lambda c: c.dual_clip is not None),
+        (("value_clip_mode",), "value_clip", lambda c: c.value_clip is not None),
+        (("chunk_length",), "a memory other than 'none'", lambda c: c.memory != "none"),
+        *MODEL_REQUIREMENTS,
+    )
+
+
+FIELDS = Fields.__dataclass_fields__

@@ -1,0 +1,47 @@
+"""`ModelConfig`: the fields, out of either kind of config, that a trained policy depends on."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+ENCODERS = ("auto", "mlp", "cnn")
+ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "swish")  # functions of `jax.nn`
+MEMORIES = ("none", "stack", "gru", "lstm", "transformer", "custom")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """`Config` explains each field. `env` is None if an object was given in place of a name."""
+
+    env: str | None
+    env_kwargs: Mapping[str, Any]
+    encoder: str
+    hidden_sizes: tuple[int, ...]
+    activation: str
+    shared_torso: bool
+    critic_keys: tuple[str, ...]
+    squash_actions: bool
+    memory: str
+    memory_size: int
+    memory_layers: int
+    memory_window: int
+    memory_heads: int
+    memory_feedback: bool
+    normalize_obs: bool
+    obs_clip: float | None
+    compute_dtype: str = "float32"
+
+    @classmethod
+    def of_fields(cls, fields: Mapping[str, Any]) -> "ModelConfig":
+        return cls(**{k: v for k, v in fields.items() if k in cls.__dataclass_fields__})
+
+    def replace(self, **changes: Any) -> "ModelConfig":
+        return dataclasses.replace(self, **changes)
+
+
+# The fields that decide what a set of weights means.
+NETWORK_FIELDS = tuple(
+    name
+    for name in ModelConfig.__dataclass_fields__
+    if name not in ("env", "env_kwargs", "compute_dtype")
+)

@@ -1,0 +1,157 @@
+"""`check_env`: play an environment at random, and say what is wrong with it."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.agent.model import make_model
+from jppo.agent.parts import Parts
+from jppo.agent.policy import Policy
+from jppo.config.config import Config
+from jppo.core.counter import Counter
+from jppo.core.trees import take
+from jppo.envs import catalog
+from jppo.envs.base import Env, detached
+from jppo.envs.host.make import can_open_more
+from jppo.envs.make import make_env
+from jppo.envs.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from jppo.evaluation.episodes import played_steps
+from jppo.evaluation.runners import open_runner
+from jppo.networks.masks import read_masks
+from jppo.offline.sources import spaces_of
+
+_EPISODES = 16
+_LARGE = 1000
+
+
+def check_env(
+    env: Any, *, env_kwargs: Mapping[str, Any] | None = None, max_steps: int = 2000
+) -> None:
+    """Play 16 episodes with an untrained policy, and explain what is wrong with `env`.
+
+    A fault raises ValueError. What is only suspicious, or would slow learning, gets a warning.
+
+    Args:
+        env: Any environment that `run` takes, or its name.
+        max_steps: How long to wait for an episode to end.
+    """
+    name, given = (env, None) if isinstance(env, str) else (None, env)
+    config = Config(env=name, env_kwargs=env_kwargs or {}, encoder="mlp", hidden_sizes=())
+    with _explaining():
+        if catalog.is_host(name, given):
+            known = spaces_of(env, config.env_kwargs)
+            adapted = detached(name or type(env).__name__, known.observation, known.action)
+        else:
+            adapted = make_env(name, config.env_kwargs, given)
+        model = make_model(config.model, adapted, Parts())
+        shapes = jax.eval_shape(model.network.init, jax.random.key(0), 1.0)
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)  # it acts at random
+        policy = Policy(model=model, params=zeros, steps=Counter.of(0))
+        existing = None if not adapted.is_detached or can_open_more(given) else given
+        runner = open_runner(model, existing, _EPISODES, trained_in=given)
+        with contextlib.closing(runner):
+            steps = played_steps(runner.transitions(policy, 0, False, max_steps))
+
+    for doubt in _doubts(adapted, steps, max_steps):
+        warnings.warn(f"Environment {adapted.name}: {doubt}", stacklevel=2)
+    if faults := list(_faults(adapted, steps)):
+        raise ValueError(f"Environment {adapted.name}: {' Also, '.join(faults)}")
+
+
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    errors = jax.errors
+    try:
+        yield
+    except (
+        errors.ConcretizationTypeError,
+        errors.TracerArrayConversionError,
+        errors.TracerIntegerConversionError,
+    ) as error:
+        raise ValueError(
+            "The environment needs the value of a traced array, as Python's `if`, `float` and "
+            "NumPy do. Use jnp.where, jax.lax.cond and jax.numpy, or write a gymnasium.Env, which "
+            f"jppo.run steps in Python. JAX says: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def _leaves(env: Env, *observations: Any) -> Iterator[tuple[str, Any, np.ndarray]]:
+    joined = jax.tree.leaves(jax.tree.map(lambda *xs: np.concatenate(xs), *observations))
+    for (path, space), x in zip(
+        jax.tree.leaves_with_path(env.observation_space), joined, strict=True
+    ):
+        yield f"observation{jax.tree_util.keystr(path)}", space, x
+
+
+def _faults(env: Env, steps: Any) -> Iterator[str]:
+    if not np.isfinite(steps.reward).all():
+        yield "it gives rewards that are NaN or infinite."
+    for what, space, x in _leaves(env, steps.obs, take(steps.next_obs, ~steps.terminated)):
+        if np.isnan(x).any():
+            yield f"its {what} holds NaN."
+        if isinstance(space, Discrete | MultiDiscrete):
+            sizes = space.n if isinstance(space, Discrete) else np.reshape(space.sizes, space.shape)
+            if (x < 0).any() or (x >= sizes).any():
+                yield f"its {what} runs from {x.min()} to {x.max()}, outside {space}."
+    masks = read_masks(env.action_space, steps.obs, steps.reward.shape)
+    needs_choice = not any(isinstance(s, MultiBinary) for s in jax.tree.leaves(env.action_space))
+    for mask in jax.tree.leaves(masks):
+        # A last state with no move left is harmless if any action ends the episode there.
+        if needs_choice and (~np.any(mask, axis=-1) & ~steps.terminated).any():
+            yield "its action mask leaves no legal action in a state where the episode goes on."
+
+
+def _doubts(env: Env, steps: Any, max_steps: int) -> Iterator[str]:
+    ends = take(steps, steps.terminated | steps.truncated)
+    lasts = np.flatnonzero(steps.terminated | steps.truncated | steps.is_cut)
+    lengths = np.diff(lasts, prepend=-1)
+    first = take(steps.obs, lasts + 1 - lengths)
+    if not len(ends.reward):
+        yield (
+            f"no episode ended within {max_steps:,} steps, so there may be no return to report. "
+            "Give it a time limit."
+        )
+    elif lengths.max() == 1 and not ends.terminated.any():
+        yield (
+            "every episode is truncated after one step. In gymnax, set max_steps_in_episode, "
+            "whose default is 1."
+        )
+    elif lengths.min() == lengths.max() > 1 and not ends.truncated.any():
+        yield (
+            f"every episode terminated after exactly {lengths[0]} steps. If that is a time limit, "
+            "report it as truncated, or the value of what would follow is taken to be 0."
+        )
+    if _all_alike(first):
+        yield (
+            "all episodes start with the same observation. If they shouldn't, use the key or the "
+            "seed in reset."
+        )
+        if (
+            len(ends.reward)
+            and lengths.min() > 1
+            and _all_alike(jax.tree.map(lambda *x: np.concatenate(x), first, ends.next_obs))
+        ):
+            yield (
+                "episodes also end with that observation. Its step must not reset: jppo needs "
+                "the final one."
+            )
+    if not steps.reward.any():
+        yield "no step had a reward, so random play gives nothing to learn from."
+    for what, space, x in _leaves(env, steps.obs):
+        if (
+            isinstance(space, Box)
+            and x.dtype != np.uint8
+            and (size := np.abs(x.astype(float)).max(initial=0)) > _LARGE
+        ):
+            yield (
+                f"its {what} reaches {size:.3g}, which is too large for a network to learn "
+                "from well. Set normalize_obs=True."
+            )
+
+
+def _all_alike(obs: Any) -> bool:
+    return all((x == x[0]).all() for x in jax.tree.leaves(obs))

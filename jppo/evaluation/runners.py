@@ -1,0 +1,216 @@
+"""`EpisodeRunner`: playing whole episodes with a policy, in a JAX or a host environment."""
+
+import abc
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.agent.acting import decide
+from jppo.agent.model import Model
+from jppo.agent.policy import Policy
+from jppo.config.plain import Unstored
+from jppo.core.trees import take
+from jppo.core.types import PyTree
+from jppo.envs import catalog, spaces
+from jppo.envs.base import Env, Step
+from jppo.envs.host.make import can_open_more, open_envs
+from jppo.envs.host.vector import HostEnvs
+from jppo.envs.make import make_env
+from jppo.evaluation import episodes
+from jppo.evaluation.episodes import Evaluation, Transition
+
+# Some environments have no time limit, and a good policy may never end their episodes.
+MAX_STEPS = 100_000
+_MOST_HOST_ENVS = 16
+
+
+class EpisodeRunner(abc.ABC):
+    """A fixed number of episodes. An episode that reaches `limit` steps is cut off there."""
+
+    env: Env
+
+    @abc.abstractmethod
+    def transitions(
+        self, policy: Policy, seed: int, greedy: bool, limit: int
+    ) -> Iterator[Transition]:
+        """Every step of the episodes, as NumPy arrays."""
+
+    @abc.abstractmethod
+    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Evaluation:
+        """The episodes' returns and lengths."""
+
+    @abc.abstractmethod
+    def draw(self, transitions: Sequence[Transition]) -> Iterable[np.ndarray]:
+        """An RGB image of the first environment for each of `transitions`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release the environments."""
+
+
+class _JaxRunner(EpisodeRunner):
+    def __init__(self, model: Model, env: Env, count: int, *, drawn: bool) -> None:
+        self.env, self._model, self._count, self._drawn = env, model, count, drawn
+        self._is_own = env is model.env
+        if not self._is_own:  # the policy keeps its own bounds, to which it may squash its actions
+
+            def step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Step:
+                return env.step(key, state, _within(env.action_space, action), params)
+
+            there = env.replace(step=step, action_space=model.env.action_space)
+            self._model = model.replace(env=there)
+
+    def transitions(
+        self, policy: Policy, seed: int, greedy: bool, limit: int
+    ) -> Iterator[Transition]:
+        policy = self._here(policy)
+        self._params = policy.env_params_in_use
+        running = episodes.start(policy, jax.random.key(np.uint32(seed)), self._count)
+        for _ in range(limit):
+            running, transition = episodes.advance(policy, running, greedy)
+            yield jax.device_get(transition if self._drawn else transition.replace(scene=None))
+            if not np.asarray(running.playing).any():
+                return
+
+    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Evaluation:
+        return episodes.score(
+            self._here(policy), jax.random.key(np.uint32(seed)), self._count, greedy, limit
+        )
+
+    def draw(self, transitions: Sequence[Transition]) -> Iterable[np.ndarray]:
+        if self.env.draw is None:
+            raise ValueError(f"{self.env.name} can't draw itself.")
+        return self.env.draw(
+            [take(transition.scene, 0) for transition in transitions], self._params
+        )
+
+    def _here(self, policy: Policy) -> Policy:
+        env_params = policy.env_params if self._is_own else None
+        return policy.replace(model=self._model, env_params=env_params)
+
+
+class _HostRunner(EpisodeRunner):
+    """Each environment plays a fixed number of episodes, however short they are."""
+
+    def __init__(self, envs: HostEnvs, count: int, *, drawn: bool) -> None:
+        self.env, self._envs, self._drawn = envs.spec, envs, drawn
+        self._quotas = (count + np.arange(envs.num_envs)[::-1]) // envs.num_envs
+
+    def transitions(
+        self, policy: Policy, seed: int, greedy: bool, limit: int
+    ) -> Iterator[Transition]:
+        rng = np.random.default_rng(seed)
+        left = self._quotas.copy()
+        while left.any():  # one round, unless episodes are cut off, since all reset together
+            obs, history = self._envs.reset(int(rng.integers(2**30))), None
+            is_active, lengths = left > 0, np.zeros_like(left)
+            while is_active.any():
+                key = None if greedy else rng.integers(2**32, size=2, dtype=np.uint32)
+                scene = self._envs.draw() if self._drawn else None
+                decision = decide(policy, obs, history, key)
+                action = _within(self.env.action_space, jax.device_get(decision.env_action))
+                step = self._envs.step(action)
+                playing, ended = is_active & step.valid, step.terminated | step.truncated
+                lengths = np.where(ended, 0, lengths + playing)
+                is_cut = playing & (lengths >= limit)
+                yield Transition(
+                    obs=obs,
+                    action=action,
+                    reward=step.reward,
+                    terminated=step.terminated,
+                    truncated=step.truncated,
+                    next_obs=step.final_obs,
+                    playing=playing,
+                    is_cut=is_cut,
+                    scene=scene,
+                )
+                left -= (playing & ended) | is_cut
+                obs, is_active = step.obs, is_active & ~is_cut & (left > 0)
+                if policy.model.has_memory:
+                    history = decision.history.observe(
+                        reward=step.reward, ended=ended | ~step.valid
+                    )
+
+    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Evaluation:
+        sums, found = np.zeros((self._envs.num_envs, 2)), []
+        for transition in self.transitions(policy, seed, greedy, limit):
+            sums[transition.playing] += np.stack([transition.reward, np.ones(len(sums))], axis=1)[
+                transition.playing
+            ]
+            for i in np.flatnonzero(
+                transition.playing
+                & (transition.terminated | transition.truncated | transition.is_cut)
+            ):
+                found.append((*sums[i], not transition.is_cut[i]))
+                sums[i] = 0
+        returns, lengths, finished = map(np.array, zip(*found, strict=True))
+        return Evaluation(returns=returns, lengths=lengths.astype(np.int32), finished=finished)  # type: ignore[arg-type]
+
+    def draw(self, transitions: Sequence[Transition]) -> Iterable[np.ndarray]:
+        if transitions[0].scene is None:
+            raise ValueError(
+                f"{self.env.name} can't draw itself: it needs render_mode='rgb_array'."
+            )
+        return [transition.scene for transition in transitions]
+
+    def close(self) -> None:
+        self._envs.close()
+
+
+def open_runner(
+    model: Model, env: Any, count: int, *, trained_in: Any = None, drawn: bool = False
+) -> EpisodeRunner:
+    """A runner in `env`, which is an object or a name, or for None where `model` was trained."""
+    if env is None and not model.env.is_detached:
+        return _JaxRunner(model, model.env, count, drawn=drawn)
+    name, kwargs = model.config.env, dict(model.config.env_kwargs)
+    if env is None:
+        env = trained_in
+        _check_can_make(name, kwargs, env)
+        if env is None and model.env.is_stored:
+            catalog.refuse_import(name)
+    elif isinstance(env, str):
+        name, kwargs, env = env, kwargs if env == name else {}, None
+    else:
+        kwargs = {}
+
+    runner: EpisodeRunner
+    if catalog.is_host(name, env):
+        if drawn and env is None:
+            kwargs["render_mode"] = "rgb_array"
+        runner = _HostRunner(
+            open_envs(name, kwargs, env, min(count, _MOST_HOST_ENVS)), count, drawn=drawn
+        )
+    else:
+        runner = _JaxRunner(model, make_env(name, kwargs, env), count, drawn=drawn)
+    for side in ("observation_space", "action_space"):
+        ours, theirs = (spaces.outline(getattr(e, side)) for e in (model.env, runner.env))
+        if ours != theirs:
+            runner.close()
+            raise ValueError(
+                f"The policy's {side} is {ours}, but that of {runner.env.name} is {theirs}."
+            )
+    return runner
+
+
+def _within(space: PyTree, action: PyTree) -> PyTree:
+    def clip(leaf: spaces.Leaf, x: Any) -> Any:
+        if not isinstance(leaf, spaces.Box):
+            return x
+        return x.clip(*(np.broadcast_to(bound, x.shape) for bound in (leaf.low, leaf.high))).astype(
+            x.dtype
+        )
+
+    return jax.tree.map(clip, space, action)
+
+
+def _check_can_make(name: str | None, kwargs: dict[str, Any], env: Any) -> None:
+    if env is not None and catalog.is_host(None, env) and not can_open_more(env):
+        raise ValueError("Evaluation would disturb the environments that train. Give it eval_env=.")
+    if env is None and (name is None or any(isinstance(x, Unstored) for x in kwargs.values())):
+        raise ValueError(
+            "The policy's environment can't be made again from a name and plain values. "
+            "Give one to play in: --env NAME or --env module:name, or in Python env= (during "
+            "training, eval_env=)."
+        )

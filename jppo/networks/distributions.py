@@ -1,0 +1,234 @@
+"""Distributions over a whole action space: the built-in one, and a wrapper for a user's object."""
+
+import dataclasses
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jppo.core.distributions import ILLEGAL, Categorical, Gaussian, TanhGaussian, mask_logits
+from jppo.core.keys import as_key
+from jppo.core.types import PyTree, as_float
+from jppo.envs import spaces
+from jppo.envs.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
+from jppo.networks.actions import as_samples, draw_noise, noise_shape
+
+_Part = Categorical | Gaussian
+
+
+class Distribution(Protocol):
+    """The policy at a batch of steps, with any action masks applied.
+
+    Actions are as in `Rollout.actions`: samples, before they are clipped or squashed.
+    """
+
+    def log_prob(self, action: PyTree) -> jax.Array:
+        """One log-probability for each step."""
+
+    def entropy(self) -> jax.Array:
+        """One entropy for each step."""
+
+    def kl(self, other: Self) -> jax.Array:
+        """The exact KL(self || other) for each step."""
+
+    def sample(self, key: jax.Array) -> PyTree:
+        """One random action for each step."""
+
+    def mode(self) -> PyTree:
+        """The likeliest action of each step."""
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(frozen=True, eq=False)
+class ActionDistribution:
+    """The built-in `Distribution`, whose parts are independent given the state.
+
+    `outputs` mirrors `space`, with logits `[..., output_size]` for each discrete part and a pair
+    `(mean, log_std)` of that shape for each Box. `masks` mirrors it too, with `[..., output_size]`
+    flags for the legal choices, or None. Actions are `[..., *space.shape]`.
+    """
+
+    space: PyTree
+    outputs: PyTree
+    masks: PyTree = None
+    squash: bool = False
+
+    def log_prob(self, action: PyTree) -> jax.Array:
+        def log_prob(space: Leaf, part: _Part, action: jax.Array) -> jax.Array:
+            if not isinstance(space, Discrete):
+                leading = action.shape[: action.ndim - len(space.shape)]
+                action = action.reshape(*leading, spaces.size(space))
+            return part.log_prob(action)
+
+        return self._total(jax.tree.map(log_prob, self.space, self._parts(), action))
+
+    def entropy(self) -> jax.Array:
+        return self._total(jax.tree.map(lambda part: part.entropy(), self._parts()))
+
+    def kl(self, other: "ActionDistribution") -> jax.Array:
+        if not isinstance(other, ActionDistribution):
+            raise _kl_error(other)
+        return self._total(jax.tree.map(lambda a, b: a.kl(b), self._parts(), other._parts()))
+
+    def sample(self, key: jax.Array) -> PyTree:
+        return self.from_noise(draw_noise(self.space, key, self._shape))
+
+    def mode(self) -> PyTree:
+        zeros = jax.tree.map(lambda part: jnp.zeros(self._shape + noise_shape(part)), self.space)
+        return self.from_noise(zeros)
+
+    def from_noise(self, noise: PyTree) -> PyTree:
+        """The actions that `draw_noise`'s randomness leads to."""
+
+        def sample(space: Leaf, part: _Part, noise: jax.Array) -> jax.Array:
+            return part.sample(noise).reshape(self._shape + space.shape)
+
+        return jax.tree.map(sample, self.space, self._parts(), noise)
+
+    def last(self, shape: tuple[int, ...]) -> "ActionDistribution":
+        """Of a flat batch, as many of the last steps as fill `shape`, in that shape."""
+        return jax.tree.map(lambda x: last_rows(x, shape), self)
+
+    def tree_flatten_with_keys(self) -> Any:
+        # Bounds can't be hashed, and a distribution does not depend on them.
+        leaves, tree = jax.tree.flatten(self.space)
+        bare = (Box(None, None, x.shape, x.dtype) if isinstance(x, Box) else x for x in leaves)
+        children = [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in ("outputs", "masks")]
+        return children, (tree, tuple(bare), self.squash)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> "ActionDistribution":
+        (tree, leaves, squash), (outputs, masks) = static, children
+        return cls(jax.tree.unflatten(tree, leaves), outputs, masks, squash)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return jax.tree.leaves(self.outputs)[0].shape[:-1]
+
+    def _parts(self) -> PyTree:
+        def part(space: Leaf, output: PyTree, legal: jax.Array | None) -> _Part:
+            if isinstance(space, Box):
+                return (TanhGaussian if self.squash else Gaussian)(*output)
+            return Categorical(_logit_table(space, mask_logits(output, legal)))
+
+        masks = jax.tree.map(lambda _: None, self.space) if self.masks is None else self.masks
+        return jax.tree.map(part, self.space, self.outputs, masks)
+
+    def _total(self, per_part: PyTree) -> jax.Array:
+        def per_sample(space: Leaf, x: jax.Array) -> jax.Array:
+            return x.sum(-1) if isinstance(space, MultiDiscrete | MultiBinary) else x
+
+        return jax.tree.reduce(jnp.add, jax.tree.map(per_sample, self.space, per_part))
+
+
+@dataclass(frozen=True, eq=False)
+class OwnDistribution:
+    """A user's distribution object as a `Distribution`.
+
+    The object need not be a pytree, so it is never reshaped or indexed. Its arguments and results
+    are: it has the batch shape `own_shape`, and this wrapper shows its last steps in `shape`.
+    """
+
+    space: PyTree
+    own: Any
+    own_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def log_prob(self, action: PyTree) -> jax.Array:
+        def fill_batch(space: Leaf, x: jax.Array) -> jax.Array:
+            return jnp.resize(x, self.own_shape + space.shape)  # repeats it, if need be
+
+        found = self.own.log_prob(jax.tree.map(fill_batch, self.space, action))
+        return self._per_step(found, "log_prob")
+
+    def entropy(self) -> jax.Array:
+        return self._per_step(self.own.entropy(), "entropy")
+
+    def kl(self, other: "OwnDistribution") -> jax.Array:
+        if not isinstance(other, OwnDistribution):
+            raise _kl_error(other)
+        kl = self._method("the exact KL divergence", "kl", "kl_divergence")
+        return self._per_step(kl(other.own), "kl")
+
+    def sample(self, key: jax.Array) -> PyTree:
+        sample = self.own.sample  # distrax and TensorFlow Probability take the key as `seed`
+        takes_seed = "seed" in inspect.signature(sample).parameters
+        return self._actions(sample(seed=key) if takes_seed else sample(key), "sample")
+
+    def mode(self) -> PyTree:
+        mode = self._method("greedy actions", "mode", "mean")
+        return self._actions(mode() if callable(mode) else mode, "mode")
+
+    def from_noise(self, noise: jax.Array) -> PyTree:
+        """The noise is a key for each step. The object samples its whole batch from the first."""
+        return self.sample(as_key(noise[0]))
+
+    def last(self, shape: tuple[int, ...]) -> "OwnDistribution":
+        return dataclasses.replace(self, shape=shape)
+
+    def _method(self, purpose: str, *names: str) -> Any:
+        for name in names:
+            if hasattr(self.own, name):
+                return getattr(self.own, name)
+        raise ValueError(
+            f"The distribution {type(self.own).__name__} needs a method {' or '.join(names)}, for "
+            f"{purpose}."
+        )
+
+    def _per_step(self, x: jax.Array, method: str) -> jax.Array:
+        """An object that treats the elements of an action one by one gets their sum."""
+        x = as_float(x)
+        if x.shape[: len(self.own_shape)] != self.own_shape:
+            raise ValueError(
+                f"The distribution's {method} must give one number for each observation, "
+                f"{list(self.own_shape)}, but gave the shape {list(x.shape)}."
+            )
+        return last_rows(x.reshape(math.prod(self.own_shape), -1).sum(-1), self.shape)
+
+    def _actions(self, actions: PyTree, method: str) -> PyTree:
+        expected = jax.tree.map(lambda part: [*self.own_shape, *part.shape], self.space)
+        if (found := jax.tree.map(lambda x: list(jnp.shape(x)), actions)) != expected:
+            raise ValueError(
+                f"The distribution's {method} must give one action for each observation, of shape "
+                f"{expected}, but gave {found}."
+            )
+
+        def show(space: Leaf, x: jax.Array) -> jax.Array:
+            return last_rows(x.reshape(-1, *space.shape), self.shape)
+
+        return jax.tree.map(show, self.space, as_samples(self.space, actions))
+
+
+def is_distribution(x: Any) -> bool:
+    """Whether `x` has the methods that training needs of a distribution object."""
+    return all(callable(getattr(x, name, None)) for name in ("sample", "log_prob", "entropy"))
+
+
+def last_rows(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """As many of the last rows of `x` as fill `shape`, with that shape as their leading axes."""
+    return x[len(x) - math.prod(shape) :].reshape(*shape, *x.shape[1:])
+
+
+def _kl_error(other: Any) -> ValueError:
+    return ValueError(
+        "kl takes another distribution of the same network, such as minibatch.distribution; got "
+        f"{type(other).__name__}."
+    )
+
+
+def _logit_table(space: Discrete | MultiDiscrete | MultiBinary, logits: jax.Array) -> jax.Array:
+    """Flat logits as one row for each choice to be made, so that one Categorical serves all."""
+    if isinstance(space, Discrete):
+        return logits
+    if isinstance(space, MultiBinary):
+        return jnp.stack([jnp.zeros_like(logits), logits], axis=-1)
+    sizes = np.array(space.sizes)[:, None]
+    choice = np.arange(sizes.max())[None]
+    exists = choice < sizes
+    table = logits[..., np.where(exists, np.cumsum(sizes)[:, None] - sizes + choice, 0)]
+    # Below any masked logit, so that even a row with nothing legal picks a choice that exists.
+    return jnp.where(jnp.broadcast_to(exists, table.shape), table, 2 * ILLEGAL)

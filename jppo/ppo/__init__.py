@@ -1,1 +1,0 @@
-"""The algorithm. Start reading at `algorithm.py`."""

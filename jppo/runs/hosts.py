@@ -1,0 +1,115 @@
+"""Several hosts: meeting through `jax.distributed`, and agreeing. On one host these do nothing."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import serialization
+from jax.experimental import multihost_utils
+
+from jppo.core.keys import is_typed_key
+
+_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_JOIN_SECONDS = 300
+# A peer that is killed is noticed at once. One that freezes or is cut off takes this long.
+_HEARTBEAT_SECONDS = 30
+
+
+def join(coordinator: str | None, num_hosts: int | None, host_index: int | None) -> None:
+    """Meet the other hosts: as told, or with all three None as Slurm or a TPU pod tells JAX."""
+    patience: dict[str, Any] = {
+        "initialization_timeout": _JOIN_SECONDS,
+        "heartbeat_timeout_seconds": _HEARTBEAT_SECONDS,
+    }
+    if (coordinator, num_hosts, host_index) == (None, None, None):
+        try:
+            return jax.distributed.initialize(**patience)
+        except ValueError as error:
+            raise ValueError(
+                f"--distributed found no cluster ({error}) Outside Slurm or a TPU pod, give "
+                "--coordinator, --num-hosts and --host-index."
+            ) from None
+    if coordinator is None or num_hosts is None or host_index is None:
+        raise ValueError("--coordinator, --num-hosts and --host-index go together: give all three.")
+    host, _, port = coordinator.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"--coordinator must be HOST:PORT; got {coordinator!r}.")
+    if host_index >= num_hosts:
+        raise ValueError(f"--host-index counts from 0, so it must be below {num_hosts}.")
+    return jax.distributed.initialize(
+        coordinator,
+        num_hosts,
+        host_index,
+        cluster_detection_method="deactivate",
+        # By default the coordinator listens on every interface.
+        coordinator_bind_address=coordinator if host in _LOOPBACK else None,
+        **patience,
+    )
+
+
+def is_first() -> bool:
+    """Whether this host is the one that prints and writes."""
+    return jax.process_index() == 0
+
+
+@contextlib.contextmanager
+def leaving_on_failure() -> Iterator[None]:
+    """On several hosts, end this process at once if anything fails.
+
+    An ordinary exit waits for minutes at JAX's closing barrier, for peers that are dead or are
+    themselves waiting for this host.
+    """
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if not jax.distributed.is_initialized():
+            raise
+        cause = (str(error) or type(error).__name__).splitlines()[0]
+        if any(word in cause.lower() for word in ("gloo", "nccl", "connection", "unavailable")):
+            cause = f"lost contact with another host, which has probably died ({cause})"
+        print(f"jppo: error: host {jax.process_index()} stops: {cause}", file=sys.stderr)
+        sys.stdout.flush()
+        os._exit(1)
+
+
+def on_first(function: Callable[[], Any]) -> Any:
+    """What `function` gives on the first host, on every host. If it raises there, all do."""
+    if jax.process_count() == 1:
+        return function()
+    try:
+        value = function() if is_first() else None
+    except Exception as error:
+        _broadcast([str(error), None])
+        raise
+    problem, value = _broadcast([None, value])
+    if problem is not None:
+        raise ValueError(problem)
+    return value
+
+
+def _broadcast(value: Any) -> Any:
+    """`value` may hold lists, dicts, numbers, text and arrays."""
+    data = np.frombuffer(serialization.msgpack_serialize({"value": value}), np.uint8)
+    size = multihost_utils.broadcast_one_to_all(np.array(divmod(len(data), 2**30), np.int32))
+    data = data if is_first() else np.zeros(int(size[0]) * 2**30 + int(size[1]), np.uint8)
+    data = np.asarray(multihost_utils.broadcast_one_to_all(data), np.uint8)
+    return serialization.msgpack_restore(data.tobytes())["value"]
+
+
+def largest(*numbers: int) -> list[int]:
+    """Each of `numbers` as the largest that any host has, so that all hosts decide alike."""
+    if jax.process_count() == 1:
+        return list(numbers)
+    return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
+
+
+def place(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+    """An array that every host holds whole, on the devices of `sharding`."""
+    if is_typed_key(x):
+        key_data = place(np.asarray(jax.random.key_data(x)), sharding)
+        return jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(x))
+    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index], x.dtype)

@@ -1,0 +1,121 @@
+"""`Job`: all that the runner knows about what it runs."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jppo.agent.model import Model
+from jppo.agent.policy import Policy
+from jppo.core.collectives import fetch
+from jppo.core.types import PyTree
+from jppo.evaluation.episodes import Evaluation
+from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
+from jppo.runs.history import MetricHistory
+from jppo.sweeps.population import Population
+
+# Each metric as `[updates]`, or in a sweep as `[updates, runs]`.
+Metrics = dict[str, np.ndarray]
+# Evaluation draws from a stream of its own, and always the same, so that scores can be compared.
+EVALUATION_SEED = 2**31 - 1
+
+
+class Past(NamedTuple):
+    """How many updates a run has done, and their metrics."""
+
+    updates: int
+    history: MetricHistory
+
+
+class Job(abc.ABC):
+    """A run that proceeds in updates. Every state has a `learner`.
+
+    Attributes:
+        trainer: PPO's or the offline one, whose `config` has every field resolved.
+        like: The shapes of what `export` gives.
+        most_at_once: The most updates that `advance` can do. If that is more than 1, `advance` is
+            pure, so that a shorter segment can be done again from the same state.
+        pause_every: If not 0, a call of `advance` never goes past a multiple of this many updates.
+        labels: In a sweep, each run's setting and seed.
+        env: What `open_runner` needs to evaluate in, besides the config.
+    """
+
+    kind = "ppo"
+    config: Any
+    trainer: Any
+    model: Model
+    like: PyTree
+    most_at_once: int
+    pause_every = 0
+    num_devices = 1
+    population: Population | None = None
+    labels: list[dict[str, Any]] | None = None
+    fingerprint: dict[str, int] | None = None
+    env: Any = None
+    _runner: EpisodeRunner | None = None
+
+    def use(self, trainer: Any) -> None:
+        self.trainer, self.config, self.model = trainer, trainer.config, trainer.model
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.config.batch_size
+
+    @abc.abstractmethod
+    def start(self) -> PyTree:
+        """The state before the first update."""
+
+    @abc.abstractmethod
+    def advance(self, state: PyTree, updates: int, past: Past) -> tuple[PyTree, Metrics]:
+        """The state after further `updates`, and their metrics."""
+
+    @abc.abstractmethod
+    def adopt(self, exported: PyTree, updates: int) -> PyTree:
+        """A state to go on from, out of one that was exported after `updates`."""
+
+    def compile(self) -> None:  # noqa: B027
+        """Do now what would otherwise hold up the first update."""
+
+    def export(self, state: PyTree) -> PyTree:
+        """`state` on this host, in a form that does not depend on the devices."""
+        return fetch(state)
+
+    def result(self, state: PyTree) -> PyTree:
+        """`state` as the user gets it."""
+        return state
+
+    def final_labels(self, state: PyTree) -> list[dict[str, Any]] | None:
+        """The labels of the result that ends in `state`."""
+        return self.labels
+
+    def policy(self, state: PyTree) -> Policy:
+        return jax.device_put(fetch(self.trainer.policy(state.learner)))
+
+    def open_evaluation(self, env: Any, episodes: int) -> None:
+        """Prepare to evaluate in `env`, or for None in the environment of the run."""
+        self._runner = open_runner(self.model, env, episodes, trained_in=self.env)
+
+    def evaluate(self, state: PyTree) -> Evaluation:
+        assert self._runner is not None
+        return self._runner.score(self.policy(state), EVALUATION_SEED, True, MAX_STEPS)
+
+    def learned_nothing(self, metrics: Mapping[str, np.ndarray]) -> np.ndarray:
+        """For each update, whether all its gradient steps were skipped as not finite."""
+        return np.isnan(metrics["policy_loss"]) & (metrics["skipped_updates"] > 0)
+
+    def describe(self) -> list[str]:
+        config = self.config
+        return [
+            f"rollout    {config.num_envs:,} envs x {config.num_steps:,} steps = "
+            f"{config.batch_size:,} samples",
+            f"update     {config.num_epochs} epochs x {config.num_minibatches:,} minibatches of "
+            f"{config.minibatch_size:,} samples",
+            f"run        {config.num_updates:,} updates = {config.actual_timesteps:,} steps "
+            f"({config.total_timesteps:,} asked for)",
+        ]
+
+    def close(self) -> None:
+        if self._runner is not None:
+            self._runner.close()

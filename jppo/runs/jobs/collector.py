@@ -1,0 +1,106 @@
+"""Gathering a `Rollout` from host environments."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.agent import acting
+from jppo.agent.history import History, first_history
+from jppo.core.trees import take
+from jppo.core.types import PyTree, float_dtype
+from jppo.envs import spaces
+from jppo.envs.host.vector import HostEnvs, HostStep
+from jppo.networks.base import REWARD
+from jppo.train.algorithm import info_needs
+from jppo.train.collect import make_rollout, split_keys
+from jppo.train.rollout import Rollout
+from jppo.train.state import State
+from jppo.train.trainer import Trainer
+
+
+class HostCollector:
+    """`collect`, with the same keys and so the same actions, as a Python loop."""
+
+    def __init__(self, trainer: Trainer, envs: HostEnvs) -> None:
+        self._trainer, self._envs = trainer, envs
+        self._draw = jax.jit(functools.partial(_draw, trainer))
+        self._values = jax.jit(acting.values_of)
+        self._make_rollout = jax.jit(functools.partial(make_rollout, trainer))
+        self._has_valued = False
+
+    def collect(self, state: State) -> tuple[State, Rollout]:
+        trainer, start, has_memory = self._trainer, state.collector, self._trainer.model.has_memory
+        policy, rewards = trainer.policy(state.learner), (REWARD, *trainer.algorithm.streams)
+        key, noises = jax.device_get(self._draw(start.key))
+        weights, layout = jax.tree.flatten(policy.replace(steps=None))
+        noises, noise_layout = jax.tree.flatten(noises)
+        obs, history = jax.device_get((start.obs, start.history))
+        zeros = dict.fromkeys(rewards, np.zeros(self._envs.num_envs, float_dtype()))
+        rows: list[PyTree] = []
+        for noise in zip(*noises, strict=True):
+            memory = history if has_memory else None
+            outputs, memory = _act((layout, noise_layout), weights, obs, memory, noise)
+            action, env_action, estimates = jax.tree.map(np.asarray, outputs)
+            step, finals = self._envs.step(action if env_action is None else env_action), zeros
+            if has_memory:
+                history = _observe(memory, step)
+            if step.truncated.any() or not self._has_valued:  # so that it compiles at the start
+                before_reset = history.replace(episode_start=np.zeros_like(step.valid))
+                finals = jax.device_get(self._values(policy, step.final_obs, before_reset))
+                self._has_valued = True
+            record = {"obs": obs, "actions": action, "rewards": step.reward, "info": step.info}
+            record |= {"terminated": step.terminated, "truncated": step.truncated}
+            if "next_obs" in trainer.algorithm.needs:
+                record["next_obs"] = step.final_obs
+            rows.append((record, estimates, finals, step.valid))
+            obs = step.obs
+
+        record, estimates, finals, valid = jax.tree.map(lambda *column: np.array(column), *rows)
+        record["log_probs"], *values = estimates.swapaxes(0, 1)
+        record["info"] = {name: self._info(name, x, valid) for name, x in record["info"].items()}
+        record["valid"] = valid if self._envs.resets_late else None
+        first = take(jax.device_get(start.history), None) if has_memory else None
+        end = start.replace(obs=obs, history=_observe(history, step), key=key)
+        by_name = dict(zip(rewards, values, strict=True))
+        return self._make_rollout(state.replace(collector=end), record, by_name, finals, first)
+
+    def _info(self, name: str, values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+        """An info entry whose mean over all steps is its mean over the steps that had it."""
+        values = values.astype(float_dtype())
+        present = ~np.isnan(values) & valid
+        if name in info_needs(self._trainer.algorithm) and (present != valid).any():
+            raise ValueError(
+                f"The algorithm needs info[{name!r}] as a number at every step, but "
+                f"{self._envs.name} gave it at only {present.sum():,} of {valid.sum():,} steps."
+            )
+        mean = values[present].mean() if present.any() else values.dtype.type("nan")
+        return np.where(present, values, mean)
+
+
+def _draw(trainer: Trainer, key_data: jax.Array) -> tuple[jax.Array, PyTree]:
+    key, (action_keys, _, _) = split_keys(key_data, trainer.config.num_steps)
+    return key, jax.vmap(jax.vmap(trainer.model.draw_noise))(action_keys)
+
+
+# This call's overhead bounds the speed of cheap environments, so it takes and gives little.
+@functools.partial(jax.jit, static_argnums=0)
+def _act(
+    layouts: Any, weights: PyTree, obs: PyTree, history: History | None, noise: PyTree
+) -> PyTree:
+    """The sample, the env's action if that differs, and the log-probability with the values."""
+    policy, noise = map(jax.tree.unflatten, layouts, (weights, noise))
+    model, batch = policy.model, len(jax.tree.leaves(obs)[0])
+    now = acting.act(policy, obs, history or first_history(model, batch), noise)
+    streams = [now.stream_values[name] for name in model.architecture.streams]
+    env_action = now.env_action if spaces.has_box(model.env.action_space) else None
+    estimates = jax.numpy.stack([now.log_prob, now.value, *streams])
+    return (now.action, env_action, estimates), history and now.history
+
+
+def _observe(history: Any, step: HostStep) -> History:
+    """`History.observe`, without a trip to the device."""
+    reward = None if history.last_reward is None else step.reward.astype(float_dtype())
+    starts = step.terminated | step.truncated | ~step.valid
+    return history.replace(episode_start=starts, last_reward=reward)

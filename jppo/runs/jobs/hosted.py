@@ -1,0 +1,103 @@
+"""The job for host environments: Python gathers the `Rollout`, and the same `learn` takes it."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jppo.agent.parts import Parts
+from jppo.config.config import Config
+from jppo.core import footprint
+from jppo.core.keys import check_key
+from jppo.core.trees import take
+from jppo.core.types import PyTree
+from jppo.envs import spaces
+from jppo.envs.base import Step
+from jppo.envs.host.make import open_envs
+from jppo.runs.jobs.base import Job, Metrics, Past
+from jppo.runs.jobs.collector import HostCollector
+from jppo.train import ppo
+from jppo.train.algorithm import as_algorithm
+from jppo.train.rollout import Rollout
+from jppo.train.rollout_checks import check_rollout
+from jppo.train.state import State
+from jppo.train.trainer import Trainer, info_keys, make_trainer
+
+
+class HostJob(Job):
+    """A checkpoint can't hold the environments, so a resumed run begins with new episodes."""
+
+    most_at_once = 1
+
+    def __init__(self, config: Config, seed: int, parts: Parts) -> None:
+        if (config.num_devices or 1) > 1 or jax.process_count() > 1:
+            raise ValueError(
+                "A host environment trains on one device of one host. Leave num_devices out."
+            )
+        self.env, self._seed = parts.env, seed
+        keys = info_keys(config, as_algorithm(parts.algorithm))
+        envs = open_envs(config.env, config.env_kwargs, self.env, config.num_envs, keys)
+        self._envs = envs
+        try:
+            if envs.num_envs != config.num_envs:
+                raise ValueError(
+                    f"env holds {envs.num_envs} environment(s), but num_envs={config.num_envs}. "
+                    f"Set num_envs={envs.num_envs}, or pass a function that makes one environment."
+                )
+            self.use(make_trainer(config.replace(num_devices=1), parts, env=envs.spec))
+            self._collector = HostCollector(self.trainer, envs)
+            self._init = jax.jit(functools.partial(_init, self.trainer))
+            self._learn = jax.jit(functools.partial(_learn, self.trainer))
+            self.like = self._init.eval_shape(np.uint32(seed))
+            if parts.algorithm is not None:
+                _check_stages(self.trainer, self.like)
+            obs = footprint.total_bytes(jax.tree.leaves(self.like.collector.obs))
+            # The steps, the rollout that is made of them, and its copy on the device.
+            needed = 3 * config.num_steps * obs + footprint.total_bytes(jax.tree.leaves(self.like))
+            footprint.check_fits(needed, 1, "Lower num_envs or num_steps.")
+        except BaseException:
+            envs.close()
+            raise
+
+    def start(self) -> State:
+        return self._reset(self._init(np.uint32(self._seed)), 0)
+
+    def advance(self, state: State, updates: int, past: Past) -> tuple[State, Metrics]:
+        state, metrics = self._learn(*self._collector.collect(state))
+        return state, take(jax.device_get(metrics), None)
+
+    def adopt(self, exported: State, updates: int) -> State:
+        fresh = self._init(np.uint32(self._seed)).collector.replace(key=exported.collector.key)
+        return self._reset(jax.device_put(exported.replace(collector=fresh)), updates)
+
+    def close(self) -> None:
+        self._envs.close()
+        super().close()
+
+    def _reset(self, state: State, updates: int) -> State:
+        # Envs take consecutive seeds, so runs with consecutive seeds must start far apart.
+        seed = int(np.random.SeedSequence([self._seed, updates]).generate_state(1)[0] >> 2)
+        return state.replace(collector=state.collector.replace(obs=self._envs.reset(seed)))
+
+
+def _init(trainer: Trainer, seed: jax.Array) -> State:
+    return ppo.init(trainer, check_key(jax.random.key(seed)), trainer.check_hyperparams(None), None)
+
+
+def _learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, PyTree]:
+    return ppo.learn(trainer, state, check_rollout(trainer, rollout, 1, False))
+
+
+def _check_stages(trainer: Trainer, like: State) -> None:
+    """Trace an update in a stand-in environment, so that a faulty stage raises before any step."""
+    env, zero = trainer.model.env, jnp.zeros(())
+
+    def step(*_: object) -> Step:
+        obs, info = spaces.example(env.observation_space), dict.fromkeys(trainer.info_keys, zero)
+        ends = {"terminated": zero > 0, "truncated": zero > 0}
+        return Step(obs=obs, state=(), reward=zero, info=info, **ends)
+
+    stand_in = dataclasses.replace(trainer, model=trainer.model.replace(env=env.replace(step=step)))
+    jax.eval_shape(functools.partial(ppo.train_step, stand_in), like)

@@ -1,0 +1,181 @@
+"""The jobs that run many agents at once: a sweep, and a population."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.agent.parts import Parts
+from jppo.agent.policy import Policy
+from jppo.config.config import Config
+from jppo.config.hyperparams import as_dict, with_values
+from jppo.core.collectives import fetch
+from jppo.core.names import unknown
+from jppo.core.trees import take
+from jppo.core.types import PyTree
+from jppo.evaluation import episodes
+from jppo.evaluation.runners import MAX_STEPS
+from jppo.runs.jobs.base import EVALUATION_SEED, Metrics, Past
+from jppo.runs.jobs.compiled import SMALLER, CompiledJob
+from jppo.runs.jobs.program import Program, repeat
+from jppo.sweeps.plans import Plan
+from jppo.sweeps.population import Population, choose_parents, generation_scores, next_generation
+from jppo.sweeps.sweep import Sweep
+from jppo.train import sharding
+from jppo.train.entry import PPO
+
+
+class SweepJob(CompiledJob):
+    """Its states are padded to fill the devices. What it exports has just the real runs."""
+
+    def __init__(self, config: Config, plan: Plan, runs_per_batch: Any, parts: Parts) -> None:
+        sweep = Sweep(config, parts, runs_per_batch)
+        self._layout, self._rows, arguments_of = sweep.lay_out(
+            plan.keys, plan.hyperparams, plan.env_params
+        )
+        layout, ppo = self._layout, PPO(sweep.trainer)
+        self.use(sweep.trainer)
+        self.labels, self.num_devices = plan.labels, layout.num_devices
+        self.config = self.config.replace(num_devices=layout.num_devices)
+        self._program = Program(
+            layout.spread(lambda row: ppo.init(*arguments_of(row))),
+            (self._rows,),
+            layout.spread(repeat(ppo.train_step)),
+            num_devices=layout.num_devices,
+            specs=(sharding.SPLIT, sharding.SPLIT),
+            advice=f"Run fewer seeds and settings at a time. {SMALLER}",
+        )
+        self.like = jax.eval_shape(layout.cut, self._program.like)
+
+    def start(self) -> PyTree:
+        return self._program.init(self._rows)
+
+    def advance(self, state: PyTree, updates: int, past: Past) -> tuple[PyTree, Metrics]:
+        state, metrics = super().advance(state, updates, past)
+        return state, take(metrics, (slice(None), slice(self._layout.runs)))
+
+    def adopt(self, exported: PyTree, updates: int) -> PyTree:
+        return super().adopt(self._layout.pad(exported), updates)
+
+    def export(self, state: PyTree) -> PyTree:
+        return self._layout.cut(super().export(state))
+
+    def result(self, state: PyTree) -> PyTree:
+        return jax.jit(self._layout.cut)(state)
+
+    def policy(self, state: PyTree) -> Policy:
+        return jax.device_put(self.export(self.trainer.policy(state.learner)))
+
+    def open_evaluation(self, env: Any, count: int) -> None:
+        if env is not None:
+            raise ValueError(
+                "Each run of a sweep is evaluated in its own environment. Leave eval_env out."
+            )
+
+        def score(learner: PyTree) -> episodes.Evaluation:
+            key = jax.random.key(EVALUATION_SEED)
+            return episodes.score(self.trainer.policy(learner), key, count, True, MAX_STEPS)
+
+        self._score = jax.jit(self._layout.spread(score))
+
+    def evaluate(self, state: PyTree) -> episodes.Evaluation:
+        return self.export(self._score(state.learner))
+
+    def learned_nothing(self, metrics: Mapping[str, np.ndarray]) -> np.ndarray:
+        return super().learned_nothing(metrics).all(axis=1)  # type: ignore[return-value]
+
+    def describe(self) -> list[str]:
+        assert self.labels is not None
+        runs, seeds = len(self.labels), len({label["seed"] for label in self.labels})
+        return [
+            f"sweep      {runs // seeds} settings x {seeds} seeds = {runs} runs",
+            *super().describe(),
+        ]
+
+
+class PopulationJob(SweepJob):
+    """A generation's first update begins with the copying.
+
+    That depends only on the state, the log and the number of the update, so a resume repeats it.
+    """
+
+    population: Population
+
+    def __init__(
+        self, config: Config, plan: Plan, runs_per_batch: Any, parts: Parts, population: Population
+    ) -> None:
+        super().__init__(config, plan, runs_per_batch, parts)
+        self.population, self._runs = population, np.arange(len(plan.labels), dtype=np.int32)
+        self.pause_every = -(-population.every // self.steps_per_update)
+        self._seeds = [label["seed"] for label in plan.labels]
+        # A copy takes all its parent's hyperparameters, so those of the settings change too.
+        varied = [name for name in plan.labels[0] if name in as_dict(plan.hyperparams)]
+        self._logged = list(dict.fromkeys([*varied, *population.ranges]))
+        self._check(plan)
+
+    def advance(self, state: PyTree, updates: int, past: Past) -> tuple[PyTree, Metrics]:
+        parents = np.tile(self._runs, (updates, 1))
+        if past.updates and past.updates % self.pause_every == 0:
+            state, parents[0] = self._evolve(state, past)
+        state, metrics = super().advance(state, updates, past)
+        values = {n: np.tile(x, (updates, 1)) for n, x in self._hyperparams(state).items()}
+        return state, values | metrics | {"parent": parents}
+
+    def final_labels(self, state: PyTree) -> list[dict[str, Any]]:
+        """Each run is a setting of its own, with the values that it has come to."""
+        assert self.labels is not None
+        values = self._hyperparams(state)
+        return [
+            {"run": i, **label, **{name: float(x[i]) for name, x in values.items()}}
+            for i, label in enumerate(self.labels)
+        ]
+
+    def describe(self) -> list[str]:
+        steps, population = self.pause_every * self.steps_per_update, self.population
+        return [
+            *super().describe(),
+            f"population every {steps:,} steps, the worst {population.fraction:.0%} by "
+            f"{population.metric} copy the best",
+        ]
+
+    def _evolve(self, state: PyTree, past: Past) -> tuple[PyTree, np.ndarray]:
+        population, recent = self.population, past.history.columns(self.pause_every)
+        if population.metric not in recent:  # the log was lost, or has no evaluation yet
+            return state, self._runs
+        rng = np.random.default_rng([past.updates, zlib.crc32(repr(self._seeds).encode())])
+        scores = generation_scores(recent, population.metric)
+        parents = choose_parents(scores, population.fraction, rng)
+        learners = next_generation(population, self.export(state.learner), parents, rng)
+        return state.replace(
+            learner=self._program.place_learner(self._layout.pad(learners))
+        ), parents
+
+    def _hyperparams(self, state: PyTree) -> dict[str, np.ndarray]:
+        values = {name: getattr(state.learner.hyperparams, name) for name in self._logged}
+        return self._layout.cut(fetch(values))
+
+    def _check(self, plan: Plan) -> None:
+        population, values = self.population, as_dict(plan.hyperparams)
+        if len(self._runs) < 2:
+            raise ValueError("A population needs at least 2 runs. Give more seeds or settings.")
+        if self.pause_every >= self.config.num_updates:
+            raise ValueError(
+                f"A population with every={population.every:,} would never copy a run within "
+                f"total_timesteps={self.config.total_timesteps:,}. Lower every."
+            )
+        for name, bounds in population.ranges.items():
+            if name not in values:
+                raise unknown("hyperparameter in the population's ranges", name, values)
+            if name == "init_std" or values[name] is None or not np.all(values[name]):
+                raise ValueError(
+                    f"The population changes {name} by a factor, which has no effect if it is off, "
+                    "0, or read only at the start. Give it a value, or leave it out of the ranges."
+                )
+            for bound in bounds:
+                changed = with_values(plan.hyperparams, {name: bound})
+                self.trainer.check_hyperparams(changed, runs=len(self._runs))
+        known = [*self._program.metric_names, "eval_return", "eval_length"]
+        if population.metric not in known:
+            raise unknown("metric of the population", population.metric, known)

@@ -1,0 +1,138 @@
+"""The entry points for a trained policy, which may be in a folder or in a result."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.agent.policy import Policy
+from jppo.config.parsers import parse_argument, whole
+from jppo.config.plain import PathLike
+from jppo.evaluation.episodes import Evaluation, played_steps
+from jppo.evaluation.exports import serialize
+from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
+from jppo.evaluation.videos import as_gif
+from jppo.offline.columns import flatten, from_columns
+from jppo.offline.dataset import Dataset, Spaces
+from jppo.runs.loading import load_policy
+from jppo.runs.storage import files
+
+
+def as_policy(source: Any) -> Policy:
+    """The one policy of a run's folder or of a result, or `source` if it is one."""
+    policy = load_policy(source) if isinstance(source, str | os.PathLike) else source
+    policy = getattr(policy, "policy", policy)
+    if not isinstance(policy, Policy):
+        raise ValueError(
+            "Expected a jppo.Policy, a run's folder or the result of a training; got "
+            f"{type(source).__name__}. For a state, use jppo.make_ppo(config).policy(state)."
+        )
+    if np.ndim(policy.steps.low):
+        raise ValueError(
+            "These are a sweep's policies. Take one: jax.tree.map(lambda x: x[i], policy)."
+        )
+    return policy
+
+
+def evaluate(
+    policy: Any,
+    episodes: int = 100,
+    *,
+    greedy: bool = True,
+    seed: int = 0,
+    env: Any = None,
+    max_steps: int = MAX_STEPS,
+) -> Evaluation:
+    """Play whole episodes. Their number is fixed beforehand, so short ones get no extra weight.
+
+    Args:
+        policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.
+        greedy: Take the likeliest actions, and don't sample.
+        env: An environment or its name. By default, the one that the policy was trained on.
+        max_steps: An episode is cut off here, and counts with its return so far.
+    """
+    with _runner(policy, env, episodes, seed, max_steps) as (runner, policy, seed, limit):
+        found = jax.device_get(runner.score(policy, seed, greedy, limit))
+    if cut := int(np.sum(~found.finished)):
+        warnings.warn(f"{cut} episodes were cut off at max_steps={limit:,}.", stacklevel=2)
+    return found
+
+
+def record(
+    policy: Any,
+    episodes: int,
+    *,
+    greedy: bool = False,
+    seed: int = 0,
+    env: Any = None,
+    max_steps: int = MAX_STEPS,
+) -> Dataset:
+    """Whole episodes as a dataset. The arguments are those of `evaluate`, but it samples."""
+    with _runner(policy, env, episodes, seed, max_steps) as (runner, policy, seed, limit):
+        steps = played_steps(runner.transitions(policy, seed, greedy, limit))
+    named = {
+        "observations": steps.obs,
+        "actions": steps.action,
+        "rewards": steps.reward,
+        "terminals": steps.terminated,
+        "timeouts": steps.truncated | steps.is_cut,
+        "next_observations": steps.next_obs,
+    }
+    return from_columns(
+        flatten(named), Spaces(runner.env.observation_space, policy.model.env.action_space)
+    )
+
+
+def save_gif(
+    policy: Any,
+    path: PathLike,
+    *,
+    greedy: bool = True,
+    seed: int = 0,
+    env: Any = None,
+    max_steps: int = 500,
+    fps: int = 25,
+) -> None:
+    """Draw one episode, or its first `max_steps`. The other arguments are those of `evaluate`."""
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # or pygame looks for a sound card each frame
+    fps = parse_argument("fps", whole(1, 50), fps)
+    with _runner(policy, env, 1, seed, max_steps, drawn=True) as (runner, policy, seed, limit):
+        transitions = [
+            transition
+            for transition in runner.transitions(policy, seed, greedy, limit)
+            if transition.playing[0]
+        ]
+        files.write_bytes(Path(path), as_gif(runner.draw(transitions), fps))
+
+
+def export(policy: Any, path: PathLike) -> str:
+    """Write the greedy policy, with its normalizer and its memory, and return its signature.
+
+    The file is ONNX if `path` ends in .onnx, and otherwise StableHLO, for `jax.export.deserialize`.
+    It maps `obs` to `action`, for a batch of any size. With memory it maps `(obs, carry)` to
+    `(action, carry)`, where a row of zeros in `carry` starts an episode. With `memory_feedback` it
+    also takes the last `reward`.
+
+    Args:
+        policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.
+    """
+    data, signature = serialize(as_policy(policy), as_onnx=Path(path).suffix.lower() == ".onnx")
+    files.write_bytes(Path(path), data)
+    return signature
+
+
+@contextlib.contextmanager
+def _runner(
+    source: Any, env: Any, episodes: int, seed: int, max_steps: int, *, drawn: bool = False
+) -> Iterator[tuple[EpisodeRunner, Policy, int, int]]:
+    episodes = parse_argument("episodes", whole(1, 1_000_000), episodes)
+    seed = parse_argument("seed", whole(0, 2**32 - 1), seed)
+    limit = parse_argument("max_steps", whole(1, 2**31 - 1), max_steps)
+    policy = as_policy(source)
+    with contextlib.closing(open_runner(policy.model, env, episodes, drawn=drawn)) as runner:
+        yield runner, policy, seed, limit

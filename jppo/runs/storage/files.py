@@ -1,0 +1,68 @@
+"""Writing files so that a crash leaves either the old one or the new one."""
+
+import os
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from jppo.config.plain import from_json, to_json
+
+# The format of a run's record and of its checkpoints. `docs/runs.md` describes it.
+FORMAT = 1
+_PACKAGES = ("jppo", "jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint", "gymnax")
+_SUITES = ("gymnasium", "brax", "playground", "jumanji", "pgx", "navix", "craftax", "envpool")
+
+
+class NewerFormat(ValueError):
+    """A later release wrote this."""
+
+
+def check_format(found: int, path: Path) -> None:
+    if found > FORMAT:
+        raise NewerFormat(
+            f"{path} has format {found}, from a newer jppo. This one reads up to format {FORMAT}. "
+            "Upgrade jppo."
+        )
+
+
+def versions() -> dict[str, str]:
+    """Those of the installed packages that can bear on a result."""
+    found = {}
+    for name in (*_PACKAGES, *_SUITES):
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def read_json(path: Path) -> Any:
+    return from_json(path.read_bytes())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, to_json(value).encode())
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        rename(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def rename(old: Path, new: Path) -> None:
+    """Atomically, and so that it outlasts a power cut."""
+    old.replace(new)
+    if hasattr(os, "O_DIRECTORY"):
+        folder = os.open(new.parent, os.O_DIRECTORY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,1 +1,0 @@
-"""What is done with a run or a policy: evaluating, recording, drawing, plotting and exporting."""

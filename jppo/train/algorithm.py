@@ -1,0 +1,190 @@
+"""`Algorithm` and `Stream`: how a method differs from PPO."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.agent.acting import Predictions
+from jppo.agent.view import Metrics
+from jppo.config import parsers
+from jppo.config.fields import FIELDS
+from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
+from jppo.core.names import unknown
+from jppo.core.types import PyTree
+from jppo.networks.base import REWARD
+from jppo.train.agent import Agent
+from jppo.train.minibatches import Minibatch
+from jppo.train.rollout import Rollout
+
+Loss = Callable[[Agent, Minibatch, Predictions], jax.Array | tuple[jax.Array, Metrics]]
+
+STAGES = ("init", "prepare", "advantages", "policy_loss", "value_loss", "finish")
+_INFO = "info/"
+
+
+def _add(agent: Agent, advantages: jax.Array, own: jax.Array) -> jax.Array:
+    return advantages + own
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stream:
+    """A further reward, with a value head of its own. `prepare` supplies its rewards.
+
+    Attributes:
+        gamma: Its discount: a number, or the name of a hyperparameter. By default PPO's.
+        episodic: If False, its return runs on through the end of an episode.
+        finite_horizon: Whether a time limit ends its return, or is bootstrapped from the final
+            observation. None follows the config.
+        normalize: Whether to divide it by the running standard deviation of its discounted
+            return. None follows `normalize_reward`.
+        mix: `(agent, advantages, own) -> advantages` joins its `own` advantages to those so far,
+            before they are normalized. By default they are added.
+    """
+
+    gamma: float | str = "gamma"
+    episodic: bool = True
+    finite_horizon: bool | None = None
+    normalize: bool | None = None
+    mix: Callable[[Agent, jax.Array, jax.Array], jax.Array] = _add
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.gamma, str):
+            gamma = parsers.parse_argument("A Stream's gamma", parsers.real(0, 1), self.gamma)
+            object.__setattr__(self, "gamma", gamma)
+        if not self.episodic and self.finite_horizon is not None:
+            raise ValueError(
+                "A Stream with episodic=False runs on through time limits, so finite_horizon has "
+                "no effect. Leave it out."
+            )
+        if not callable(self.mix):
+            raise ValueError(f"A Stream's mix must be a function; got {self.mix!r}.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Algorithm:
+    """A method, as the stages in which it differs from PPO. Each that is left out is PPO's own.
+
+    `docs/algorithms.md` explains the stages, and `jppo.algorithms` has examples.
+
+    Attributes:
+        name: Stored with a run, so that it can't be resumed under another algorithm.
+        hyperparams: Its own, by name. They are traced, swept, scheduled and stored like PPO's.
+        ranges: For any of those, `(lowest, highest)`. Other values are refused.
+        needs: What the rollout keeps only on request: "next_obs", "distribution", and "info/NAME"
+            for an entry of the environment's info.
+        streams: Further rewards, by name.
+        init: `(agent, key) -> extras`. Runs once, and makes the algorithm's own state.
+        prepare: `(agent, rollout, key) -> (rollout, extras, metrics)`. Runs on each rollout,
+            before the rewards are scaled.
+        advantages: `(agent, rollout) -> (advantages, targets)`. Runs on the scaled rewards, and
+            again for each stream. jppo normalizes the result.
+        policy_loss: `(agent, minibatch, predictions) -> loss[N]`, or `(loss[N], metrics)`.
+        value_loss: The same for the critic. It runs again for each stream.
+        finish: `(agent, metrics) -> extras`. Runs after the epochs.
+    """
+
+    name: str | None = None
+    hyperparams: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    needs: Collection[str] = ()
+    streams: Mapping[str, Stream] = dataclasses.field(default_factory=dict)
+    init: Callable[[Agent, jax.Array], PyTree] | None = None
+    prepare: Callable[[Agent, Rollout, jax.Array], tuple[Rollout, PyTree, Metrics]] | None = None
+    advantages: Callable[[Agent, Rollout], tuple[jax.Array, jax.Array]] | None = None
+    policy_loss: Loss | None = None
+    value_loss: Loss | None = None
+    finish: Callable[[Agent, Metrics], PyTree] | None = None
+
+    def __post_init__(self) -> None:
+        for stage in STAGES:
+            if not ((function := getattr(self, stage)) is None or callable(function)):
+                raise ValueError(f"The stage {stage} must be a function; got {function!r}.")
+        needs = (self.needs,) if isinstance(self.needs, str) else tuple(self.needs)
+        for need in needs:
+            if need not in ("next_obs", "distribution") and not str(need).startswith(_INFO):
+                raise unknown("entry in needs", need, ("next_obs", "distribution", "info/NAME"))
+        for field in ("hyperparams", "ranges", "streams"):
+            _check_names(field, getattr(self, field))
+        self._check_streams()
+        object.__setattr__(self, "needs", tuple(dict.fromkeys(needs)))
+        object.__setattr__(self, "streams", dict(self.streams))
+        object.__setattr__(self, "hyperparams", self._parse_hyperparams())
+
+    def __repr__(self) -> str:
+        stages = [stage for stage in STAGES if getattr(self, stage) is not None]
+        shown = {"name": self.name, "stages": stages, "hyperparams": self.hyperparams}
+        shown["streams"] = list(self.streams)
+        return f"Algorithm({', '.join(f'{name}={x!r}' for name, x in shown.items() if x)})"
+
+    def replace(self, **changes: Any) -> "Algorithm":
+        """A copy with other stages, hyperparameters or other fields."""
+        return dataclasses.replace(self, **changes)
+
+    def _parse_hyperparams(self) -> dict[str, float]:
+        for name in self.hyperparams:
+            if (
+                name in FIELDS
+                or name in ("seed", "run", "step", "parent")
+                or hasattr(Hyperparams, name)
+            ):
+                raise ValueError(
+                    f"The algorithm's hyperparameter {name!r} has a name that jppo uses itself. "
+                    "Rename it, or if you mean jppo's, set it in the config."
+                )
+        for name in self.ranges:
+            if name not in self.hyperparams:
+                raise unknown("hyperparameter in ranges", name, self.hyperparams)
+            if np.shape(self.ranges[name]) != (2,):
+                raise ValueError(f"ranges[{name!r}] must be a pair (lowest, highest).")
+        return {name: parse_own(self, name, x) for name, x in self.hyperparams.items()}
+
+    def _check_streams(self) -> None:
+        known = [*HYPERPARAMS, *self.hyperparams]
+        for name, stream in self.streams.items():
+            if not isinstance(stream, Stream):
+                raise ValueError(f"streams[{name!r}] must be a jppo.Stream; got {stream!r}.")
+            if name in (REWARD, "return", "length"):
+                raise ValueError(f"A stream can't be called {name!r}, which jppo uses itself.")
+            if isinstance(stream.gamma, str) and stream.gamma not in known:
+                raise unknown(f"hyperparameter for the gamma of {name}:", stream.gamma, known)
+
+
+def parse_own(algorithm: Algorithm, name: str, value: Any) -> float:
+    """One value of the algorithm's hyperparameter `name`, within its range."""
+    is_discount = any(stream.gamma == name for stream in algorithm.streams.values())
+    bounds = algorithm.ranges.get(name, (0, 1) if is_discount else (-math.inf, math.inf))
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(
+            f"{name} is traced, but an Algorithm holds plain values. To vary it under jit, vmap or "
+            "grad, pass make_ppo(config, algorithm=...).hyperparams.replace(...) to train."
+        )
+    return parsers.parse_argument(name, parsers.real(*bounds), value)
+
+
+def info_needs(algorithm: Algorithm) -> tuple[str, ...]:
+    """The entries of the environment's info that the algorithm reads."""
+    return tuple(need.removeprefix(_INFO) for need in algorithm.needs if need.startswith(_INFO))
+
+
+def as_algorithm(algorithm: Any) -> Algorithm:
+    """The argument `algorithm=`, where None is PPO."""
+    if isinstance(algorithm, Algorithm | None):
+        return algorithm or Algorithm()
+    advice = "Call it first" if callable(algorithm) else "jppo.algorithms has some"
+    raise ValueError(
+        f"algorithm must be a jppo.Algorithm; got {algorithm!r}. {advice}, as in "
+        "algorithm=jppo.algorithms.spo()."
+    )
+
+
+def _check_names(field: str, entries: Any) -> None:
+    if not isinstance(entries, Mapping):
+        raise ValueError(f"The algorithm's {field} must be a mapping from names; got {entries!r}.")
+    for name in entries:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ValueError(f"The algorithm's {field} has {name!r}, which is not a Python name.")

@@ -1,0 +1,196 @@
+"""The entry points: `make_train`, and `make_ppo` for its parts."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jppo.agent.acting import Decision, decide
+from jppo.agent.history import History
+from jppo.agent.parts import PARTS, Parts, takes
+from jppo.agent.policy import Policy
+from jppo.agent.view import Metrics
+from jppo.config.config import Config
+from jppo.config.hyperparams import Hyperparams
+from jppo.core.collectives import axis_size
+from jppo.core.keys import check_key
+from jppo.core.types import AxisName, PyTree
+from jppo.envs.arrange import as_observations
+from jppo.train import ppo, sharding
+from jppo.train.arguments import check_env_params, default_hyperparams
+from jppo.train.collect import collect
+from jppo.train.result import Result, scan_updates
+from jppo.train.rollout import Rollout
+from jppo.train.rollout_checks import check_rollout
+from jppo.train.sharding import ROLLOUT, SAME, STATE
+from jppo.train.state import State
+from jppo.train.trainer import Trainer, make_trainer
+
+
+class PPO:
+    """The algorithm as pure functions, each of which works under `jit` and `vmap`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._unsplit = trainer, trainer.on_one_device()
+        self._init = self._compile(ppo.init, (SAME, SAME, SAME), STATE)
+        self._collect = self._compile(collect, (STATE,), (STATE, ROLLOUT))
+        self._learn = self._compile(ppo.learn, (STATE, ROLLOUT), (STATE, SAME))
+        self._train_step = self._compile(ppo.train_step, (STATE,), (STATE, SAME))
+        self._init_unsplit = jax.jit(functools.partial(ppo.init, self._unsplit))
+        self._learn_unsplit = jax.jit(functools.partial(ppo.learn, self._unsplit))
+
+    @property
+    def config(self) -> Config:
+        """The config, with `num_devices`, `finite_horizon` and `chunk_length` resolved."""
+        return self._trainer.config
+
+    @property
+    def hyperparams(self) -> Hyperparams:
+        """The config's hyperparameters and the algorithm's, to `replace` some and pass them on."""
+        return default_hyperparams(self.config, self._trainer.algorithm)
+
+    def __repr__(self) -> str:
+        return f"PPO({self.config!r}, algorithm={self._trainer.algorithm!r})"
+
+    def init(
+        self, key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
+    ) -> State:
+        """A new agent and fresh environments. The state keeps `hyperparams` and `env_params`."""
+        trainer = self._trainer
+        args = (
+            check_key(key),
+            trainer.check_hyperparams(hyperparams),
+            check_env_params(trainer.model.env, env_params),
+        )
+        if trainer.axis_name not in (None, sharding.AXIS) and self._callers_devices() is None:
+            return self._init_unsplit(*args)  # the whole state, for the caller to split
+        return self._init(*args)
+
+    def train_step(self, state: State) -> tuple[State, Metrics]:
+        """`collect`, and then `learn`."""
+        self._shards()
+        return self._train_step(state)
+
+    def collect(self, state: State) -> tuple[State, Rollout]:
+        """Step every environment `num_steps` times. Only `state.collector` changes."""
+        self._shards()
+        return self._collect(state)
+
+    def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
+        """Run the epochs on a rollout of any size that divides into the minibatches."""
+        if not isinstance(rollout, Rollout):
+            raise ValueError(f"learn takes a jppo.Rollout; got {type(rollout).__name__}.")
+        # Devices that jppo chose suit the config's rollout. They are no reason to refuse another.
+        own_size = np.shape(rollout.rewards) == (self.config.num_steps, self.config.num_envs)
+        if self._trainer.devices.is_automatic and not own_size:
+            return self._learn_unsplit(state, check_rollout(self._trainer, rollout, 1, False))
+        return self._learn(state, check_rollout(self._trainer, rollout, *self._shards()))
+
+    def act(
+        self, state: State, obs: PyTree, key: jax.Array, history: History | None = None
+    ) -> Decision:
+        """Sample actions for raw observations `[B, ...]`. No `history` starts an episode."""
+        first = jax.tree.leaves(obs, is_leaf=lambda x: isinstance(x, list))[0]
+        obs = as_observations(
+            obs, self._trainer.model.env.observation_space, "obs", np.shape(first)[:1] or (1,)
+        )
+        return decide(self.policy(state), obs, history, check_key(key))
+
+    def policy(self, state: State) -> Policy:
+        """The agent of `state`, with its normalizer and memory, for use and for evaluation."""
+        return self._trainer.policy(state.learner)
+
+    def _compile(self, function: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
+        bound = functools.partial(function, self._trainer)
+        if self._trainer.axis_name != sharding.AXIS:
+            return jax.jit(bound)
+        sharded = sharding.shard(bound, self.config.num_devices or 1, ins, outs)
+
+        def call(*args: Any) -> Any:
+            if (
+                self._trainer.devices.is_automatic and sharding.inside_shard_map()
+            ):  # the caller's come first
+                return function(self._unsplit, *args)
+            return sharded(*args)
+
+        return jax.jit(call)
+
+    def _callers_devices(self) -> int | None:
+        """The size of the caller's own axis, if we are inside it."""
+        try:
+            size = axis_size(self._trainer.axis_name)
+        except NameError:
+            return None
+        if self.config.num_devices not in (None, size):
+            raise ValueError(
+                f"num_devices={self.config.num_devices}, but the axis {self._trainer.axis_name!r} "
+                f"has {size} devices. Leave num_devices out."
+            )
+        sharding.sizes_on(self.config, size).check()
+        return size
+
+    def _shards(self) -> tuple[int, bool]:
+        """The number of devices, and whether our arguments are already one device's shard."""
+        if self._trainer.axis_name in (None, sharding.AXIS):
+            return self.config.num_devices or 1, False
+        if (size := self._callers_devices()) is None:
+            raise ValueError(
+                f"make_ppo was given axis_name={self._trainer.axis_name!r}, so call this inside a "
+                "shard_map over that axis."
+            )
+        return size, True
+
+
+@takes(PARTS)
+def make_ppo(
+    config: Config | Mapping[str, Any], *, axis_name: AxisName = None, **parts: Any
+) -> PPO:
+    """PPO as its functions: `init`, `train_step`, `collect`, `learn`, `act` and `policy`.
+
+    Args:
+        config: A `Config`, or a mapping of its fields.
+        axis_name: The axis of the caller's own `shard_map`, over which the envs are split.
+        env: A JAX environment object, in place of `config.env`.
+        algorithm: An `Algorithm`, whose stages replace PPO's own.
+        network: A module that maps observations to `(policy, value)`: a linen or Equinox module,
+            a function that builds an NNX or Equinox one, or functions `(init, apply)`.
+        encoder: A module that maps observations to features, before jppo's memory and MLP.
+        memory_cell: With `memory="custom"`, a function from a size to a linen recurrent cell.
+        policy_head: A module that maps the actor's features to a distribution of your own.
+        optimizer: A function from a learning rate to an optax transformation. Adam by default.
+        extra_loss: `(params, minibatch, predictions) -> loss`, added to PPO's own.
+    """
+    return PPO(make_trainer(Config.of(config), Parts.of(parts, PARTS), axis_name))
+
+
+@takes(PARTS)
+def make_train(config: Config | Mapping[str, Any], **parts: Any) -> Callable[..., Result]:
+    """A whole run as a pure function, `train(key, hyperparams=None, env_params=None) -> Result`.
+
+    The `parts` are those of `make_ppo`.
+
+    >>> train = make_train(Config(env="CartPole-v1", total_timesteps=4096))
+    >>> jax.jit(train)(jax.random.key(0)).metrics["episode_return"].shape
+    (2,)
+    """
+    return whole_run(make_trainer(Config.of(config), Parts.of(parts, PARTS)))
+
+
+def whole_run(trainer: Trainer) -> Callable[..., Result]:
+    """`init`, and then `train_step` for every update of the run."""
+    functions = PPO(trainer)
+
+    def train(
+        key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
+    ) -> Result:
+        return scan_updates(
+            functions.train_step,
+            functions.init(key, hyperparams, env_params),
+            length=trainer.config.num_updates,
+            model=trainer.model,
+            policy_of=trainer.policy,
+        )
+
+    return train

@@ -1,0 +1,55 @@
+"""The metrics that describe a rollout, each one number over all devices."""
+
+import jax.numpy as jnp
+
+from jppo.agent.normalization import Statistics, reward_scale
+from jppo.agent.view import Metrics
+from jppo.core.collectives import psum
+from jppo.core.derivatives import ratio_or_nan
+from jppo.core.moments import moments
+from jppo.core.types import float_dtype
+from jppo.networks.base import REWARD, Values
+from jppo.train.agent import Agent
+from jppo.train.normalizers import Scaled
+from jppo.train.rollout import Rollout
+
+
+def rollout_metrics(
+    agent: Agent, raw: Rollout, scaled: Scaled, targets: Values, before: Statistics
+) -> Metrics:
+    """`raw` is the rollout before `prepare`, and `before` the statistics that its critic had."""
+    hp, names = agent.hyperparams, ("learning_rate", *agent.config.schedules)
+    return {
+        **_episode_metrics(agent, raw, scaled),
+        **_step_metrics(agent, raw, targets, before),
+        **{name: jnp.asarray(getattr(hp, name)) for name in names},
+    }
+
+
+def _episode_metrics(agent: Agent, raw: Rollout, scaled: Scaled) -> Metrics:
+    assert raw.totals is not None
+    so_far = {"return": raw.totals.episode_return, "length": raw.totals.episode_length}
+    at_ends = {
+        name: jnp.where(raw.ended, x, 0).astype(float_dtype()).sum()
+        for name, x in (so_far | scaled.episode_sums).items()
+    }
+    sums, episodes = psum((at_ends, raw.ended.astype(float_dtype()).sum()), agent._axis_name)
+    means = {f"episode_{name}": ratio_or_nan(total, episodes) for name, total in sums.items()}
+    return means | {"episodes": episodes.astype(jnp.int32)}
+
+
+def _step_metrics(agent: Agent, raw: Rollout, targets: Values, before: Statistics) -> Metrics:
+    values = {REWARD: raw.values, **raw.stream_values}
+    columns = {("value", REWARD): raw.values} | {("info", n): x for n, x in raw.info.items()}
+    for name, target in targets.items():
+        columns |= {("error", name): target - values[name], ("target", name): target}
+    stacked = jnp.stack([*columns.values()], axis=-1)
+    pooled = moments(stacked, sample_axes=2, mask=agent._valid, axis_name=agent._axis_name)
+    mean, var = (dict(zip(columns, x, strict=True)) for x in (pooled.mean, pooled.var))
+
+    metrics = {f"info/{name}": mean["info", name] for name in raw.info}
+    metrics["value_mean"] = mean["value", REWARD] * reward_scale(before.returns)
+    for name in targets:
+        unexplained = ratio_or_nan(var["error", name], var["target", name])
+        metrics["explained_variance" + ("" if name == REWARD else f"/{name}")] = 1 - unexplained
+    return metrics

@@ -1,0 +1,132 @@
+"""Dealing a rollout into minibatches.
+
+A minibatch is made of chunks of `chunk_length` consecutive steps, each with the carry from before
+its first step. Without memory that length is 1, which is the ordinary flat shuffle.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jppo.agent.acting import forward, split_values
+from jppo.config.config import Config
+from jppo.core.collectives import axis_index
+from jppo.core.nodes import Node
+from jppo.core.shuffle import random_groups, spread_evenly
+from jppo.core.trees import merge_leading, split_leading
+from jppo.core.types import AxisName, PyTree
+from jppo.networks.base import Inputs, Values
+from jppo.networks.distributions import Distribution
+from jppo.train.agent import Agent
+from jppo.train.rollout import Rollout, replay_inputs
+
+
+class Minibatch(Node):
+    """The N samples of one gradient step on one device. Every array is `[N, ...]`.
+
+    Attributes:
+        obs: As the network sees them, so normalized if `normalize_obs` is on.
+        log_probs: Those of the policy that acted. `values` are the rollout's too.
+        advantages: Normalized, and with those of any further streams mixed in.
+        targets: What the critic learns.
+        valid: False for padding, or None if every sample is real.
+        extras: These samples' rows of `rollout.extras`.
+        next_obs: With `needs=("next_obs",)`, what each step led to, normalized like `obs`.
+        distribution: With `needs=("distribution",)`, the policy that acted.
+        stream_values: For each further reward stream. Its `stream_advantages` are not normalized.
+    """
+
+    obs: PyTree
+    actions: PyTree
+    log_probs: jax.Array
+    values: jax.Array
+    advantages: jax.Array
+    targets: jax.Array
+    valid: jax.Array | None
+    extras: PyTree
+    next_obs: PyTree
+    distribution: Distribution | None
+    stream_values: dict[str, jax.Array]
+    stream_advantages: dict[str, jax.Array]
+    stream_targets: dict[str, jax.Array]
+
+
+# From the indices of a minibatch's chunks to their carries, the network's inputs and the samples.
+Gather = Callable[[jax.Array], tuple[PyTree, Inputs, Minibatch]]
+
+
+def minibatch_order(
+    config: Config, key: jax.Array, rollout: Rollout, axis_name: AxisName
+) -> jax.Array:
+    """The chunks of each gradient step, as `[num_epochs * num_minibatches, chunks]`.
+
+    Chunk c of environment b has the index `c * B + b`. Each epoch holds each index once, and
+    deals the chunks that hold real steps evenly.
+    """
+    length, (steps, envs) = config.chunk_length or 1, rollout.rewards.shape
+    size = steps // length * envs // config.num_minibatches
+    keys = jax.random.split(jax.random.fold_in(key, axis_index(axis_name)), config.num_epochs)
+    order = jax.vmap(lambda key: random_groups(key, config.num_minibatches, size))(keys)
+    if rollout.valid is not None:
+        real = rollout.valid.reshape(-1, length, envs).any(axis=1).ravel()
+        order = jax.vmap(spread_evenly, (0, None))(order, real)
+    return merge_leading(order)
+
+
+def make_gather(
+    agent: Agent, rollout: Rollout, advantages: jax.Array, estimates: Values, targets: Values
+) -> Gather:
+    """Lay the rollout out once, so that each minibatch is a few gathers."""
+    length, envs = agent.config.chunk_length or 1, rollout.rewards.shape[1]
+    first_carry, inputs = replay_inputs(agent._policy.model, rollout, agent._axis_name)
+    carries = merge_leading(_chunk_carries(agent, rollout, first_carry, inputs))
+
+    own_targets, stream_targets = split_values(targets)
+    scalars, layout = jax.tree.flatten(
+        {
+            "log_probs": rollout.log_probs,
+            "values": rollout.values,
+            "advantages": advantages,
+            "targets": own_targets,
+            "stream_values": rollout.stream_values,
+            "stream_advantages": split_values(estimates)[1],
+            "stream_targets": stream_targets,
+        }
+    )
+    names = ("actions", "valid", "extras", "next_obs", "distribution")
+    others = {name: getattr(rollout, name) for name in names}
+    columns = merge_leading((inputs, jnp.stack(scalars, axis=-1), others))
+
+    def gather(chunks: jax.Array) -> tuple[PyTree, Inputs, Minibatch]:
+        rows = chunks
+        if length > 1:
+            first = chunks // envs * (length * envs) + chunks % envs
+            rows = (first[None] + jnp.arange(length)[:, None] * envs).ravel()
+        inputs, stacked, others = _rows(columns, rows)
+        fields = jax.tree.unflatten(layout, [stacked[:, i] for i in range(len(scalars))])
+        minibatch = Minibatch(obs=inputs.obs, **fields, **others)
+        return _rows(carries, chunks), split_leading(inputs, length), minibatch
+
+    return gather
+
+
+def _rows(tree: PyTree, rows: jax.Array) -> PyTree:
+    return jax.tree.map(
+        lambda x: x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), tree
+    )
+
+
+def _chunk_carries(agent: Agent, rollout: Rollout, first_carry: PyTree, inputs: Inputs) -> PyTree:
+    """The carry before each chunk: as `collect` stored it, or else replayed from the first."""
+    config, history, steps = agent.config, rollout.history, len(rollout.rewards)
+    if config.chunk_length is None:
+        return ()
+    chunks = steps // config.chunk_length
+    if history is not None and steps == config.num_steps and len(history.episode_start) == chunks:
+        return history.carry
+
+    def replay(carry: PyTree, chunk: Inputs) -> tuple[PyTree, PyTree]:
+        return forward(agent._policy, carry, chunk)[1].carry, carry
+
+    return jax.lax.scan(replay, first_carry, split_leading(inputs, chunks))[1]

@@ -1,0 +1,157 @@
+"""PPO, from top to bottom. It is the same on one device and on many, with memory and without.
+
+`advantages`, `policy_loss` and `value_loss` are PPO's own stages. An `Algorithm` replaces any of
+them, and may add `init`, `prepare` and `finish`. `stages` calls each and checks what it returns.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jppo.agent.acting import Predictions
+from jppo.agent.learner import new_learner
+from jppo.agent.view import Metrics
+from jppo.config.hyperparams import Hyperparams
+from jppo.core import losses
+from jppo.core.advantages import gae
+from jppo.core.keys import as_key
+from jppo.core.moments import count_samples
+from jppo.core.types import PyTree
+from jppo.train import normalizers, stages, streams
+from jppo.train.agent import Agent
+from jppo.train.algorithm import Algorithm
+from jppo.train.collect import collect, start_envs
+from jppo.train.epochs import run_epochs
+from jppo.train.metrics import rollout_metrics
+from jppo.train.minibatches import Minibatch, make_gather, minibatch_order
+from jppo.train.rollout import Rollout, complete
+from jppo.train.state import State
+from jppo.train.trainer import Trainer
+
+
+def init(trainer: Trainer, key: jax.Array, hp: Hyperparams, env_params: PyTree) -> State:
+    """A new network, the algorithm's own state, and this device's environments."""
+    params_key, learner_key, env_key = jax.random.split(key, 3)
+    statistics = normalizers.empty_statistics(trainer)
+    learner = new_learner(trainer.model, trainer.optimizer, params_key, learner_key, hp, statistics)
+    learner = learner.replace(env_params=env_params)
+    learner = learner.replace(extras=stages.init(trainer, learner, key))
+    return State(learner=learner, collector=start_envs(trainer, learner, env_key))
+
+
+def train_step(trainer: Trainer, state: State) -> tuple[State, Metrics]:
+    """One update: collect a rollout, and learn from it."""
+    return learn(trainer, *collect(trainer, state))
+
+
+def learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, Metrics]:
+    learner, algorithm = state.learner, with_ppo_stages(trainer.algorithm)
+    agent, is_collected = trainer.agent(learner), rollout.totals is not None
+    raw = complete(trainer.model, rollout, agent.hyperparams.gamma, trainer.axis_name)
+
+    # The algorithm may change the rollout. Its rewards are then scaled.
+    agent, rollout, metrics = stages.prepare(algorithm, agent._seeing(raw), raw, learner.key)
+    scaled = normalizers.scale_rewards(trainer, agent, state, rollout, is_collected)
+    statistics = normalizers.add_observations(scaled.statistics, raw, trainer.axis_name)
+
+    # Advantages are estimated and normalized once, for the whole rollout.
+    estimates, targets = streams.estimate_advantages(algorithm, agent, scaled.rollout)
+    mixed = streams.mix_advantages(algorithm, agent, estimates)
+    statistics, normalized = normalizers.normalize_rollout(agent, statistics, mixed)
+
+    # The epochs see observations as the rollout did, under the statistics from before it.
+    key, order_key = jax.random.split(as_key(learner.key))
+    gather = make_gather(agent, rollout, normalized, estimates, targets)
+    order = minibatch_order(trainer.config, order_key, rollout, trainer.axis_name)
+    params, opt_state, report = run_epochs(trainer, agent, learner, _loss, gather, order)
+
+    # An update in which a gradient step was not finite leaves the running statistics as they were.
+    is_sound = report["skipped_updates"] == 0
+    lr_scale = _adapt_learning_rate(learner.lr_scale, agent.hyperparams, report["approx_kl"])
+    described = rollout_metrics(agent, raw, scaled, targets, learner.statistics)
+    metrics = stages.join_metrics(stages.join_metrics(described, report), metrics)
+    learner = learner.replace(
+        params=params,
+        opt_state=opt_state,
+        extras=stages.finish(algorithm, agent, params, metrics),
+        statistics=normalizers.accept(is_sound, statistics, learner.statistics),
+        lr_scale=jnp.where(is_sound, lr_scale, learner.lr_scale),
+        steps=learner.steps.add(count_samples(raw.rewards.shape, raw.valid, trainer.axis_name)),
+        key=jax.random.key_data(key),
+    )
+    return State(learner=learner, collector=scaled.collector), metrics
+
+
+def advantages(agent: Agent, rollout: Rollout) -> tuple[jax.Array, jax.Array]:
+    """Generalized advantage estimates, and the critic's targets."""
+    estimates = gae(
+        rewards=rollout.rewards,
+        values=rollout.values,
+        next_values=rollout.next_values,
+        terminated=rollout.terminated,
+        truncated=rollout.truncated,
+        gamma=agent.hyperparams.gamma,
+        gae_lambda=agent.hyperparams.gae_lambda,
+    )
+    return estimates, rollout.values + estimates
+
+
+def policy_loss(agent: Agent, minibatch: Minibatch, predictions: Predictions) -> jax.Array:
+    """The clipped surrogate objective, negated."""
+    return losses.policy_loss(
+        predictions.log_probs - minibatch.log_probs,
+        minibatch.advantages,
+        clip_eps=agent.hyperparams.clip_eps,
+        dual_clip=agent.hyperparams.dual_clip,
+        dual_clip_positive=agent.config.dual_clip_positive,
+    )
+
+
+def value_loss(agent: Agent, minibatch: Minibatch, predictions: Predictions) -> jax.Array:
+    """Half the squared error, clipped if `value_clip` is set."""
+    return losses.value_loss(
+        predictions.values,
+        minibatch.values,
+        minibatch.targets,
+        clip_eps=agent.hyperparams.value_clip,
+        clip_mode=agent.config.value_clip_mode,
+    )
+
+
+STAGES = Algorithm(
+    name="ppo", advantages=advantages, policy_loss=policy_loss, value_loss=value_loss
+)
+
+
+def with_ppo_stages(algorithm: Algorithm) -> Algorithm:
+    names = ("advantages", "policy_loss", "value_loss")
+    return algorithm.replace(**{n: getattr(algorithm, n) or getattr(STAGES, n) for n in names})
+
+
+def _loss(
+    trainer: Trainer, agent: Agent, minibatch: Minibatch, predictions: Predictions
+) -> tuple[jax.Array, Metrics]:
+    """The total loss of each sample of a minibatch, and the terms that are reported."""
+    algorithm, hp = with_ppo_stages(trainer.algorithm), agent.hyperparams
+    policy, policy_terms = stages.loss("policy_loss", algorithm, agent, minibatch, predictions)
+    value, value_terms = streams.value_losses(algorithm, agent, minibatch, predictions)
+    total = policy + hp.value_coef * value - hp.entropy_coef * predictions.entropy
+
+    log_ratio = predictions.log_probs - minibatch.log_probs
+    terms = {
+        "entropy": predictions.entropy,
+        "approx_kl": losses.approx_kl(log_ratio),
+        "clip_fraction": (jnp.abs(jnp.exp(log_ratio) - 1) > hp.clip_eps).astype(total.dtype),
+    }
+    if trainer.extra_loss is not None:
+        extra = trainer.extra_loss(agent.params, minibatch, predictions)
+        terms["extra_loss"] = stages.per_sample("extra_loss", extra, total)
+        total = total + terms["extra_loss"]
+    return total, stages.join_metrics(stages.join_metrics(terms, policy_terms), value_terms)
+
+
+def _adapt_learning_rate(scale: jax.Array, hp: Hyperparams, kl: jax.Array) -> jax.Array:
+    """The next factor on the learning rate, after an update whose mean approx_kl was `kl`."""
+    if hp.adaptive_kl is None:
+        return scale
+    factor = jnp.where(kl > 2 * hp.adaptive_kl, 1 / 1.5, jnp.where(kl < hp.adaptive_kl / 2, 1.5, 1))
+    return jnp.clip(scale * factor, 0.01, 10.0)

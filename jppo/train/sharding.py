@@ -1,0 +1,130 @@
+"""Choosing devices, and splitting the environments over them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from jppo.config.config import Config
+from jppo.config.sizes import Sizes
+from jppo.core.types import AxisName
+from jppo.train.state import State
+
+AXIS = "jppo_devices"
+
+SAME = PartitionSpec()
+SPLIT = PartitionSpec(AXIS)
+STATE = State(learner=SAME, collector=SPLIT)  # type: ignore[arg-type]
+ROLLOUT = PartitionSpec(None, AXIS)
+
+# Devices meet once for each minibatch, so each needs enough of its samples to gain from the split.
+# Both figures are cautious, since a split also changes the shuffle. Only the CPU's was measured.
+_CPU_SAMPLES = 256
+_ACCELERATOR_SAMPLES = 16_384
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Where the environments of one run are.
+
+    Attributes:
+        count: Their number, or None if only the caller's own `shard_map` knows it.
+        axis_name: `AXIS` if jppo splits the envs, the caller's axis, or None for one device.
+        is_automatic: Whether jppo, and not the user, chose to split them.
+    """
+
+    count: int | None
+    axis_name: AxisName
+    is_automatic: bool = False
+
+
+def choose_devices(config: Config, axis_name: AxisName) -> Devices:
+    """The caller's `axis_name`, or `num_devices`, or else as many as make training faster."""
+    if axis_name is not None:
+        return Devices(config.num_devices, axis_name)
+    check_exist(config.num_devices)
+    count = config.num_devices or _fastest_count(config)
+    return Devices(count, AXIS if count > 1 else None, config.num_devices is None and count > 1)
+
+
+def _fastest_count(config: Config) -> int:
+    if jax.process_count() > 1:
+        return jax.device_count()
+    least = _CPU_SAMPLES if jax.default_backend() == "cpu" else _ACCELERATOR_SAMPLES
+    chunk = sizes_on(config, 1).chunk_length
+    counts = range(most_devices(config.minibatch_size // least), 1, -1)
+    return next((n for n in counts if sizes_on(config, n, chunk).divide()), 1)
+
+
+def most_devices(parts: int) -> int:
+    """How many devices `parts` pieces of work keep busy. Several hosts use all of theirs."""
+    return jax.device_count() if jax.process_count() > 1 else min(jax.device_count(), parts)
+
+
+def check_exist(num_devices: int | None) -> None:
+    """Raise unless there are `num_devices`. On several hosts, none may be left without work."""
+    if num_devices is None or num_devices == 1:
+        return
+    available, backend = jax.device_count(), jax.default_backend()
+    if num_devices > available:
+        advice = "Lower it"
+        if backend == "cpu":
+            advice += f", or call jppo.setup(cpu_devices={num_devices}) before any use of JAX"
+        raise ValueError(
+            f"num_devices={num_devices}, but JAX has only {available} ({backend}). {advice}."
+        )
+    if jax.process_count() > 1 and num_devices != available:
+        raise ValueError(
+            f"num_devices={num_devices}, but the {jax.process_count()} hosts have {available} "
+            "devices, and a run over several hosts takes them all. Leave num_devices out."
+        )
+
+
+def sizes_on(config: Config, num_devices: int, chunk_length: int | None = None) -> Sizes:
+    """The config's sizes on `num_devices`, with the chunk length resolved."""
+    sizes = Sizes(
+        num_envs=config.num_envs,
+        num_steps=config.num_steps,
+        num_minibatches=config.num_minibatches,
+        num_devices=num_devices,
+    )
+    if config.memory == "none":
+        return sizes
+    return sizes.with_chunks(chunk_length or config.chunk_length or sizes.best_chunk_length())
+
+
+def inside_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def mesh_of(num_devices: int) -> Mesh:
+    """The first `num_devices` of all hosts, or for 1 this host's first."""
+    return Mesh(
+        np.array((jax.devices() if num_devices > 1 else jax.local_devices())[:num_devices]), (AXIS,)
+    )
+
+
+def shard(
+    function: Callable[..., Any], num_devices: int, ins: Any, outs: Any
+) -> Callable[..., Any]:
+    """`function` on each of the first `num_devices` devices.
+
+    `check_vma` is off, since it would refuse users' environments and networks that loop from a
+    fresh constant. jppo's own code passes with it on.
+    """
+    sharded = jax.shard_map(
+        function, mesh=mesh_of(num_devices), in_specs=ins, out_specs=outs, check_vma=False
+    )
+
+    def call(*args: Any) -> Any:
+        if inside_shard_map():
+            raise ValueError(
+                f"jppo would split its work over {num_devices} devices, but is already inside a "
+                "shard_map. Set num_devices=1, or give make_ppo that shard_map's axis_name."
+            )
+        return sharded(*args)
+
+    return call

@@ -1,0 +1,31 @@
+"""What one update hands to the next."""
+
+import jax
+
+from jppo.agent.history import History
+from jppo.agent.learner import Learner
+from jppo.core.nodes import Node
+from jppo.core.types import PyTree
+from jppo.train.rollout import Totals
+
+
+class Collector(Node):
+    """The half of the state that is split over devices: every leaf is `[num_envs, ...]`.
+
+    Each environment has its own key, so its random numbers don't depend on the device it is on.
+    `stream_totals` are like `totals`, for the algorithm's further reward streams.
+    """
+
+    env_state: PyTree
+    obs: PyTree
+    history: History
+    totals: Totals
+    key: jax.Array
+    stream_totals: dict[str, Totals] | None = None
+
+
+class State(Node):
+    """Everything that training needs to go on. The parameters are `state.learner.params`."""
+
+    learner: Learner
+    collector: Collector

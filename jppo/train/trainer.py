@@ -1,0 +1,128 @@
+"""`Trainer`: a config and the user's parts, checked and put together. It is fixed during a run."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jppo.agent.learner import Learner
+from jppo.agent.model import Model, make_model
+from jppo.agent.optimizer import Optimizer
+from jppo.agent.parts import Parts
+from jppo.agent.policy import Policy
+from jppo.config.config import Config
+from jppo.config.hyperparams import Hyperparams, scheduled
+from jppo.config.schedules import with_annealing
+from jppo.core.types import AxisName
+from jppo.envs.base import Env
+from jppo.envs.info import check_info
+from jppo.envs.make import make_env
+from jppo.train.agent import Agent
+from jppo.train.algorithm import Algorithm, as_algorithm, info_needs
+from jppo.train.arguments import check_hyperparams, check_schedules, default_hyperparams
+from jppo.train.sharding import Devices, choose_devices, sizes_on
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Trainer:
+    """Made by `make_trainer`. It is compared by identity, so that it can be static under `jit`.
+
+    Attributes:
+        config: With every field resolved.
+        unused: The config's fields that have no effect here, and what each would need.
+    """
+
+    config: Config
+    model: Model
+    algorithm: Algorithm
+    optimizer: Optimizer
+    extra_loss: Callable[..., Any] | None
+    devices: Devices
+    unused: Mapping[str, str]
+
+    @property
+    def axis_name(self) -> AxisName:
+        return self.devices.axis_name
+
+    @property
+    def chunk_length(self) -> int:
+        return self.config.chunk_length or 1
+
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        return info_keys(self.config, self.algorithm)
+
+    def on_one_device(self) -> "Trainer":
+        return dataclasses.replace(self, devices=Devices(count=1, axis_name=None))
+
+    def check_hyperparams(self, given: Hyperparams | None, runs: int | None = None) -> Hyperparams:
+        """`given`, or the defaults, as arrays: scalars, or in a sweep also `[runs]`."""
+        if given is None:
+            given = default_hyperparams(self.config, self.algorithm)
+        return check_hyperparams(given, self.config, self.algorithm, self.unused, runs)
+
+    def hyperparams(self, learner: Learner) -> Hyperparams:
+        """The values in force for the learner's next update."""
+        hp, config = learner.hyperparams, self.config
+        hp = dataclasses.replace(hp, learning_rate=hp.learning_rate * learner.lr_scale)
+        schedules = with_annealing(config.schedules, config.anneal_lr)
+        return scheduled(hp, schedules, learner.progress(config.actual_timesteps))
+
+    def policy(self, learner: Learner) -> Policy:
+        is_scheduled = "obs_clip" in self.config.schedules
+        hp = self.hyperparams(learner) if is_scheduled else learner.hyperparams
+        return Policy.of(self.model, learner, hp.obs_clip)
+
+    def agent(self, learner: Learner) -> Agent:
+        return Agent(
+            config=self.config,
+            extras=learner.extras,
+            hyperparams=self.hyperparams(learner),
+            progress=learner.progress(self.config.actual_timesteps),
+            _policy=self.policy(learner),
+            _optimizer=self.optimizer,
+            _axis_name=self.axis_name,
+        )
+
+
+def make_trainer(
+    config: Config, parts: Parts, axis_name: AxisName = None, *, env: Env | None = None
+) -> Trainer:
+    """Raises for every mistake that shows without tracing an update. `env` is an adapted one."""
+    algorithm = as_algorithm(parts.algorithm)
+    if parts.extra_loss is not None and not callable(parts.extra_loss):
+        raise ValueError("extra_loss must be a function of (params, minibatch, predictions).")
+    env = env or make_env(config.env, config.env_kwargs, parts.env)
+    check_info(env, info_keys(config, algorithm))
+    model = make_model(config.model, env, parts, tuple(algorithm.streams))
+
+    unused = config.unused_fields() | model.unused
+    if parts.optimizer is not None:
+        unused["adam_eps"] = "the default optimizer"
+    config.refuse_changed(unused)
+
+    config = config.replace(memory=model.config.memory, critic_keys=model.config.critic_keys)
+    devices = choose_devices(config, axis_name)
+    sizes = sizes_on(config, devices.count or 1)
+    sizes.check()
+    is_finite = env.finite_horizon if config.finite_horizon is None else config.finite_horizon
+    trainer = Trainer(
+        config=config.replace(
+            num_devices=devices.count,
+            finite_horizon=is_finite,
+            chunk_length=sizes.chunk_length if model.has_memory else None,
+        ),
+        model=model,
+        algorithm=algorithm,
+        optimizer=Optimizer(parts.optimizer),
+        extra_loss=parts.extra_loss,
+        devices=devices,
+        unused=unused,
+    )
+    check_schedules(default_hyperparams(config, algorithm), config, algorithm, unused)
+    return trainer
+
+
+def info_keys(config: Config, algorithm: Algorithm) -> tuple[str, ...]:
+    """The entries of the environment's info that a rollout keeps."""
+    return tuple(dict.fromkeys(config.info_keys + info_needs(algorithm)))

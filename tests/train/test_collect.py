@@ -1,0 +1,106 @@
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnax.environments import spaces
+from gymnax.wrappers.purerl import LogWrapper
+
+import jppo
+from jppo.envs.make import make_env
+from jppo.train import collect
+from tests.toys import Toy, assert_close, assert_same, tiny
+
+# A uniform policy, and a critic whose value of `Toy` is the time in the episode.
+CLOCK = (
+    lambda key, obs: jnp.zeros(2),
+    lambda params, obs: (jnp.tile(params, (len(obs), 1)), 4 * obs[:, 0]),
+)
+
+
+def first_rollout(config, **parts):
+    ppo = jppo.make_ppo(config, **parts)
+    return jax.device_get(jax.jit(lambda: ppo.collect(ppo.init(jax.random.key(0)))[1])())
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, LogWrapper], ids=["raw", "resets itself"])
+def test_a_time_limit_is_valued_from_the_final_observation(wrap):
+    rollout = first_rollout(tiny(), env=wrap(Toy(limit=3)), network=CLOCK)
+    assert rollout.values[:, 0].tolist() == [0, 1, 2, 0, 1, 2, 0, 1]
+    assert (rollout.next_values.T == [1, 2, 3, 1, 2, 3, 1, 2]).all()
+    assert (rollout.truncated.T == [0, 0, 1, 0, 0, 1, 0, 0]).all()
+    assert not rollout.terminated.any()
+
+
+def test_envs_that_end_at_different_times_in_different_ways():
+    toy = Toy(limit=3, terminated=lambda s: (s.secret > 0) & (s.time == 2))
+    rollout = first_rollout(tiny(num_envs=16), env=toy, network=CLOCK)
+    assert 0 < rollout.terminated[1].sum() < 16
+    assert_same(rollout.next_values, np.where(rollout.terminated, 0, rollout.values + 1))
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_every_reset_is_new(env):
+    config = tiny(env=env, env_kwargs={"max_steps_in_episode": 1}, num_steps=25)
+    assert len(np.unique(first_rollout(config).obs.reshape(100, -1), axis=0)) == 100
+
+
+def test_work_in_the_scan_or_outside_it_gives_the_same_rollout(monkeypatch):
+    before = first_rollout(tiny(), env=Toy(limit=3))
+    monkeypatch.setattr(collect, "_SMALL", 0)
+    assert_close(first_rollout(tiny(), env=Toy(limit=3)), before, 1e-6)
+
+
+def test_episodes_are_counted_across_rollouts_and_stay_raw():
+    config = tiny(normalize_reward=True)
+    toy = Toy(limit=12, reward=lambda s, action: 100.0 * s.time)
+    metrics = jax.jit(jppo.make_train(config, env=toy))(jax.random.key(0)).metrics
+    assert_same(metrics["episodes"], np.array([0, 4, 4, 0]))
+    assert_same(metrics["episode_length"], np.array([np.nan, 12, 12, np.nan]))
+    assert_same(metrics["episode_return"], np.array([np.nan, 7800, 7800, np.nan]))
+
+
+@pytest.mark.parametrize("squash", [False, True])
+def test_the_env_gets_actions_in_bounds_and_the_rollout_keeps_the_sample(squash):
+    low, high = np.array([0.0, -3]), np.array([1.0, 5])
+    toy = Toy(actions=spaces.Box(low, high, (2,)), reward=lambda s, action: action[0] + action[1])
+    rollout = first_rollout(tiny(num_envs=16, squash_actions=squash, init_std=3), env=toy)
+    u = rollout.actions
+    sent = low + (high - low) * (np.tanh(u) + 1) / 2 if squash else np.clip(u, low, high)
+    assert_close(rollout.rewards, sent.sum(-1))
+    assert 2.5 < u.std() < 3.5
+
+
+def test_action_bounds_follow_traced_env_params():
+    env, params = gymnax.make("Pendulum-v1")
+    ppo = jppo.make_ppo(tiny(init_std=100), env=env)
+    state = ppo.init(jax.random.key(0), env_params=params.replace(max_torque=7.0))
+    decision = ppo.act(state, np.zeros((16, 3)), jax.random.key(1))
+    assert np.abs(decision.env_action).max() == 7
+
+
+def test_info_of_any_form_is_harmless_and_named_entries_are_averaged():
+    def info(s, action):
+        return {
+            "text": "hi",
+            "none": None,
+            "scalar": 1,
+            "deep": {"grid": s.time * jnp.ones((3, 2))},
+        }
+
+    config = tiny(info_keys=("deep/grid", "scalar"))
+    metrics = jax.jit(jppo.make_train(config, env=Toy(limit=4, info=info)))(
+        jax.random.key(0)
+    ).metrics
+    assert_close(metrics["info/deep/grid"], np.full(4, 2.5))
+    assert_close(metrics["info/scalar"], np.ones(4))
+
+
+def test_a_pool_of_first_states_is_dealt_in_turn_and_renewed():
+    env = make_env(None, {}, Toy(limit=2)).replace(steps_per_reset=4)
+    ppo = jppo.make_ppo(tiny(num_steps=12), env=env)
+    state, first = ppo.collect(ppo.init(jax.random.key(0)))
+    _, second = ppo.collect(state)
+    secrets = np.concatenate([first.obs[2::2, :, 1], second.obs[2::2, :, 1]])  # five resets each
+    assert len(np.unique(secrets)) == 2 * 3 * 4
+    np.testing.assert_array_equal(secrets[3:5], secrets[:2])
