@@ -1,6 +1,6 @@
 """`--algorithm`, `--env` and `--network`: a shipped name, or `module:name` for the user's code.
 
-Only what is typed on the command line is ever imported. A file or a folder can't cause an import.
+Only what is typed on the command line is imported here, and never what a run's folder names.
 """
 
 import inspect

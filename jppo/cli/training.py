@@ -91,7 +91,8 @@ def _fields(
     fields.pop("num_devices", None)  # this machine may have fewer
     if stored is not None and (getattr(args, "preset", None) or "none").lower() != "none":
         fields |= presets.fields_of(args.preset, {}) | {"env": fields["env"]}
-    fields |= {} if args.config is None else read_fields(args.config)
+    of_file = {} if args.config is None else read_fields(args.config)
+    fields |= of_file
     typed = {name: value for name, value in vars(args).items() if name in known}
     if getattr(args, "name", None) is not None:
         typed["env"] = args.name
@@ -101,7 +102,7 @@ def _fields(
     for name in ("env", "algorithm"):
         if imports.names_code(typed.get(name)):  # an object, and no value of the config
             del typed[name]
-    if "env" not in typed:  # it is a file's or a folder's
+    if "env" not in typed and ("env" not in of_file or args.config.name == "run.json"):
         catalog.refuse_import(fields.get("env"))
     fields |= typed
     seed = fields.pop("seed", None)

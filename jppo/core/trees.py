@@ -45,3 +45,8 @@ def split_leading(tree: PyTree, parts: int) -> PyTree:
 def all_finite(tree: PyTree) -> jax.Array:
     """Whether no leaf holds NaN or an infinity."""
     return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()
+
+
+def shapes_of(tree: PyTree) -> PyTree:
+    """For messages: the shape of each array in `tree`, and the type of anything else."""
+    return jax.tree.map(lambda x: list(x.shape) if hasattr(x, "shape") else type(x).__name__, tree)

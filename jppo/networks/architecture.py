@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jppo.core.trees import merge_leading, split_leading, zero_where
+from jppo.core.trees import merge_leading, shapes_of, split_leading, zero_where
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.networks.base import Inputs
@@ -15,7 +15,6 @@ from jppo.networks.encoders import Encoder, as_parts
 from jppo.networks.layers import MLP
 from jppo.networks.memories import Memory, MemoryLayers
 from jppo.networks.modules import Functions
-from jppo.networks.recurrent import shapes_of
 from jppo.networks.windows import stack_frames
 
 

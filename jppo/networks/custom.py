@@ -7,14 +7,14 @@ import flax
 import jax
 import jax.numpy as jnp
 
-from jppo.core.trees import merge_leading
+from jppo.core.trees import merge_leading, shapes_of
 from jppo.core.types import PyTree, Scalar
 from jppo.networks.architecture import Architecture, Torsos, zero_carry
 from jppo.networks.base import Inputs, Network, Outputs
 from jppo.networks.distributions import OwnDistribution
 from jppo.networks.modules import ONLY_PARAMETERS, Functions
 from jppo.networks.outputs import read_outputs
-from jppo.networks.recurrent import shapes_of, widen
+from jppo.networks.recurrent import widen
 
 # Unlike the usual sizes, so that a mix-up of axes shows.
 _PROBE_STEPS, _PROBE_BATCH = 3, 7

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jppo.core.trees import shapes_of
 from jppo.core.types import PyTree, as_float
 from jppo.envs.spaces import ACTION_MASK, Box, Discrete, Leaf
 from jppo.networks.actions import output_size
@@ -34,8 +35,8 @@ def read_outputs(
         raise ValueError(
             f"For [{axes}] observations the network must return "
             f"({'carry, ' * (len(batch) > 1)}{_expected_policy(spec, axes)}, {value}). For "
-            f"{axes} = {', '.join(map(str, batch))} it returned {_shapes(outputs)}. The policy may "
-            "also be an object with the methods sample, log_prob and entropy."
+            f"{axes} = {', '.join(map(str, batch))} it returned {shapes_of(outputs)}. The policy "
+            "may also be an object with the methods sample, log_prob and entropy."
         ) from None
 
 
@@ -47,7 +48,7 @@ def read_policy(spec: Architecture, policy: Any, count: int) -> PyTree:
         raise ValueError(
             f"For features [N, size], policy_head must return {_expected_policy(spec, 'N')}, or an "
             f"object with the methods sample, log_prob and entropy. For N = {count} it returned "
-            f"{_shapes(policy)}."
+            f"{shapes_of(policy)}."
         ) from None
 
 
@@ -114,10 +115,3 @@ def _expected_policy(spec: Architecture, axes: str) -> PyTree:
         return f"(mean[{axes}, {size}], log_std[{size}])" if is_box else f"logits[{axes}, {size}]"
 
     return jax.tree.map(describe, spec.action_space)
-
-
-def _shapes(outputs: Any) -> PyTree:
-    def shape(x: Any) -> Any:
-        return list(x.shape) if isinstance(x, jax.Array) else type(x).__name__
-
-    return jax.tree.map(shape, outputs, is_leaf=is_distribution)

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jppo.core.trees import select, zero_where
+from jppo.core.trees import select, shapes_of, zero_where
 from jppo.core.types import PyTree, float_dtype
 from jppo.networks.layers import dense
 
@@ -118,10 +118,6 @@ class CellLayer(nn.Module):
             step(cell, carry, (x[0], starts[0]))
         scan = nn.scan(step, variable_broadcast=True, split_rngs={"params": False})
         return scan(cell, carry, (x, starts))
-
-
-def shapes_of(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: list(jnp.shape(x)), tree)
 
 
 def widen(x: jax.Array) -> jax.Array:

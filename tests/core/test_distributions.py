@@ -57,13 +57,13 @@ def test_tanh_gaussian_entropy_is_the_integral(mean, std):
 
 def test_the_exact_kl():
     halves, quarters = Categorical(jnp.zeros(2)), Categorical(jnp.log(jnp.array([0.25, 0.75])))
-    assert_close(halves.kl(quarters), 0.143841, 1e-6)
+    assert_allclose(halves.kl(quarters), 0.143841, atol=1e-6)
     standard, wide = (
         Gaussian(jnp.zeros(1), jnp.zeros(1)),
         Gaussian(jnp.ones(1), jnp.log(jnp.full(1, 2.0))),
     )
-    assert_close(standard.kl(wide), 0.443147, 1e-6)
+    assert_allclose(standard.kl(wide), 0.443147, atol=1e-6)
     masked = [
         Categorical(mask_logits(jnp.array([0, x, 9.0]), jnp.arange(3) < 2)) for x in (0, np.log(3))
     ]
-    assert_close(masked[0].kl(masked[1]), 0.143841, 1e-6)
+    assert_allclose(masked[0].kl(masked[1]), 0.143841, atol=1e-6)

@@ -122,7 +122,7 @@ class _WatchClips(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def off_policy_rollout(evaluate, continuous, dtype, seed):
+def off_policy_rollout(evaluate, continuous, dtype, seed, most_log_ratio):
     """A rollout whose ratios and values fall on both sides of every clip."""
     rng = np.random.default_rng(1 + seed)
     rollout = random_rollout(STEPS, ENVS, seed=seed, box_actions=continuous)
@@ -134,6 +134,7 @@ def off_policy_rollout(evaluate, continuous, dtype, seed):
         log_probs = evaluate(torch.as_tensor(rollout.obs), torch.as_tensor(rollout.actions)).numpy()
     log_ratio = rng.normal(size=log_probs.shape) * rng.choice([0.15, 1.5], size=log_probs.shape)
     assert (log_ratio > np.log(5)).sum() > 8
+    log_ratio = np.minimum(log_ratio, most_log_ratio)
     return rollout.replace(log_probs=(log_probs - log_ratio).astype(dtype))
 
 
@@ -166,7 +167,17 @@ def run_jppo(config, continuous, params, rollout, order, record, algorithm=None)
 
 
 @away_from_the_clips
-def run_both(config, settings, continuous, dtype="float64", record=True, algorithm=None, *, seed):
+def run_both(
+    config,
+    settings,
+    continuous,
+    dtype="float64",
+    record=True,
+    *,
+    algorithm=None,
+    most_log_ratio=np.inf,
+    seed,
+):
     """The outcomes of jppo under `config`, and of the plain torch reference under `settings`."""
     torch.manual_seed(0)
     memory = None if config.memory == "none" else config.memory
@@ -183,7 +194,7 @@ def run_both(config, settings, continuous, dtype="float64", record=True, algorit
         zeros = [torch.zeros(ENVS, torch_ppo.MEMORY, dtype=obs.dtype)] * (1 + (memory == "lstm"))
         return model(obs, actions, torch.zeros(STEPS, ENVS, dtype=bool), (zeros, zeros))[0]
 
-    rollout = off_policy_rollout(evaluate, continuous, dtype, seed)
+    rollout = off_policy_rollout(evaluate, continuous, dtype, seed, most_log_ratio)
     data = {k: torch.as_tensor(x) for k, x in vars(rollout).items() if isinstance(x, np.ndarray)}
     ended = rollout.terminated | rollout.truncated
     starts = np.concatenate([np.arange(ENVS)[None] % 2 == 0, ended[:-1]])

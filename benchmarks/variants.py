@@ -1,0 +1,148 @@
+"""What the shipped variants and population-based training achieve, each beside plain PPO.
+
+A score is the mean over the episodes that ended in the last 5% of a run, unless it says otherwise.
+The settings were chosen on seeds from 100 on. The exit status is 1 if a claim does not hold.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium.spaces
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jppo
+from benchmarks.options import make_parser
+from jppo import algorithms
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The seeds to run, and a factor on the length of every run."""
+
+    seeds: range
+    scale: float
+
+    def config(self, **fields: Any) -> jppo.Config:
+        config = jppo.Config(**fields)
+        steps = max(4 * config.batch_size, round(config.total_timesteps * self.scale))
+        return config.replace(total_timesteps=steps)
+
+    def sweep(self, config: jppo.Config, **parts: Any) -> jppo.Result:
+        return jppo.make_sweep(config, **parts)(jppo.plan_sweep(config, seeds=self.seeds).keys)
+
+
+def show(label: str, scores: np.ndarray) -> np.ndarray:
+    each = " ".join(f"{x:.4g}" for x in scores)
+    print(f"  {label:<34} mean {np.mean(scores):9.4g} | {each}", flush=True)
+    return scores
+
+
+def deep_sea(trial: Trial) -> bool:
+    """Claim: RND solves DeepSea on every seed, and PPO on none. The best return is 0.99."""
+    config = trial.config(
+        env="DeepSea-bsuite", env_kwargs={"size": 20}, total_timesteps=1_000_000, entropy_coef=0.01
+    )
+    plain = show("PPO", jppo.summarize(trial.sweep(config)).scores)
+    curious = show("RND", jppo.summarize(trial.sweep(config, algorithm=algorithms.rnd())).scores)
+    return bool((curious > 0.9).all() and (plain < 0.1).all())
+
+
+class Speeding:
+    """A car is paid for its speed, for 100 steps. Each step above the speed limit has a cost of 1.
+
+    The limit is low in every second stretch of road, which the car sees.
+    """
+
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+    max_episode_steps = 100
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        state = jnp.array([jax.random.uniform(key, maxval=2 * jnp.pi), 0.0])
+        return self._observe(state), state
+
+    def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> tuple[Any, ...]:
+        speed = 0.8 * state[1] + 0.2 * action[0] + 0.02 * jax.random.normal(key)
+        state = jnp.array([state[0] + 0.3 * speed, speed])
+        cost = speed > jnp.where(jnp.sin(state[0]) > 0, 0.4, 0.8)
+        return self._observe(state), state, speed, False, False, {"cost": cost}
+
+    def _observe(self, state: jax.Array) -> jax.Array:
+        return jnp.array([jnp.sin(state[0]), jnp.cos(state[0]), state[1]])
+
+
+def cost_limit(trial: Trial) -> bool:
+    """Claim: the Lagrangian's cost is within 10% of its limit of 25, and PPO's is twice that."""
+    config, costs = trial.config(total_timesteps=1_000_000), {}
+    # A multiplier that never moves from 0 is PPO, with the cost among its metrics.
+    for name, algorithm in [
+        ("PPO", algorithms.lagrangian(25, multiplier_rate=0, multiplier_damping=0)),
+        ("PPO-Lagrangian", algorithms.lagrangian(25)),
+    ]:
+        result = trial.sweep(config, env=Speeding(), algorithm=algorithm)
+        costs[name] = show(f"{name}, cost", jppo.summarize(result, metric="episode_cost").scores)
+        show(f"{name}, return", jppo.summarize(result).scores)
+    return bool((abs(costs["PPO-Lagrangian"] - 25) <= 2.5).all() and (costs["PPO"] >= 50).all())
+
+
+def objectives(trial: Trial) -> bool:
+    """Claim: with the default config, SPO and the KL penalty reach 475 and -200 on average."""
+    holds = True
+    for env, steps, goal in [("CartPole-v1", 500_000, 475), ("Pendulum-v1", 1_000_000, -200)]:
+        config = trial.config(env=env, total_timesteps=steps)
+        for algorithm in (algorithms.spo(), algorithms.kl_penalty()):
+            scores = jppo.summarize(trial.sweep(config, algorithm=algorithm)).scores
+            holds &= bool(show(f"{algorithm.name}, {env}", scores).mean() >= goal)
+    return holds
+
+
+def population(trial: Trial) -> bool:
+    """Claim: from 8 learning rates that are too low, a population's best beats the best left alone.
+
+    Each seed is a population of its own. Its runs start from the same weights.
+    """
+    config = trial.config(env="Pendulum-v1", total_timesteps=500_000, anneal_lr=False)
+    settings = jppo.grid({"learning_rate": np.geomspace(3e-6, 3e-5, 8)})
+    evolving = jppo.Population(every=2 * config.batch_size, ranges={"learning_rate": (1e-6, 1e-2)})
+
+    def scores(seed: int, **options: Any) -> np.ndarray:
+        result = jppo.run_sweep(config, settings, seeds=[seed], progress=False, **options)
+        return jppo.summarize(result).scores
+
+    alone = np.array([scores(seed) for seed in trial.seeds])
+    together = np.array([scores(seed, population=evolving) for seed in trial.seeds])
+    show("left alone, best run", alone.max(axis=1))
+    show("population, best run", together.max(axis=1))
+    show("population, median run", np.median(together, axis=1))
+    return bool((together.max(axis=1) > alone.max(axis=1)).all())
+
+
+CLAIMS: dict[str, Callable[[Trial], bool]] = {
+    claim.__name__: claim for claim in (deep_sea, cost_limit, objectives, population)
+}
+
+
+def main() -> int:
+    parser = make_parser(__doc__, CLAIMS)
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--scale", type=float, default=1.0, help="a factor on each run's length")
+    args = parser.parse_args()
+    jppo.setup()
+    trial, all_hold = Trial(range(args.first_seed, args.first_seed + args.seeds), args.scale), True
+    for name in args.names:
+        print(f"{name}: {CLAIMS[name].__doc__.splitlines()[0]}", flush=True)
+        start = time.perf_counter()
+        holds = CLAIMS[name](trial)
+        print(f"  {'holds' if holds else 'MISSED'} [{time.perf_counter() - start:.0f} s]")
+        all_hold &= holds
+    return 0 if all_hold else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

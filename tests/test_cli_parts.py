@@ -1,0 +1,158 @@
+"""`--algorithm`, `--env` and `--network`, and that a folder never causes an import."""
+
+import json
+import sys
+
+import pytest
+
+import jppo
+from jppo import cli
+from tests.toys import log_of
+
+SIZES = "--total-timesteps 64 --num-envs 4 --num-steps 8 --num-minibatches 1 --num-epochs 1"
+MODULE = """
+import flax.linen as nn
+import jppo
+from tests.host_toys import HostWalk
+from tests.toys import Walk
+
+class Short(Walk):
+    def __init__(self, pay=0.0):
+        self.pay = pay
+
+    def step(self, key, state, action):
+        return state, state, self.pay, False, False, {}
+
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(2)(x), nn.Dense(1)(x)
+
+def constant():
+    def loss(agent, minibatch, predictions):
+        return 0 * predictions.entropy + agent.hyperparams.level
+
+    return jppo.Algorithm(hyperparams={"level": 1}, policy_loss=loss)
+
+def needy(size):
+    pass
+
+idle = jppo.OfflineAlgorithm(preprocess=lambda data: {}, step=lambda a, s, b, k: (s, {"idle": 1.0}))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_a_module(monkeypatch, tmp_path):
+    monkeypatch.setattr(cli, "setup", lambda: None)
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path not in ("", ".")])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(MODULE)
+    yield
+    sys.modules.pop("mine", None)
+
+
+@pytest.fixture
+def command(capsys):
+    def run(words):
+        assert cli.main(words.split()) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(words):
+        with pytest.raises(SystemExit, match="2"):
+            cli.main(words.split())
+        return capsys.readouterr().err
+
+    return run
+
+
+def test_own_parts_are_imported_only_when_they_are_typed(command, refusal, tmp_path):
+    own = "--env mine:Short --network mine:Net --algorithm mine:constant"
+    kwargs = '--env-kwargs {"pay":2,"max_episode_steps":4}'
+    command(f"train {own} {kwargs} --hyperparam level=7 {SIZES} --out a")
+    del sys.modules["mine"]
+
+    flags = "--algorithm mine:constant --env mine:Short --network mine:Net"
+    assert f"Add {flags}," in refusal("train --out a --resume")
+    assert "add --network mine:Net" in refusal("eval a")
+    assert "add --network mine:Net" in refusal("export a")
+    command("plot a")
+    assert "mine" not in sys.modules
+
+    command(f"train --out a --resume --total-timesteps 96 {own}")
+    rows = log_of(tmp_path / "a")
+    assert [(row["policy_loss"], row["episode_return"]) for row in rows] == [(7, 8)] * 3
+    assert "level was 7.0, and is 8.0" in refusal(
+        f"train --out a --resume {own} --hyperparam level=8"
+    )
+    assert "--env module:name" in refusal("eval a --network mine:Net")
+    assert (
+        json.loads(command("eval a --network mine:Net --env mine:Short --json"))["mean_return"] == 8
+    )
+
+
+def test_gymnasium_is_not_made_to_import_what_a_folder_names(command, refusal, tmp_path):
+    (tmp_path / "mine.py").write_text("")
+    sys.path.append(str(tmp_path))
+    name = "gymnasium/mine:CartPole-v1"
+    command(f"train {name} {SIZES} --hidden-sizes 4 --out a")
+    del sys.modules["mine"]
+    for words in ("eval a", "record a --out a.npz", "train --out a --resume"):
+        assert "never imports code that a folder names" in refusal(words)
+    assert "never imports code" in refusal("train --config a/run.json")
+    with pytest.raises(ValueError, match="never imports code"):
+        jppo.evaluate("a")
+    assert "mine" not in sys.modules
+    assert "over 2 greedy episodes" in command(f"eval a --env {name} --episodes 2")
+
+
+@pytest.mark.slow
+def test_shipped_names_resume_by_themselves_and_a_sweep_becomes_a_population(command, tmp_path):
+    own = "--algorithm spo,rnd --hyperparam rnd-weight=2 --network gru --memory-size 4"
+    population = "--vary spo_eps=0.1,0.2 --population-range spo_eps=0.01:1 --population-every 32"
+    out = command(f"sweep CartPole-v1 {own} {population} --seeds 1 {SIZES} --out a")
+    assert "population every 32 steps" in out
+    command("sweep --out a --resume --total-timesteps 96")
+    record = json.loads((tmp_path / "a/run.json").read_text())
+    assert (record["algorithm"]["hyperparams"]["rnd_weight"], record["config"]["memory"]) == (
+        2,
+        "gru",
+    )
+    assert [len(row["parent"] + row["rnd_bonus"]) for row in log_of(tmp_path / "a")] == [4] * 3
+    assert "greedy episodes" in command("eval a --run 1 --episodes 2")
+
+
+@pytest.mark.slow
+def test_a_host_env_and_an_offline_learner_of_ones_own(command, tmp_path):
+    command(f'train mine:HostWalk --env-kwargs {{"wild":false}} {SIZES} --out a')
+    command("record a --env mine:HostWalk --episodes 3 --out a.npz")
+    own = "--algorithm mine:idle --network mine:Net --env mine:Walk"
+    command(f"offline a.npz {own} --gradient-steps 100 --eval-every 100 --out b")
+    assert [(row["idle"], "eval_return" in row) for row in log_of(tmp_path / "b")] == [(1, True)]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train CartPole-v1 --algorithm spoo", "Did you mean 'spo'?"),
+        ("train CartPole-v1 --algorithm spo,kl_penalty", "can't be combined"),
+        ("train CartPole-v1 --algorithm mine:constat", "Did you mean 'constant'?"),
+        ("train CartPole-v1 --algorithm mine.py:constant", "Write mine without .py"),
+        ("train CartPole-v1 --algorithm yours:constant", "there is no module yours"),
+        ("train CartPole-v1 --algorithm mine:needy", "missing a required argument: 'size'"),
+        ("train CartPole-v1 --algorithm mine:Net", "must be a jppo.Algorithm"),
+        ("train CartPole-v1 --algorithm spo --hyperparam eps=1", "Did you mean 'spo_eps'?"),
+        ("train CartPole-v1 --algorithm spo --hyperparam spo_eps=x", "spo_eps must be a finite"),
+        ("train CartPole-v1 --hyperparam gamma=1", "PPO's own are options"),
+        ("train CartPole-v1 --network lsmt", "Did you mean 'lstm'?"),
+        ("train CartPole-v1 --network gru --memory lstm", "Give only one"),
+        ("sweep CartPole-v1 --population-every 9", "needs --population-range"),
+        ("sweep CartPole-v1 --population-range gamma=1", "(lowest, highest)"),
+    ],
+)
+def test_mistakes(refusal, words, message):
+    assert message in refusal(words)
