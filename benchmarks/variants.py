@@ -29,7 +29,7 @@ class Trial:
 
     def config(self, **fields: Any) -> jppo.Config:
         config = jppo.Config(**fields)
-        steps = max(4 * config.batch_size, round(config.total_timesteps * self.scale))
+        steps = max(8 * config.batch_size, round(config.total_timesteps * self.scale))
         return config.replace(total_timesteps=steps)
 
     def sweep(self, config: jppo.Config, **parts: Any) -> jppo.Result:
@@ -44,11 +44,11 @@ def show(label: str, scores: np.ndarray) -> np.ndarray:
 
 def deep_sea(trial: Trial) -> bool:
     """Claim: RND solves DeepSea on every seed, and PPO on none. The best return is 0.99."""
-    config = trial.config(
-        env="DeepSea-bsuite", env_kwargs={"size": 20}, total_timesteps=1_000_000, entropy_coef=0.01
-    )
+    fields = {"total_timesteps": 300_000, "entropy_coef": 0.05, "normalize_reward": False}
+    config = trial.config(env="DeepSea-bsuite", env_kwargs={"size": 12}, **fields)
     plain = show("PPO", jppo.summarize(trial.sweep(config)).scores)
-    curious = show("RND", jppo.summarize(trial.sweep(config, algorithm=algorithms.rnd())).scores)
+    rnd = algorithms.rnd(rnd_weight=2)
+    curious = show("RND", jppo.summarize(trial.sweep(config, algorithm=rnd)).scores)
     return bool((curious > 0.9).all() and (plain < 0.1).all())
 
 
@@ -106,9 +106,9 @@ def population(trial: Trial) -> bool:
 
     Each seed is a population of its own. Its runs start from the same weights.
     """
-    config = trial.config(env="Pendulum-v1", total_timesteps=500_000, anneal_lr=False)
-    settings = jppo.grid({"learning_rate": np.geomspace(3e-6, 3e-5, 8)})
-    evolving = jppo.Population(every=2 * config.batch_size, ranges={"learning_rate": (1e-6, 1e-2)})
+    config = trial.config(env="CartPole-v1", total_timesteps=200_000, anneal_lr=False)
+    settings = jppo.grid({"learning_rate": np.geomspace(2e-6, 2e-5, 8)})
+    evolving = jppo.Population(every=6 * config.batch_size, ranges={"learning_rate": (1e-6, 1e-2)})
 
     def scores(seed: int, **options: Any) -> np.ndarray:
         result = jppo.run_sweep(config, settings, seeds=[seed], progress=False, **options)

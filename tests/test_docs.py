@@ -94,6 +94,10 @@ def test_the_notebook_runs_and_shows_bars_and_pictures(tmp_path, monkeypatch):
         ("scaling seeds --scale 0.01 --repeats 1", r"'seeds': 40.* peak +[\d.]+ MB"),
         ("breakdown small --repeats 1", r"small .*bare gradients +[\d.]+ ms"),
         ("learning chain-none", r"chain-none .*< 0.9: met"),
+        (
+            "variants cost_limit --seeds 1 --scale 0.01",
+            r"(?s)PPO-Lagrangian, cost +mean +\d.+MISSED",
+        ),
     ],
 )
 def test_the_benchmarks_run(arguments, expected, tmp_path):
