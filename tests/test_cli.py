@@ -41,6 +41,7 @@ def test_a_run_that_is_never_finite_fails(capsys):
     assert "gradient steps were not finite" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_in_a_terminal_it_shows_a_bar_and_caches_what_it_compiles(tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
@@ -143,6 +144,7 @@ def test_a_mistake_in_a_sweep_leaves_nothing_behind(capsys, tmp_path, arguments,
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_from_a_config_file_through_logged_data_to_an_export(capsys, tmp_path, monkeypatch):
     def jppo_(words):
         assert cli.main(words.split()) == 0

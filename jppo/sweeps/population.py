@@ -63,7 +63,7 @@ def generation_scores(metrics: Mapping[str, np.ndarray], metric: str) -> np.ndar
     without a finite gradient step gets -inf.
     """
     values = metrics[metric].astype(float)
-    weights = weights_of(metric, values, metrics["episodes"])
+    weights = weights_of(metric, values, metrics["episodes"], metrics["skipped_updates"])
     with np.errstate(invalid="ignore"):
         scores = (np.where(weights > 0, values, 0) * weights).sum(axis=0) / weights.sum(axis=0)
     has_diverged = np.isnan(metrics["policy_loss"][-1]) & (metrics["skipped_updates"][-1] > 0)

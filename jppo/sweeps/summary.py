@@ -85,9 +85,7 @@ def summarize(
     if len(labels) != len(values):
         raise ValueError(f"There are {len(labels)} labels for {len(values)} runs.")
     window = math.ceil(parse_argument("last", real(0, 1, above=True), last) * values.shape[1])
-    weights = weights_of(metric, values, episodes)
-    if not metric.startswith(("episode_", "eval_")):  # NaN from divergence must not be passed over
-        weights = np.where(skipped > 0, 1, weights)
+    weights = weights_of(metric, values, episodes, skipped)
     scores = np.array([_score(*run, window) for run in zip(values, weights, strict=True)])
 
     names = list(dict.fromkeys(name for label in labels for name in label if name != "seed"))
@@ -109,9 +107,17 @@ def summarize(
     return Summary(rows=sorted(rows, key=lambda row: -row["iqm"]), scores=scores)
 
 
-def weights_of(metric: str, values: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-    """Each update's weight in a mean of `metric`: its episodes or 1, and 0 where it is NaN."""
-    return np.where(np.isnan(values), 0, episodes if metric.startswith("episode_") else 1)
+def weights_of(
+    metric: str, values: np.ndarray, episodes: np.ndarray, skipped: np.ndarray
+) -> np.ndarray:
+    """Each update's weight in a mean of `metric`. It is 0 where the metric was not measured.
+
+    A NaN in an update that skipped steps comes from divergence, and is not passed over.
+    """
+    if metric.startswith("episode_"):
+        return episodes
+    is_diverged = (skipped > 0) & (not metric.startswith("eval_"))
+    return (~np.isnan(values) | is_diverged).astype(int)
 
 
 def _score(values: np.ndarray, weights: np.ndarray, window: int) -> float:

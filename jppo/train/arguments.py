@@ -18,6 +18,8 @@ from jppo.core.types import PyTree, float_dtype
 from jppo.envs.base import Env
 from jppo.train.algorithm import Algorithm, parse_own
 
+_NEARLY_ZERO = 1e-6
+
 
 def default_hyperparams(config: Config, algorithm: Algorithm) -> Hyperparams:
     """The config's and the algorithm's."""
@@ -115,7 +117,7 @@ def _check_shape(name: str, value: Any, runs: int | None) -> None:
 def _check_scheduled(algorithm: Algorithm, name: str, value: float, factor: float) -> None:
     with contextlib.suppress(ValueError):
         if factor == 0:  # a hyperparameter that must stay above 0 may still decay toward it
-            parse_value(algorithm, name, np.finfo(np.float32).tiny)
+            parse_value(algorithm, name, _NEARLY_ZERO)
             return
     try:
         parse_value(algorithm, name, value * factor)

@@ -106,3 +106,9 @@ def test_an_optax_schedule_in_hyperparams_or_offline_shows_the_way():
     for make in (jppo.Config().hyperparams.replace, jppo.OfflineConfig):
         with pytest.raises(ValueError, match="add schedules="):
             make(learning_rate=schedule)
+
+
+def test_what_must_stay_positive_may_decay_toward_zero():
+    schedules = dict.fromkeys(("clip_eps", "max_grad_norm", "spo_eps"), "linear")
+    train = jppo.make_train(tiny(schedules=schedules), env=Toy(), algorithm=jppo.algorithms.spo())
+    assert schedules.keys() <= jax.eval_shape(train, jax.random.key(0)).metrics.keys()

@@ -51,6 +51,7 @@ PLAIN = (
     ],
     ids=["linen", "nnx", "functions", "linen after a memory", "a cell"],
 )
+@pytest.mark.slow
 def test_it_learns(network, fields, parts):
     toy = Toy(limit=2, reward=lambda s, a: a == (s.secret > 0))
     config = tiny(num_envs=16, total_timesteps=128 * 80, learning_rate=3e-2, gamma=0, **fields)

@@ -48,6 +48,7 @@ def test_horizons_stop_at_each_end_and_only_a_termination_has_no_tail(
 
 
 @pytest.mark.parametrize(("name", "span"), [("bc", 1), ("awr", 10), ("td3bc", 3)])
+@pytest.mark.slow
 def test_preprocessing_once_is_preprocessing_for_each_minibatch(name, span):
     """One program does both, since XLA may order the sums of two programs differently."""
     config, data = short(name), jppo.load_dataset(columns())
@@ -69,6 +70,7 @@ def test_preprocessing_once_is_preprocessing_for_each_minibatch(name, span):
     assert differ(short_sighted, once) == (span > 1)
 
 
+@pytest.mark.slow
 def test_seeds_under_vmap_are_separate_runs():
     train, data = jppo.make_offline(short("td3bc")), jppo.load_dataset(columns())
     keys = jax.random.split(KEY, 3)

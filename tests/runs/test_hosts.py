@@ -53,6 +53,7 @@ def train(steps, *more, command="train"):
     return arguments
 
 
+@pytest.mark.slow
 def test_two_hosts_equal_one_with_two_devices(launch, tmp_path):
     processes = launch(lambda address, i: ["tests.runs.host", address, i, tmp_path / f"{i}.npz"])
     expected, obs = host.compute(host.CONFIG.replace(num_devices=2))

@@ -114,6 +114,7 @@ def test_weights_start_a_new_run(unbroken, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_four_devices_loads_on_one(tmp_path):
     config = tiny(env="CartPole-v1", num_devices=4, normalize_obs=True)
     first = jppo.run(config, out=tmp_path)
@@ -127,6 +128,7 @@ def test_a_checkpoint_of_four_devices_loads_on_one(tmp_path):
     assert (longer.config.num_devices, int(longer.state.learner.steps)) == (1, 160)
 
 
+@pytest.mark.slow
 def test_a_sweep_stops_and_resumes_on_other_devices(tmp_path):
     config = tiny(env="CartPole-v1", num_devices=2)
     settings = jppo.grid({"env.max_steps_in_episode": [2, 3, 4], "learning_rate": [1e-2]})

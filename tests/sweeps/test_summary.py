@@ -69,3 +69,14 @@ def test_labels_stay_text():
 def test_mistakes(options, message):
     with pytest.raises(ValueError, match=message):
         jppo.summarize(result_of([[1], [2]]), **options)
+
+
+def test_a_metric_counts_where_it_was_measured_and_a_diverged_nan_counts_as_the_worst():
+    sparse, skipped = np.full((3, 40), np.nan), np.zeros((3, 40), int)
+    sparse[:, 9::10] = [[10], [500], [900]]
+    sparse[2, -1], skipped[2, -1] = np.nan, 4
+    metrics = {"eval_return": sparse, "own": sparse, "skipped_updates": skipped}
+    result = jppo.Result(state=None, metrics=metrics | {"episodes": 0 * skipped})
+    labels = [{"run": i} for i in range(3)]
+    assert jppo.summarize(result, labels, metric="eval_return").scores.tolist() == [10, 500, 900]
+    assert [row["run"] for row in jppo.summarize(result, labels, metric="own").rows] == [1, 0, 2]

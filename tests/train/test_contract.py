@@ -32,6 +32,8 @@ CASES = [
     )
     for (i, memory), (j, action) in itertools.product(enumerate(MEMORIES), enumerate(ACTIONS))
 ]
+# `make test` runs five of them, with each memory and each action once.
+MARKED = [pytest.param(*c, marks=pytest.mark.slow if i % 6 else []) for i, c in enumerate(CASES)]
 
 
 def test_the_cases_hold_every_pair_of_choices():
@@ -76,7 +78,7 @@ def mismatches(params, minibatch, predictions):
     return 1.0 - same
 
 
-@pytest.mark.parametrize(("memory", "action", "shared_torso", "masked", "num_devices"), CASES)
+@pytest.mark.parametrize(("memory", "action", "shared_torso", "masked", "num_devices"), MARKED)
 def test_contract(memory, action, shared_torso, masked, num_devices):
     options = {}
     if memory != "none":
@@ -126,6 +128,7 @@ def test_contract(memory, action, shared_torso, masked, num_devices):
 
 
 @pytest.mark.parametrize("memory", MEMORIES[1:])
+@pytest.mark.slow
 def test_a_time_limit_is_valued_as_if_the_episode_went_on(memory):
     """The critic's own carry, from before the reset, and with the last action and reward."""
     ppo = jppo.make_ppo(tiny(memory=memory, memory_feedback=True), env=Toy())

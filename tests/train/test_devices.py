@@ -48,6 +48,7 @@ def test_replicas_stay_identical_through_a_kl_stop_and_a_fault_on_one_device():
 
 
 @pytest.mark.parametrize("optimizer", [optax.sgd, optax.lbfgs], ids=["sgd", "line search"])
+@pytest.mark.slow
 def test_padding_that_falls_unevenly_on_the_devices(optimizer):
     rollout = random_rollout(8, 4, valid=np.arange(8)[:, None] < np.array([8, 5, 1, 0]))
     outcomes = []
@@ -95,6 +96,7 @@ def in_own_shard_map(function, check_vma, given, axis="mine"):
     ("check_vma", "given", "axis"),
     [(True, "key", ("x", "y")), (True, "state", "mine"), (False, "key", "mine")],
 )
+@pytest.mark.slow
 def test_inside_the_callers_own_shard_map(on_one, check_vma, given, axis):
     ppo = jppo.make_ppo(CONFIG, env=TOY, optimizer=optax.sgd, axis_name=axis)
 

@@ -58,6 +58,7 @@ def test_ten_times_the_steps_is_the_same_program_to_compile():
     assert without_numbers(10**5) == without_numbers(10**6)
 
 
+@pytest.mark.slow
 def test_the_compiler_adds_no_exchange_of_its_own():
     def collectives(function, *args):
         text = jax.jit(function).lower(*args).compile().as_text()

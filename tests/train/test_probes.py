@@ -88,6 +88,7 @@ def test_the_cnn_reads_a_uint8_image():
 
 
 @pytest.mark.parametrize("memory", ["none", "stack", "gru", "lstm", "transformer"])
+@pytest.mark.slow
 def test_a_cue_three_steps_back_takes_a_memory(memory):
     toy = Toy(
         observe=lambda s: jnp.array([s.time / 4, jnp.sign(s.secret) * (s.time == 0)]),

@@ -64,6 +64,7 @@ def test_vmap_over_seeds_hyperparams_and_env_params_equals_separate_runs():
     assert not np.any(together.metrics["episode_return"][1])
 
 
+@pytest.mark.slow
 def test_seeds_under_vmap_can_each_be_split_over_devices():
     train = jppo.make_train(CONFIG.replace(num_devices=2, memory="gru"), env=TOY)
     keys = jax.random.split(jax.random.key(0), 2)
