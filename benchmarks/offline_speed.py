@@ -50,7 +50,7 @@ def once(repeats: int, scale: float) -> None:
 
 
 def growth(repeats: int, scale: float) -> None:
-    """A run of one gradient step, which is all preprocessing but for the networks' start."""
+    """A run of one gradient step, which is preprocessing and the networks' initialization."""
     small, large = (random_columns(int(rows * scale)) for rows in (100_000, 1_000_000))
     *seconds, ratio = compare(
         *(lambda x=x: timed(lambda: jppo.load_dataset(x)) for x in (small, large)), repeats

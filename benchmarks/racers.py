@@ -42,7 +42,7 @@ def _race(
 
 
 def _legs(updates: int, race: dict[str, Any]) -> tuple[int, int]:
-    """How many stretches there are, and the updates in each."""
+    """How many segments there are, and the updates in each."""
     most = -(-updates // (POINTS if race["evaluates"] else 3 * POINTS))
     each = next(n for n in range(most, 0, -1) if updates % n == 0)
     return updates // each, each
@@ -202,15 +202,15 @@ def race_sb3(race: dict[str, Any]) -> Prepared:
     class Scorer(BaseCallback):
         def _on_training_start(self) -> None:
             self.curve, self.seconds, self.since = [], 0.0, time.perf_counter()
-            self.arena = make(20, 1000, training=False, norm_reward=False)
+            self.evaluation_env = make(20, 1000, training=False, norm_reward=False)
 
         def _on_step(self) -> bool:
             if self.num_timesteps < (len(self.curve) + 1) * min(total // POINTS, 10_000):
                 return True
             self.seconds += time.perf_counter() - self.since
             if normalizes:
-                sync_envs_normalization(self.training_env, self.arena)
-            score, _ = evaluate_policy(self.model, self.arena, 20)
+                sync_envs_normalization(self.training_env, self.evaluation_env)
+            score, _ = evaluate_policy(self.model, self.evaluation_env, 20)
             self.curve.append([self.seconds, self.num_timesteps, float(score)])
             self.since = time.perf_counter()
             return score < race["goal"]

@@ -80,6 +80,7 @@ def test_own_parts_are_imported_only_when_they_are_typed(command, refusal, tmp_p
     assert f"Add {flags}," in refusal("train --out a --resume")
     assert "add --network mine:Net" in refusal("eval a")
     assert "add --network mine:Net" in refusal("export a")
+    assert "Add --algorithm mine:constant, or" in refusal("train CartPole-v1 --config a/run.json")
     command("plot a")
     assert "mine" not in sys.modules
 
@@ -123,7 +124,9 @@ def test_shipped_names_resume_by_themselves_and_a_sweep_becomes_a_population(com
         "gru",
     )
     assert [len(row["parent"] + row["rnd_bonus"]) for row in log_of(tmp_path / "a")] == [4] * 3
-    assert "greedy episodes" in command("eval a --run 1 --episodes 2")
+    assert "greedy episodes" in command("eval a --run 1 --episodes 2 --network gru")
+    assert "algorithm  spo+rnd" in command("train --config a/run.json --out b")
+    assert json.loads((tmp_path / "b/run.json").read_text())["algorithm"] == record["algorithm"]
 
 
 @pytest.mark.slow

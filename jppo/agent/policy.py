@@ -67,8 +67,8 @@ class Policy(Node):
         obs = as_observations(obs, self.model.env.observation_space, "obs", leading)
         if history is not None and history.episode_start.shape != (leading or (1,)):
             raise ValueError(
-                f"history is that of {history.episode_start.size} environments, but obs is that "
-                f"of {leading[0] if leading else 1}."
+                f"history is for {history.episode_start.size} environments, but obs is for "
+                f"{leading[0] if leading else 1}."
             )
         key = None if key is None else check_key(key)
         decision = decide(self, obs if leading else take(obs, None), history, key)

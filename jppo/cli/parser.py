@@ -142,11 +142,23 @@ def _add_training(add: Add) -> None:
             action="store_true",
             help="Find the other hosts from Slurm or a TPU pod.",
         )
-        option("--coordinator", metavar="HOST:PORT", help="By hand: an address of the first host.")
         option(
-            "--num-hosts", metavar="N", type=_whole(1), help="By hand: how many hosts there are."
+            "--coordinator",
+            metavar="HOST:PORT",
+            help="Without a cluster: an address of the first host.",
         )
-        option("--host-index", metavar="I", type=_whole(0), help="By hand: which this is, from 0.")
+        option(
+            "--num-hosts",
+            metavar="N",
+            type=_whole(1),
+            help="Without a cluster: how many hosts there are.",
+        )
+        option(
+            "--host-index",
+            metavar="I",
+            type=_whole(0),
+            help="Without a cluster: which this is, from 0.",
+        )
     _add_fields(offline, OFFLINE_FIELDS)
 
 
@@ -161,7 +173,7 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
     )
     option("--seed", metavar="N", type=_whole(0, 2**32 - 1), help="The (first) seed. Default: 0.")
     option("--out", metavar="DIR", type=Path, help="The folder for the log and the checkpoints.")
-    option("--resume", action="store_true", help="Go on with the run in --out, or start it.")
+    option("--resume", action="store_true", help="Continue the run in --out, or start it.")
     option("--overwrite", action="store_true", help="Replace the run in --out.")
     option("--checkpoint-every", **steps, help="Default: one each minute, and one at the end.")
     option(

@@ -6,15 +6,21 @@ from typing import Any
 from jppo.cli import imports
 from jppo.cli.settings import read_pairs
 from jppo.config.config import Config
-from jppo.runs.storage.folder import Record
+from jppo.runs.storage.folder import Folder, Record
 
 
 def read_parts(args: Namespace, fields: dict[str, Any], stored: Record | None) -> dict[str, Any]:
     """The parts as keyword arguments of `run`, with their `part_names`, or nothing."""
-    before = (stored.part_names if stored else None) or {}
+    source = stored or _record_given_as_config(args)
+    before = (source.part_names if source else None) or {}
     names = _names(args, before)
     if stored is not None:
         _check_resumable(args, stored, names, before)
+    elif source and source.algorithm and "algorithm" not in names and args.algorithm is None:
+        raise ValueError(
+            f"The run of {args.config} had its own algorithm, and a file holds no code. Add "
+            f"--algorithm {before.get('algorithm', 'module:name')}, or --algorithm ppo."
+        )
 
     parts: dict[str, Any] = {}
     if "env" in names:
@@ -26,7 +32,7 @@ def read_parts(args: Namespace, fields: dict[str, Any], stored: Record | None) -
     if "algorithm" in names and args.command == "offline":
         parts["algorithm"] = imports.load_offline_algorithm(names["algorithm"])
     elif "algorithm" in names:
-        kept = stored.algorithm["hyperparams"] if stored and stored.algorithm else {}
+        kept = source.algorithm["hyperparams"] if source and source.algorithm else {}
         parts["algorithm"] = imports.load_algorithm(names["algorithm"], hyperparams, kept)
     elif hyperparams:
         raise ValueError(
@@ -34,6 +40,11 @@ def read_parts(args: Namespace, fields: dict[str, Any], stored: Record | None) -
             "--gamma 0.9."
         )
     return parts | {"part_names": names} if parts else {}
+
+
+def _record_given_as_config(args: Namespace) -> Record | None:
+    is_record = args.config is not None and args.config.name == "run.json"
+    return Folder(args.config.parent).find_record() if is_record else None
 
 
 def _names(args: Namespace, before: dict[str, str]) -> dict[str, str]:

@@ -75,7 +75,7 @@ def export(args: Namespace) -> None:
     out = args.out or args.folder / f"policy.{args.format or 'stablehlo'}"
     if args.format and (args.format == "onnx") != (out.suffix.lower() == ".onnx"):
         raise ValueError(
-            f"A file is ONNX if it ends in .onnx, so {out} does not suit --format {args.format}."
+            f"A file is ONNX if it ends in .onnx, so {out} conflicts with --format {args.format}."
         )
     signature = policies.export(_policy(args), out)
     print(f"Saved {out}: {signature}")
@@ -110,7 +110,8 @@ def list_envs(args: Namespace) -> None:
 
 
 def _policy(args: Namespace) -> Policy:
-    network = args.network and imports.load_network(args.network)
+    is_own = args.network not in (None, *imports.NETWORKS)  # the run's config has a shipped one
+    network = imports.load_network(args.network) if is_own else None
     return load_policy(args.folder, checkpoint=args.checkpoint, run=args.run, network=network)
 
 

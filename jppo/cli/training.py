@@ -34,7 +34,7 @@ def train(args: Namespace) -> None:
     stored = _resumed(args, "train")
     fields, seed = _fields(args, FIELDS, stored)
     own = read_parts(args, fields, stored)
-    config = _config(args, fields, stored, own, has_own_preset=args.config is None and not own)
+    config = _config(args, fields, stored, own, has_own_preset=args.config is None)
     run(config, seed, **own, **_options(args))
     if args.out is None:
         _say(_NOTHING_KEPT)
@@ -128,7 +128,13 @@ def _config(
     if args.preset is not None:
         is_off = args.preset.lower() == "none"
         return Config(**fields) if is_off else Config.preset(args.preset, **fields)
-    if has_own_preset and args.init_from is None and fields["env"] in presets.names():
+    if has_own_preset and args.init_from is None and fields.get("env") in presets.names():
+        if own:
+            _say(
+                f"Using the plain defaults, since the preset for {fields['env']} is tuned for PPO "
+                "with the built-in network. For a fair comparison, run that with --preset none."
+            )
+            return Config(**fields)
         with contextlib.suppress(ValueError):
             config = Config.preset(fields["env"], **fields)
             _say(f"Using the preset for {config.env}. For the plain defaults, add --preset none.")

@@ -17,7 +17,7 @@ from jppo.config.plain import PathLike, from_json
 
 _MOST_BYTES = 1_000_000
 _MOST_DEPTH = 20
-_MOST_VALUES = 500_000  # a file of the largest size can't hold more, but for YAML's aliases
+_MOST_VALUES = 500_000  # a file of the largest size can't hold more, except through aliases
 
 
 def load_config(path: PathLike, **changes: Any) -> Config:
@@ -31,7 +31,7 @@ def read_fields(path: PathLike) -> dict[str, Any]:
     path = Path(path).expanduser()
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
-        raise ValueError(f"A config file ends in {', '.join(_PARSERS)}; got {path}.")
+        raise ValueError(f"A config file's name must end in {', '.join(_PARSERS)}; got {path}.")
     with path.open("rb") as file:
         data = file.read(_MOST_BYTES + 1)
     if len(data) > _MOST_BYTES:

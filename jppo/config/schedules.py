@@ -93,7 +93,18 @@ def _checked_function(name: str, schedule: Callable[[jax.Array], Any]) -> Schedu
         ) from None
     if shape:
         raise ValueError(f"has a function for {name} that returns shape {shape}, not one number")
+    if getattr(schedule, "__module__", "").startswith("optax") and _counts_steps(schedule):
+        raise ValueError(
+            f"has an optax schedule for {name} that counts steps, but it would get the progress "
+            "from 0 to 1, and its result would be a factor. Write lambda progress: "
+            "schedule(progress * its_steps) / its_peak"
+        )
     return schedule
+
+
+def _counts_steps(schedule: Callable[[Any], Any]) -> bool:
+    with jax.ensure_compile_time_eval():
+        return bool(schedule(1.0) != schedule(1e9))
 
 
 def _warmup_of(schedule: str) -> float:

@@ -12,7 +12,7 @@ _PUREJAXRL = {
     "normalize_env": ("normalize_obs", "normalize_reward"),
 }
 # PureJaxRL's switch for printing, and two sizes that its `make_train` writes into the dict. Only
-# its own upper case is dropped: `minibatch_size: 64` is a wish, and must not be passed over.
+# the upper-case keys are dropped: someone who writes `minibatch_size: 64` expects an effect.
 _DROPPED = ("DEBUG", "NUM_UPDATES", "MINIBATCH_SIZE")
 # Its script for continuous actions names Brax's tasks without their suite.
 _BRAX = (

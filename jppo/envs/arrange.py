@@ -23,7 +23,7 @@ def arrange(value: Any, space: PyTree, what: str, leading: tuple[int, ...] = ())
         return {k: arrange(parts[k], space[k], f"{what}[{k!r}]", leading) for k in space}
     if isinstance(space, tuple):
         if not isinstance(value, tuple | list) or len(value) != len(space):
-            raise ValueError(f"{what} is not the tuple of {len(space)} that its space says.")
+            raise ValueError(f"{what} must be a tuple of {len(space)} parts, like its space.")
         return tuple(arrange(value[i], s, f"{what}[{i}]", leading) for i, s in enumerate(space))
     if parts is not None:
         raise ValueError(f"{what} is a {type(value).__name__}, but its space is one array.")
@@ -55,7 +55,7 @@ def as_observations(obs: PyTree, space: PyTree, what: str, leading: tuple[int, .
         if rounds and not isinstance(x, jax.core.Tracer) and (np.asarray(x) % 1 > 0).any():
             raise ValueError(
                 f"{what}{jax.tree_util.keystr(path)} holds fractions, but the environment gives "
-                f"{dtype}, so they would be lost. Pass observations as it gives them."
+                f"{dtype}, so they would be lost. Pass the raw observations."
             )
         return x.astype(dtype)
 

@@ -70,7 +70,7 @@ def detached(name: str, observation_space: PyTree, action_space: PyTree) -> Env:
     """The spaces of an environment that JAX does not step: a host's, or one known from a file."""
 
     def step(*_: object) -> Step:
-        raise ValueError(f"Only the spaces of {name} are known, so JAX can't step it.")
+        raise ValueError(f"{name} can't be stepped here, since only its spaces are known.")
 
     return Env(
         name=name,

@@ -120,6 +120,13 @@ def probed(spec: Architecture, network: Network, *, is_recurrent: bool) -> Netwo
         raise ValueError(
             f"The network needs more than its parameters. {ONLY_PARAMETERS}"
         ) from error
+    except TypeError as error:
+        if "required positional argument" in str(error) and not is_recurrent:
+            error.add_note(
+                "jppo calls a network with observations alone. If yours is recurrent, give it a "
+                "method initial_carry(batch_size)."
+            )
+        raise
     if is_recurrent and not any(x is jaxpr.invars[0] for eqn in jaxpr.eqns for x in eqn.invars):
         raise ValueError(
             "The recurrent network does not read episode_start, so its memory would pass from one "

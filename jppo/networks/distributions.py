@@ -1,8 +1,10 @@
 """Distributions over a whole action space: the built-in one, and a wrapper for a user's object."""
 
 import dataclasses
+import functools
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -18,6 +20,10 @@ from jppo.envs.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
 from jppo.networks.actions import as_samples, draw_noise, noise_shape
 
 _Part = Categorical | Gaussian
+_OPTIONAL_METHODS = {
+    "kl": (("kl", "kl_divergence"), "the exact KL divergence"),
+    "mode": (("mode", "mean"), "greedy actions"),
+}
 
 
 class Distribution(Protocol):
@@ -140,6 +146,11 @@ class OwnDistribution:
 
     def log_prob(self, action: PyTree) -> jax.Array:
         def fill_batch(space: Leaf, x: jax.Array) -> jax.Array:
+            if jnp.shape(x) != self.shape + space.shape:
+                raise ValueError(
+                    "With a distribution object of your own, log_prob takes one action for each "
+                    f"step, {[*self.shape, *space.shape]}; got the shape {list(jnp.shape(x))}."
+                )
             return jnp.resize(x, self.own_shape + space.shape)  # repeats it, if need be
 
         found = self.own.log_prob(jax.tree.map(fill_batch, self.space, action))
@@ -151,17 +162,13 @@ class OwnDistribution:
     def kl(self, other: "OwnDistribution") -> jax.Array:
         if not isinstance(other, OwnDistribution):
             raise _kl_error(other)
-        kl = self._method("the exact KL divergence", "kl", "kl_divergence")
-        return self._per_step(kl(other.own), "kl")
+        return self._per_step(method_of(self.own, "kl")(other.own), "kl")
 
     def sample(self, key: jax.Array) -> PyTree:
-        sample = self.own.sample  # distrax and TensorFlow Probability take the key as `seed`
-        takes_seed = "seed" in inspect.signature(sample).parameters
-        return self._actions(sample(seed=key) if takes_seed else sample(key), "sample")
+        return self._actions(sample_from(self.own, key), "sample")
 
     def mode(self) -> PyTree:
-        mode = self._method("greedy actions", "mode", "mean")
-        return self._actions(mode() if callable(mode) else mode, "mode")
+        return self._actions(method_of(self.own, "mode")(), "mode")
 
     def from_noise(self, noise: jax.Array) -> PyTree:
         """The noise is a key for each step. The object samples its whole batch from the first."""
@@ -169,15 +176,6 @@ class OwnDistribution:
 
     def last(self, shape: tuple[int, ...]) -> "OwnDistribution":
         return dataclasses.replace(self, shape=shape)
-
-    def _method(self, purpose: str, *names: str) -> Any:
-        for name in names:
-            if hasattr(self.own, name):
-                return getattr(self.own, name)
-        raise ValueError(
-            f"The distribution {type(self.own).__name__} needs a method {' or '.join(names)}, for "
-            f"{purpose}."
-        )
 
     def _per_step(self, x: jax.Array, method: str) -> jax.Array:
         """An object that treats the elements of an action one by one gets their sum."""
@@ -206,6 +204,23 @@ class OwnDistribution:
 def is_distribution(x: Any) -> bool:
     """Whether `x` has the methods that training needs of a distribution object."""
     return all(callable(getattr(x, name, None)) for name in ("sample", "log_prob", "entropy"))
+
+
+def sample_from(own: Any, key: jax.Array) -> PyTree:
+    """distrax and TensorFlow Probability take the key as `seed`."""
+    takes_seed = "seed" in inspect.signature(own.sample).parameters
+    return own.sample(seed=key) if takes_seed else own.sample(key)
+
+
+def method_of(own: Any, method: str) -> Callable[..., Any]:
+    """The optional `method` of a user's distribution, under any of its usual names."""
+    names, purpose = _OPTIONAL_METHODS[method]
+    for name in names:
+        if (found := getattr(own, name, None)) is not None:
+            return found if callable(found) else functools.partial(lambda value: value, found)
+    raise ValueError(
+        f"The distribution {type(own).__name__} needs a method {' or '.join(names)}, for {purpose}."
+    )
 
 
 def last_rows(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -28,7 +28,7 @@ def _match(space: PyTree, mask: PyTree, leading: tuple[int, ...], where: str) ->
     if isinstance(space, dict):
         if not isinstance(mask, dict) or not set(mask) <= set(space):
             raise ValueError(
-                f"{where} must be a dict with keys out of the action's, {list(space)}."
+                f"{where} must be a dict whose keys are among the action's, {list(space)}."
             )
         return {k: _match(space[k], mask.get(k), leading, f"{where}[{k!r}]") for k in space}
     if isinstance(space, tuple):

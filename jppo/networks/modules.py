@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 
 from jppo.core.types import PyTree
+from jppo.networks.equinox import equinox_functions, is_equinox
 
 ONLY_PARAMETERS = (
     "A network must give the same outputs when a step is replayed, so it can hold parameters "
@@ -41,8 +42,8 @@ def as_functions(module: Any, part: str) -> Functions:
         return _from_linen(module)
     if isinstance(module, tuple | list) and len(module) in (2, 3) and all(map(callable, module)):
         return Functions(*module)
-    if _is_equinox(module):
-        return _from_equinox(lambda key: module)
+    if is_equinox(module):
+        return Functions(*equinox_functions(lambda key: module))
 
     from flax import nnx
 
@@ -60,8 +61,8 @@ def as_functions(module: Any, part: str) -> Functions:
         if "equinox" not in sys.modules:
             raise
         with jax.core.eval_context(), contextlib.suppress(AttributeError, TypeError):
-            if _is_equinox(_construct(module, "key", jax.random.key(0))):
-                return _from_equinox(lambda key: _construct(module, "key", key))
+            if is_equinox(_construct(module, "key", jax.random.key(0))):
+                return Functions(*equinox_functions(lambda key: _construct(module, "key", key)))
         raise
 
 
@@ -98,36 +99,6 @@ def _from_nnx(constructor: Callable[..., Any], part: str) -> Functions:
         lambda params, *inputs: nnx.merge(graphs[0], params)(*inputs),
         getattr(nnx.merge(graphs[0], shapes), "initial_carry", None),
     )
-
-
-def _from_equinox(constructor: Callable[[jax.Array], Any]) -> Functions:
-    """An Equinox module takes one observation, or if it is recurrent one environment's steps."""
-    import equinox as eqx
-
-    with jax.core.eval_context():
-        example = constructor(jax.random.key(0))
-    static = eqx.filter(example, eqx.is_inexact_array, inverse=True)
-    initial_carry = getattr(example, "initial_carry", None)
-
-    def apply(params: PyTree, *inputs: PyTree) -> Any:
-        module = eqx.combine(params, static)
-        if initial_carry is None:
-            return jax.vmap(lambda x: module(x))(*inputs)
-
-        def one_env(*inputs: PyTree) -> Any:
-            carry, *outputs = module(*inputs)
-            return carry, outputs
-
-        carry, outputs = jax.vmap(one_env, (0, 1, 1), (0, 1))(*inputs)
-        return carry, *outputs
-
-    return Functions(
-        lambda key, *_: eqx.filter(constructor(key), eqx.is_inexact_array), apply, initial_carry
-    )
-
-
-def _is_equinox(module: Any) -> bool:
-    return "equinox" in sys.modules and isinstance(module, sys.modules["equinox"].Module)
 
 
 def _construct(constructor: Callable[..., Any], name: str, randomness: Any) -> Any:

@@ -30,7 +30,7 @@ def _recurrent_kernel(module: nn.Module, size: int, gates: int) -> jax.Array:
 class LSTM(nn.Module):
     """Gates in the order i, f, g, o, and the carry `(h, c)`, as in torch.
 
-    The input's share of the gates is one product over all steps, outside the scan.
+    The input's part of the gates is one product over all steps, outside the scan.
     """
 
     size: int

@@ -149,7 +149,9 @@ def _read_npz(path: Path) -> Source:
     with np.load(path, allow_pickle=False) as arrays:
         about = json.loads(arrays[_ABOUT].item()) if _ABOUT in headers else None
         if about and about["format"] > _FORMAT:
-            raise ValueError(f"{path} has format {about['format']}, from a newer jppo. Upgrade.")
+            raise ValueError(
+                f"{path} has format {about['format']}, from a newer jppo. Upgrade jppo."
+            )
         return {name: arrays[name] for name in names}, about and Spaces.from_plain(about["spaces"])
 
 
@@ -171,7 +173,7 @@ def _find_minari(path: Path) -> Any:
     for folder in (path, path / "data", root / path / "data"):
         if (folder / "metadata.json").is_file():
             return require("minari", "Reading Minari datasets", "offline").MinariDataset(folder)
-    raise ValueError(f"{path} is no file, and no Minari dataset here or in {root}.")
+    raise ValueError(f"{path} is neither a file nor a Minari dataset, here or in {root}.")
 
 
 def _read_minari(dataset: Any) -> Source:

@@ -13,6 +13,7 @@ from jppo.config.plain import to_plain
 from jppo.runs.history import MetricHistory
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.log import read_rows
+from jppo.sweeps.summary import is_mean_over_episodes
 
 Labels = Sequence[Mapping[str, Any]]
 
@@ -138,11 +139,8 @@ def on_grid(curve: Curve, metric: str, edges: np.ndarray) -> np.ndarray:
     Returns and lengths are means over episodes. Gaps are bridged by straight lines.
     """
     values = np.asarray(curve.metrics.get(metric, np.full(len(curve.steps), np.nan)), float)
-    weights = (
-        curve.metrics["episodes"]
-        if metric.startswith("episode_") and metric in curve.metrics
-        else 1.0
-    )
+    episodes = curve.metrics.get("episodes", np.ones(len(values)))
+    weights = episodes if is_mean_over_episodes(metric, values, episodes) else 1.0
     weights = np.where(np.isfinite(values), weights, 0)
     bins = np.clip(np.searchsorted(edges, curve.steps) - 1, 0, len(edges) - 2)
     totals = np.bincount(bins, weights * np.where(weights > 0, values, 0), len(edges) - 1)

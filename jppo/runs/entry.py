@@ -23,7 +23,7 @@ from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.log import Row
 from jppo.sweeps.plans import Setting, plan_sweep
 from jppo.sweeps.population import Population
-from jppo.sweeps.summary import summarize
+from jppo.sweeps.summary import check_label_names, summarize
 
 
 @takes(PARTS)
@@ -86,6 +86,7 @@ def run_sweep(
     plan = plan_sweep(config, settings, seeds=seeds, env=parts.env, algorithm=parts.algorithm)
     if not isinstance(population, Population | None):
         raise ValueError(f"population must be a jppo.Population; got {population!r}.")
+    check_label_names([*plan.labels[0], *(population.ranges if population else ())])
 
     def make_job(config: Config, _: int) -> Job:
         if population is None:

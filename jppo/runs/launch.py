@@ -120,7 +120,7 @@ def _first_start(job: Job, options: RunOptions) -> Start:
     if (source := options.init_from) is None:
         return Start(job.start)
     if job.kind != "ppo":
-        raise ValueError("init_from starts PPO runs only.")
+        raise ValueError("init_from works only for PPO runs, and not for offline ones.")
     weights = hosts.on_first(lambda: loading.read_weights(source, job.model.config))
     runs = len(job.labels) if job.labels else None
     exported = loading.with_weights(job.export(job.start()), weights, job.model, runs, source)
@@ -133,7 +133,10 @@ def _resume(job: Job, folder: Folder | None, options: RunOptions) -> Start:
         checkpoint = folder.checkpoints.load()
         step = checkpoint.step if checkpoint else 0
         if step > (total := job.config.num_updates * job.steps_per_update):
-            raise ValueError(f"The run in {folder.path} is at step {step:,}, past {total:,}.")
+            raise ValueError(
+                f"The run in {folder.path} is at step {step:,}, past {total:,}. "
+                "Ask for at least that many steps."
+            )
         folder.checkpoints.set_aside_after(step)
         columns = MetricHistory.of_rows(rows_until(folder.log, step)).columns()
         return None if checkpoint is None else [step, checkpoint.arrays, columns]
@@ -145,7 +148,7 @@ def _resume(job: Job, folder: Folder | None, options: RunOptions) -> Start:
     if (lines := len(next(iter(columns.values()), ()))) != updates:
         warnings.warn(
             f"The log in {options.out} has {lines:,} lines for the {updates:,} updates so far. "
-            "Training goes on all the same.",
+            "Training continues, but the log will have a gap.",
             stacklevel=4,
         )
     try:

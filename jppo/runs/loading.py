@@ -117,11 +117,11 @@ def with_weights(
 def _read(folder: Folder, which: str | int, run: int | None) -> tuple[Record, Arrays]:
     record = folder.record()
     if record.runs is None and run is not None:
-        raise ValueError(f"{folder.path} holds one run and no sweep, so leave `run` out.")
+        raise ValueError(f"{folder.path} holds a single run, so leave out --run, or run=.")
     if record.runs is not None and run is None:
         raise ValueError(
-            f"{folder.path} holds a sweep, so say which of its runs: --run I, or run=I, from 0 to "
-            f"{len(record.runs) - 1}. Its run.json lists them."
+            f"{folder.path} holds a sweep, so say which of its runs to use: --run I, or run=I, "
+            f"from 0 to {len(record.runs) - 1}. Its run.json lists them."
         )
     if (checkpoint := folder.checkpoints.load(which)) is None:
         raise ValueError(f"The run in {folder.path} has no checkpoint yet.")

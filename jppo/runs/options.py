@@ -55,7 +55,7 @@ class RunOptions:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, parse_argument(name, parser, value))
         if self.resume and self.overwrite:
-            raise ValueError("resume goes on with a run, and overwrite replaces it. Choose one.")
+            raise ValueError("resume continues a run, and overwrite replaces it. Choose one.")
         folders = [Folder(path).path.resolve() for path in (self.out, self.init_from) if path]
         if self.overwrite and len(folders) > len(set(folders)):
             raise ValueError(
@@ -77,7 +77,7 @@ class RunOptions:
         if stored and values["init_from"] != stored["init_from"]:
             raise ValueError(
                 f"init_from was {stored['init_from']!r}, and is {values['init_from']!r}, but a "
-                "resume goes on from its own weights. Leave it out, or choose another folder."
+                "resume continues from its own weights. Leave it out, or choose another folder."
             )
         if values.get("eval_every") is None and (self.eval_episodes or self.eval_env is not None):
             raise ValueError("eval_episodes and eval_env have no effect without eval_every.")

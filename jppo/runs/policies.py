@@ -34,7 +34,8 @@ def as_policy(source: Any) -> Policy:
         )
     if np.ndim(policy.steps.low):
         raise ValueError(
-            "These are a sweep's policies. Take one: jax.tree.map(lambda x: x[i], policy)."
+            "These are a sweep's policies. Take that of run i with "
+            "jax.tree.map(lambda x: x[i], policy)."
         )
     return policy
 

@@ -41,7 +41,11 @@ def _describe(algorithm: Algorithm) -> dict[str, Any]:
     return {
         "name": algorithm.name,
         "hyperparams": algorithm.hyperparams,
-        "streams": list(algorithm.streams),
+        "needs": sorted(algorithm.needs),
+        "streams": {
+            name: {k: v for k, v in vars(stream).items() if k != "mix"}
+            for name, stream in algorithm.streams.items()
+        },
     }
 
 
@@ -63,7 +67,8 @@ def continued(stored: Record, now: Record, config: Any, folder: object) -> Recor
     """The record to go on with, if `now` is the `stored` run, and no shorter than it first was."""
     if stored.kind != now.kind:
         raise ValueError(
-            f"{folder} holds a run of the kind {stored.kind}, and this one is {now.kind}."
+            f"{folder} holds a run of the kind {stored.kind!r}, so it can't be resumed as "
+            f"one of the kind {now.kind!r}."
         )
     # A field that is newer than the record had its default then.
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
@@ -100,7 +105,8 @@ def _compared(defaults: Mapping[str, Any], record: Record) -> dict[str, Any]:
         **record.config,
         **algorithm.get("hyperparams", {}),
         "the algorithm": algorithm.get("name"),
-        "the list of reward streams": algorithm.get("streams", []),
+        "what the algorithm needs": algorithm.get("needs", []),
+        "the set of reward streams": algorithm.get("streams", {}),
         "the population": record.population,
         "seed": record.seed,
         "the list of runs": record.runs,

@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,10 +89,7 @@ def summarize(
     scores = np.array([_score(*run, window) for run in zip(values, weights, strict=True)])
 
     names = list(dict.fromkeys(name for label in labels for name in label if name != "seed"))
-    if taken := {"rank", *_COLUMNS} & set(names):
-        raise ValueError(
-            f"The label {min(taken)!r} is a column of the table. Give it another name."
-        )
+    check_label_names(names)
     groups: dict[tuple[Any, ...], list[int]] = {}
     for run, label in enumerate(labels):
         setting: list[Any] = [label.get(name) for name in names]
@@ -107,14 +104,26 @@ def summarize(
     return Summary(rows=sorted(rows, key=lambda row: -row["iqm"]), scores=scores)
 
 
+def check_label_names(names: Iterable[str]) -> None:
+    if taken := {"rank", *_COLUMNS} & set(names):
+        raise ValueError(
+            f"The label {min(taken)!r} is a column of the table. Give it another name."
+        )
+
+
+def is_mean_over_episodes(metric: str, values: np.ndarray, episodes: np.ndarray) -> bool:
+    """An algorithm's metric may have such a name, and yet have a value where no episode ended."""
+    return metric.startswith("episode_") and bool(np.isnan(values[episodes == 0]).all())
+
+
 def weights_of(
     metric: str, values: np.ndarray, episodes: np.ndarray, skipped: np.ndarray
 ) -> np.ndarray:
     """Each update's weight in a mean of `metric`. It is 0 where the metric was not measured.
 
-    A NaN in an update that skipped steps comes from divergence, and is not passed over.
+    A NaN in an update that skipped steps comes from divergence, and is not left out.
     """
-    if metric.startswith("episode_"):
+    if is_mean_over_episodes(metric, values, episodes):
         return episodes
     is_diverged = (skipped > 0) & (not metric.startswith("eval_"))
     return (~np.isnan(values) | is_diverged).astype(int)

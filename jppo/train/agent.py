@@ -33,6 +33,11 @@ class Agent(BaseAgent):
 
     def predict(self, params: PyTree, rollout: Rollout) -> Predictions:
         """What the network makes of every step of `rollout` under `params`, as `[T, B, ...]`."""
+        if not isinstance(rollout, Rollout):
+            raise ValueError(
+                f"agent.predict takes a jppo.Rollout; got {type(rollout).__name__}. For a loss, "
+                "predict in the stage prepare, and pass the results on in rollout.extras."
+            )
         carry, inputs = replay_inputs(self._policy.model, rollout, self._axis_name)
         policy = self._policy.replace(params=params)
         return acting.predict(policy, carry, inputs, rollout.actions, rollout.rewards.shape)

@@ -73,6 +73,11 @@ def check_schedules(
             raise unused_error(f"The schedule of {name}", unused[name])
         if name == "init_std":
             raise ValueError("init_std is read only at the start, so it can't have a schedule.")
+        if name == "obs_clip" and callable(schedule):
+            raise ValueError(
+                "A saved policy needs the schedule of obs_clip, and a folder holds no code. Give "
+                "points [[progress, factor], ...] in place of the function."
+            )
         if values[name] is None:
             raise ValueError(f"{name} has a schedule, but is None and so is off. Give it a value.")
         for value in _known_values(values[name]):

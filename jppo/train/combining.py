@@ -35,6 +35,7 @@ def combine(*algorithms: Algorithm) -> Algorithm:
             if member.prepare is not None:
                 stage, own_key = _with_own_extras(member.prepare, i), jax.random.fold_in(key, i)
                 after, extras[i], own = stages.unpack_prepared(stage(agent, rollout, own_key))
+                own = {f"{n}/{i}" if n == "prepare/grad_norm" else n: x for n, x in own.items()}
                 rollout, metrics = _keep_both(rollout, after), stages.join_metrics(metrics, own)
                 agent = agent._seeing(rollout)
         return rollout, tuple(extras), metrics

@@ -18,11 +18,10 @@ def rollout_metrics(
     agent: Agent, raw: Rollout, scaled: Scaled, targets: Values, before: Statistics
 ) -> Metrics:
     """`raw` is the rollout before `prepare`, and `before` the statistics that its critic had."""
-    hp, names = agent.hyperparams, ("learning_rate", *agent.config.schedules)
     return {
         **_episode_metrics(agent, raw, scaled),
         **_step_metrics(agent, raw, targets, before),
-        **{name: jnp.asarray(getattr(hp, name)) for name in names},
+        "learning_rate": jnp.asarray(agent.hyperparams.learning_rate),
     }
 
 

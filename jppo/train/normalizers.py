@@ -54,14 +54,15 @@ def add_observations(statistics: Statistics, rollout: Rollout, axis_name: AxisNa
 
 
 def scale_rewards(
-    trainer: Trainer, agent: Agent, state: State, rollout: Rollout, is_collected: bool
+    trainer: Trainer, agent: Agent, state: State, raw: Rollout, rollout: Rollout, is_collected: bool
 ) -> Scaled:
     """Divide each reward by the running spread of its discounted return, this rollout included.
 
-    The returns are summed from the rewards as they are now, since those may have changed since
-    `collect`. If the rollout is the collector's, the collector takes the sums on to the next one.
+    The returns are summed from the rewards as they are now, since a user may have changed them.
+    Episodes are those of the `raw` rollout, from before the stage `prepare`. If the rollout is the
+    collector's, the collector takes the sums on to the next one.
     """
-    statistics, collector, ends = state.learner.statistics, state.collector, breaks(rollout)
+    statistics, collector, ends = state.learner.statistics, state.collector, breaks(raw)
     continues = is_collected and bool(collector) and len(collector.key) == ends.shape[1]
 
     def scale(
@@ -85,11 +86,11 @@ def scale_rewards(
     scaled, seen, carried, sums = {}, {}, {}, {}
     for name, stream in trainer.algorithm.streams.items():
         assert statistics.streams is not None
-        raw, gamma = rollout.stream_rewards[name], discount_of(agent, stream)
-        start = starts.get(name, Totals.zeros(raw[0]))
+        own, gamma = rollout.stream_rewards[name], discount_of(agent, stream)
+        start = starts.get(name, Totals.zeros(own[0]))
         resets = ends if stream.episodic else jnp.zeros_like(ends)
-        scaled[name], seen[name], end = scale(raw, start, resets, gamma, statistics.streams[name])
-        episode_end, each = add_up(start, raw, ends, gamma)
+        scaled[name], seen[name], end = scale(own, start, resets, gamma, statistics.streams[name])
+        episode_end, each = add_up(start, own, ends, gamma)
         carried[name] = episode_end.replace(discounted=end.discounted)
         sums[name] = each.episode_return
     return Scaled(

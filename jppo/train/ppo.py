@@ -50,7 +50,7 @@ def learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, Metr
 
     # The algorithm may change the rollout. Its rewards are then scaled.
     agent, rollout, metrics = stages.prepare(algorithm, agent._seeing(raw), raw, learner.key)
-    scaled = normalizers.scale_rewards(trainer, agent, state, rollout, is_collected)
+    scaled = normalizers.scale_rewards(trainer, agent, state, raw, rollout, is_collected)
     statistics = normalizers.add_observations(scaled.statistics, raw, trainer.axis_name)
 
     # Advantages are estimated and normalized once, for the whole rollout.
@@ -69,6 +69,7 @@ def learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, Metr
     lr_scale = _adapt_learning_rate(learner.lr_scale, agent.hyperparams, report["approx_kl"])
     described = rollout_metrics(agent, raw, scaled, targets, learner.statistics)
     metrics = stages.join_metrics(stages.join_metrics(described, report), metrics)
+    metrics = {name: getattr(agent.hyperparams, name) for name in agent.config.schedules} | metrics
     learner = learner.replace(
         params=params,
         opt_state=opt_state,

@@ -11,6 +11,7 @@ from jppo.core.trees import take
 from jppo.core.types import float_dtype
 from jppo.envs.arrange import arrange, as_observations
 from jppo.networks.actions import as_samples
+from jppo.networks.distributions import is_distribution
 from jppo.train.algorithm import Algorithm, info_needs
 from jppo.train.rollout import Rollout
 from jppo.train.trainer import Trainer
@@ -81,6 +82,11 @@ def _check_columns(rollout: Rollout, prefix: str, shape: tuple[int, ...]) -> Rol
 
     for name in ("totals", "info", "extras", "distribution"):
         for path, x in jax.tree.leaves_with_path(getattr(rollout, name)):
+            if is_distribution(x):
+                raise ValueError(
+                    f"{prefix}{name} holds a distribution object of your own, which can't be split "
+                    "into minibatches. Store arrays, such as its parameters or log-probabilities."
+                )
             if jnp.shape(x)[:2] != shape:
                 raise ValueError(
                     f"{prefix}{name}{jax.tree_util.keystr(path)} has shape {jnp.shape(x)}, but "

@@ -108,6 +108,8 @@ def call(name: str, stage: Any, *args: Any) -> Any:
         return stage(*args)
     except Exception as error:
         error.add_note(f"This happened in the algorithm's stage {name}.")
+        if "NoneType" in str(error):
+            error.add_note("next_obs and distribution are None unless its needs= names them.")
         raise
 
 

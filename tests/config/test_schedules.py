@@ -22,6 +22,7 @@ PROGRESS = np.linspace(0, 1, 41)
         ("warmup_cosine", optax.warmup_cosine_decay_schedule(0, 1, 2, 40)),
         ("warmup_cosine:0.25", optax.warmup_cosine_decay_schedule(0, 1, 10, 40)),
         ([[0.25, 2], [0.5, 1]], optax.linear_schedule(2, 1, 10, transition_begin=10)),
+        (optax.linear_schedule(1, 0, 1), optax.linear_schedule(1, 0, 40)),
         (lambda progress: 0.5**progress, optax.exponential_decay(1, 40, 0.5)),
     ],
 )
@@ -88,6 +89,8 @@ def test_schedules_are_read_from_text_and_hashable():
         ({"schedules": {"gamma": "warmup_cosine:500"}}, "must give gamma one of"),
         ({"schedules": {"gamma": [[0.5, 1], [0, 1]]}}, "with rising progress"),
         ({"schedules": {"gamma": [[0, 1], [1000, 0]]}}, "from 0 to 1"),
+        ({"schedules": {"gamma": optax.linear_schedule(1, 0, 99)}}, "that counts steps"),
+        ({"schedules": {"obs_clip": abs}, "normalize_obs": True}, "in place of the function"),
         ({"schedules": {"gamma": 0.5}}, "must give gamma one of"),
         ({"schedules": {"gamma": lambda p: 1 if p < 0.5 else 0}}, "JAX can't trace"),
         ({"schedules": {"gamma": [[0, 1], [1, 2]]}}, "multiplies 0.99 by 2, but gamma must be"),

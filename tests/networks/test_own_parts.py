@@ -228,6 +228,51 @@ def test_each_seed_builds_its_own_equinox_module():
     assert differ(*params.mlp.layers[0].weight)
 
 
+class Correlated(eqx.Module):
+    """A distribution that is right only for the batch axes that it was made with."""
+
+    mean: jax.Array
+    mixing: jax.Array
+
+    def sample(self, key):
+        return self.mean + jax.random.normal(key, self.mean.shape) @ self.mixing
+
+    def log_prob(self, action):
+        return jax.scipy.stats.norm.logpdf((action - self.mean) @ jnp.linalg.inv(self.mixing)).sum(
+            -1
+        )
+
+    def entropy(self):
+        return jnp.zeros(self.mean.shape[:-1])
+
+    def kl(self, other):
+        return jnp.square(self.mean - other.mean).sum(-1) / 2
+
+
+@pytest.mark.parametrize("base", [Equinox, RecurrentEquinox])
+def test_an_equinox_module_gives_a_box_policy_as_a_pair_or_as_an_object(base):
+    def with_policy(make):
+        class Module(base):
+            def __call__(self, *inputs):
+                *carry, mean, value = super().__call__(*inputs)
+                return *carry, make(mean), value
+
+        return jppo.make_ppo(tiny(), env=Toy(actions=BOX), network=Module, algorithm=algorithm)
+
+    def loss(agent, minibatch, now):
+        return minibatch.distribution.kl(now.distribution) - now.log_probs
+
+    algorithm = jppo.Algorithm(needs="distribution", policy_loss=loss)
+    pair = with_policy(lambda mean: (mean, jnp.zeros(2)))
+    own = with_policy(lambda mean: Correlated(mean, jnp.eye(2)))
+    state, rollout = own.collect(own.init(KEY))
+    ours, expected = own.learn(state, rollout)[1], pair.learn(pair.init(KEY), rollout)[1]
+    for name in ("policy_loss", "value_loss", "approx_kl"):
+        assert_close(ours[name], expected[name])
+    obs = np.float32([[0, 1], [1, 0]])
+    assert_close(own.policy(state).act(obs)[0], pair.policy(pair.init(KEY)).act(obs)[0])
+
+
 def test_an_offline_learner_with_a_memory_takes_an_object():
     def final_loss(wrap):
         config = short("bc", memory="gru", memory_size=4, history_length=3, hidden_sizes=None)
@@ -253,6 +298,16 @@ class OneSample(Softmax):
         return super().sample(seed=seed)[0]
 
 
+def store_the_policy(agent, rollout, key):
+    return rollout.replace(extras=agent.predict(agent.params, rollout).distribution), None, {}
+
+
+def test_a_recurrent_network_without_a_first_carry_is_told_to_add_one():
+    network = (lambda key, *inputs: (), lambda params, carry, obs, episode_start: None)
+    with pytest.raises(TypeError, match="give it a method initial_carry"):
+        jppo.make_ppo(tiny(), env=Toy(), network=network)
+
+
 MASKED = Toy(
     observe=lambda s: {"x": jnp.ones(2), "action_mask": jnp.ones(2, bool)},
     observations=spaces.Dict({"x": BOX, "action_mask": spaces.Box(0, 1, (2,), bool)}),
@@ -271,6 +326,19 @@ MASKED = Toy(
         ({}, {"network": Network(OneSample)}, "sample must give one action for each observation"),
         ({}, {"network": Network(), "env": MASKED}, "Return logits in place of the object"),
         ({}, {"network": Network(), "policy_head": LaplaceHead()}, "Leave policy_head out"),
+        (
+            {},
+            {
+                "network": Network(),
+                "extra_loss": lambda _, m, p: p.distribution.log_prob(m.actions[:3]),
+            },
+            "log_prob takes one action for each step, [16]; got the shape [3]",
+        ),
+        (
+            {},
+            {"network": Network(), "algorithm": jppo.Algorithm(prepare=store_the_policy)},
+            "can't be split into minibatches",
+        ),
         ({}, {"policy_head": nn.Dense(5)}, "policy_head must return logits[N, 2]"),
         ({}, {"encoder": Network()}, "encoder must return one array of features"),
         ({}, {"encoder": nn.BatchNorm(False)}, "Use LayerNorm in place of BatchNorm"),

@@ -80,3 +80,10 @@ def test_a_metric_counts_where_it_was_measured_and_a_diverged_nan_counts_as_the_
     labels = [{"run": i} for i in range(3)]
     assert jppo.summarize(result, labels, metric="eval_return").scores.tolist() == [10, 500, 900]
     assert [row["run"] for row in jppo.summarize(result, labels, metric="own").rows] == [1, 0, 2]
+
+
+def test_a_metric_that_is_only_named_like_an_episodes_counts_in_every_update():
+    zeros = np.zeros((1, 2), int)
+    metrics = {"episode_bonus": np.array([[1.0, 3]]), "episodes": zeros, "skipped_updates": zeros}
+    result = jppo.Result(state=None, metrics=metrics)
+    assert jppo.summarize(result, metric="episode_bonus", last=1).scores == [2]

@@ -263,6 +263,8 @@ ZERO = {"init": lambda agent, key: {"n": 0}}
         ({"init": lambda a, key: {"net": optax.adam}}, "extras['net'] is a function"),
         ({"init": lambda a, key: a.mean(0.0)}, "this stage sees none"),
         ({"init": lambda a, key: a.hyperparams.gama}, "Did you mean 'gamma'?"),
+        ({"value_loss": lambda a, m, p: m.distribution.kl(p)}, "unless its needs= names them"),
+        ({"value_loss": lambda a, m, p: a.predict(a.params, m)}, "takes a jppo.Rollout"),
         ({"init": lambda a, key: 1 / 0}, "This happened in the algorithm's stage init."),
         ({"streams": {"cost": jppo.Stream()}}, "stream_rewards={name: rewards[T, B]}"),
     ],
@@ -311,6 +313,12 @@ def test_extras_that_would_differ_between_devices_are_refused(local):
             "spo_eps must be",
         ),
         (
+            lambda: jppo.run_sweep(
+                SMALL, [{"low": 1}], seeds=1, algorithm=Algorithm(hyperparams={"low": 0})
+            ),
+            "The label 'low' is a column",
+        ),
+        (
             lambda: jppo.make_train(SMALL, env=Toy())(
                 KEY, jppo.plan_sweep(SMALL, seeds=1, algorithm=algorithms.spo()).hyperparams
             ),
@@ -345,6 +353,20 @@ def test_combined_algorithms_keep_their_own_extras_and_share_the_rollout():
     assert metrics["a"] != metrics["b"]
 
 
+def test_metrics_of_minimize_and_of_schedules_never_clash():
+    def prepare(agent, rollout, key):
+        return rollout, None, agent.minimize(jnp.square, 1.0, agent.optimizer_state(1.0))[2]
+
+    reporting = Algorithm(
+        hyperparams={"beta": 1}, value_loss=lambda a, m, p: (p.values, {"beta": 7})
+    )
+    algorithm = jppo.combine(Algorithm(prepare=prepare), Algorithm(prepare=prepare), reporting)
+    _, metrics = learn_once(
+        algorithm, random_rollout(8, 4), SMALL.replace(schedules={"beta": "linear"})
+    )
+    assert [metrics[n] for n in ("prepare/grad_norm/0", "prepare/grad_norm/1", "beta")] == [2, 2, 7]
+
+
 def test_on_a_host_a_faulty_stage_or_a_missing_info_entry_is_refused(tmp_path):
     faulty = Algorithm(advantages=lambda agent, rollout: None)
     with pytest.raises(ValueError, match="The stage advantages"):
@@ -361,6 +383,7 @@ def test_a_resume_needs_the_same_algorithm_and_other_weights_may_start_one(tmp_p
     for other, message in [
         (algorithms.spo(0.3), "spo_eps was 0.2, and is 0.3"),
         (algorithms.kl_penalty(), "the algorithm was 'spo', and is 'kl_penalty'"),
+        (algorithms.spo().replace(needs="next_obs"), "what the algorithm needs was"),
         (None, "the algorithm was 'spo', and is None"),
     ]:
         with pytest.raises(ValueError, match=message):

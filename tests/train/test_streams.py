@@ -108,3 +108,13 @@ def test_the_policy_learns_from_the_mix():
     config = tiny(advantage_norm="none", hidden_sizes=(4,))
     ppo = jppo.make_ppo(config, env=Toy(limit=3), algorithm=algorithm)
     assert ppo.train_step(shaken(ppo.init(KEY)))[1]["policy_loss"] < 1e-5
+
+
+def test_an_episodes_sum_is_over_the_environments_episode_whatever_a_stage_marks():
+    def prepare(agent, rollout, key):
+        dropped, lost_life = jax.random.bernoulli(key, 0.3, (2, *rollout.rewards.shape))
+        return rollout.replace(valid=~dropped, terminated=rollout.terminated | lost_life), None, {}
+
+    algorithm = jppo.combine(paying(1, cost=jppo.Stream()), jppo.Algorithm(prepare=prepare))
+    train = jppo.make_train(tiny(hidden_sizes=(4,)), env=Toy(limit=12), algorithm=algorithm)
+    assert_close(jax.jit(train)(KEY).metrics["episode_cost"], np.array([np.nan, 12, 12, np.nan]))

@@ -83,7 +83,7 @@ def _unwrap(env: Any) -> tuple[Any, dict[str, Any]]:
     while type(env).__module__ in _TRAINING_WRAPPERS:
         if "Randomization" in type(env).__name__:
             raise ValueError(
-                f"jppo batches environments itself, so {type(env).__name__} won't fit."
+                f"jppo batches environments itself, so leave {type(env).__name__} out."
             )
         timing |= {key: vars(env)[key] for key in _TIMING if key in vars(env)}
         env = env.env

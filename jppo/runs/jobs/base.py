@@ -106,8 +106,9 @@ class Job(abc.ABC):
         return np.isnan(metrics["policy_loss"]) & (metrics["skipped_updates"] > 0)
 
     def describe(self) -> list[str]:
-        config = self.config
+        config, name = self.config, self.trainer.algorithm.name
         return [
+            *([f"algorithm  {name}"] if name else []),
             f"rollout    {config.num_envs:,} envs x {config.num_steps:,} steps = "
             f"{config.batch_size:,} samples",
             f"update     {config.num_epochs} epochs x {config.num_minibatches:,} minibatches of "

@@ -34,7 +34,8 @@ class HostJob(Job):
     def __init__(self, config: Config, seed: int, parts: Parts) -> None:
         if (config.num_devices or 1) > 1 or jax.process_count() > 1:
             raise ValueError(
-                "A host environment trains on one device of one host. Leave num_devices out."
+                "An environment that Python steps trains on one device of one machine. Leave "
+                "num_devices out."
             )
         self.env, self._seed = parts.env, seed
         keys = info_keys(config, as_algorithm(parts.algorithm))

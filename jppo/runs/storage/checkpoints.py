@@ -107,5 +107,5 @@ class Checkpoints:
         manifest = files.read_json(folder / _MANIFEST)
         files.check_format(manifest["format"], folder)
         if manifest["step"] != step:
-            raise ValueError(f"it is that of step {manifest['step']}")
+            raise ValueError(f"it is the checkpoint of step {manifest['step']}")
         return Checkpoint(step=step, arrays=read_arrays(folder / _STATE, manifest["state"]))

@@ -29,7 +29,7 @@ class Record:
         data: The size and the checksum of an offline run's dataset.
         first_updates: The run's length before any resume made it longer.
         options: How the run is saved and evaluated, and what it started from.
-        algorithm: The `name`, `hyperparams` and `streams` of an `Algorithm`, if there is one.
+        algorithm: The `name`, `hyperparams`, `needs` and `streams` of any `Algorithm`.
         population: The fields of a `Population`, if there is one.
         part_names: How the command line named the parts. This is only ever shown and compared.
     """
@@ -89,7 +89,7 @@ class Folder:
     def refuse_if_used(self) -> None:
         self._refuse_foreign()
         if found := self.contents():
-            resume = " go on with it (--resume, or resume=True)," * (self._record in found)
+            resume = " continue it (--resume, or resume=True)," * (self._record in found)
             raise ValueError(
                 f"{found[-1]} already exists, so {self.path} holds a run. Choose another folder,"
                 f"{resume} or replace it (--overwrite, or overwrite=True)."
