@@ -3,6 +3,7 @@
 Only what is typed on the command line is imported here, and never what a run's folder names.
 """
 
+import functools
 import inspect
 import os
 import pkgutil
@@ -26,7 +27,7 @@ NETWORKS = {
     **{name: {"encoder": name} for name in ("mlp", "cnn")},
     **{name: {"memory": name} for name in ("stack", "gru", "lstm", "transformer")},
 }
-VECTORIZATION = "vectorization_mode"  # a key of env_kwargs that is jppo's own
+_VECTORIZATION = "vectorization_mode"  # a key of env_kwargs that is jppo's own
 
 
 def names_code(text: str | None) -> bool:
@@ -77,14 +78,14 @@ def load_env(text: str, kwargs: Mapping[str, Any]) -> Any:
         return found
     accepted = inspect.signature(found).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
-    own = {k: v for k, v in kwargs.items() if k in accepted or (takes_any and k != VECTORIZATION)}
+    own = {k: v for k, v in kwargs.items() if k in accepted or (takes_any and k != _VECTORIZATION)}
     env = _call("--env", text, found, **own)
     if not catalog.is_host(None, env):
         return make_env(None, {k: v for k, v in kwargs.items() if k not in own}, env)
     if hasattr(env, "num_envs"):
         return env
-    env.close()
-    return found  # `run` makes one for each of `num_envs`, with the same `kwargs`
+    env.close()  # jppo makes one for each of `num_envs`
+    return functools.update_wrapper(functools.partial(found, **own), found, updated=())
 
 
 def _import(flag: str, text: str) -> Any:

@@ -1,7 +1,6 @@
 """The commands that train nothing: `eval`, `record`, `plot`, `export` and `envs`."""
 
 import contextlib
-import functools
 import json
 import math
 import sys
@@ -14,7 +13,6 @@ import numpy as np
 from jppo.agent.policy import Policy
 from jppo.cli import imports
 from jppo.core.names import unknown
-from jppo.envs import catalog
 from jppo.envs.catalog import GYMNAX, SUITES
 from jppo.offline.sources import save_dataset
 from jppo.runs import plots, policies
@@ -121,10 +119,5 @@ def _playing(args: Namespace) -> dict[str, Any]:
     if imports.names_code(env):
         record = Folder(args.folder).record()
         is_own = (record.part_names or {}).get("env") == env
-        kwargs = record.config["env_kwargs"] if is_own else {}
-        env = imports.load_env(env, kwargs)
-        if catalog.is_host(None, env) and kwargs:
-            env = functools.partial(
-                env, **{k: v for k, v in kwargs.items() if k != imports.VECTORIZATION}
-            )
+        env = imports.load_env(env, record.config["env_kwargs"] if is_own else {})
     return {"seed": args.seed, "env": env, **limit}

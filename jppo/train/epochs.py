@@ -117,8 +117,7 @@ def _objective(
         leaves, tree = jax.tree.flatten(
             {"loss": total, "any_valid": jnp.ones_like(total), "terms": terms}
         )
-        return part_of_means(total[None])[0], jax.tree.unflatten(
-            tree, part_of_means(jnp.stack(leaves))
-        )
+        report = jax.tree.unflatten(tree, part_of_means(jnp.stack(leaves)))
+        return part_of_means(total[None])[0], report
 
     return objective

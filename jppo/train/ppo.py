@@ -68,7 +68,7 @@ def learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, Metr
     is_sound = report["skipped_updates"] == 0
     lr_scale = _adapt_learning_rate(learner.lr_scale, agent.hyperparams, report["approx_kl"])
     described = rollout_metrics(agent, raw, scaled, targets, learner.statistics)
-    metrics = stages.join_metrics(stages.join_metrics(described, report), metrics)
+    metrics = stages.join_metrics(described, report, metrics)
     metrics = {name: getattr(agent.hyperparams, name) for name in agent.config.schedules} | metrics
     learner = learner.replace(
         params=params,
@@ -147,7 +147,7 @@ def _loss(
         extra = trainer.extra_loss(agent.params, minibatch, predictions)
         terms["extra_loss"] = stages.per_sample("extra_loss", extra, total)
         total = total + terms["extra_loss"]
-    return total, stages.join_metrics(stages.join_metrics(terms, policy_terms), value_terms)
+    return total, stages.join_metrics(terms, policy_terms, value_terms)
 
 
 def _adapt_learning_rate(scale: jax.Array, hp: Hyperparams, kl: jax.Array) -> jax.Array:

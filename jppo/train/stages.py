@@ -141,13 +141,13 @@ def per_sample(what: str, x: Any, like: jax.Array) -> jax.Array:
     return jnp.broadcast_to(x, like.shape).astype(like.dtype)
 
 
-def join_metrics(first: Metrics, second: Metrics) -> Metrics:
-    """Both, with their counts of skipped steps added up. No other name may occur twice."""
-    joined = first | second
-    for name in first.keys() & second.keys():
-        if name != "skipped_updates":
+def join_metrics(*groups: Metrics) -> Metrics:
+    """All of them, with their counts of skipped steps added up. No other name may occur twice."""
+    joined: Metrics = {}
+    for name, x in (item for group in groups for item in group.items()):
+        if name in joined and name != "skipped_updates":
             raise _name_taken(name)
-        joined[name] = first[name] + second[name]
+        joined[name] = joined[name] + x if name in joined else x
     return joined
 
 
