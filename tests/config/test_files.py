@@ -110,7 +110,7 @@ MISTAKES = {
     "list.json": ("[1]", "must map fields to values"),
     "typo.yaml": ("gama: 1", "Did you mean 'gamma'"),
     "wish.yaml": ("minibatch_size: 64", "Did you mean 'num_minibatches'"),
-    "a.ini": ("", "ends in .toml"),
+    "a.ini": ("", "must end in .toml"),
 }
 
 

@@ -58,7 +58,7 @@ def test_a_policy_acts_as_in_training_alone_or_in_a_batch():
     alone, _ = policy.act(obs[1, 2], policy.act(obs[0, 2])[1])
     assert_close(alone, together[2])
     assert not np.allclose(alone, policy.act(obs[1, 2])[0])  # it does remember
-    with pytest.raises(ValueError, match="history is that of 3 environments"):
+    with pytest.raises(ValueError, match="history is for 3 environments"):
         policy.act(obs[1, 2], policy.act(obs[0])[1])
 
 

@@ -110,7 +110,10 @@ def test_a_multi_discrete_mask_may_have_a_row_for_each_choice():
     [
         (TWO, "has shape (3,), but Discrete(n=2, shape=()) needs 2 flags"),
         (BOX, "masks a Box action"),
-        (gymnasium.spaces.Dict(a=gymnasium.spaces.Discrete(3)), "must be a dict with keys out of"),
+        (
+            gymnasium.spaces.Dict(a=gymnasium.spaces.Discrete(3)),
+            "must be a dict whose keys are among",
+        ),
     ],
 )
 def test_a_mask_that_does_not_fit_is_refused(actions, message):

@@ -137,7 +137,7 @@ PENDULUM = {"actions": np.zeros((60, 1))}
             "0.5 in row 3",
         ),
         (columns(), "CartPole-v1", r"'observations' have shape \(3,\), but must have \(4,\)"),
-        ("nowhere.npz", None, "is no file, and no Minari dataset"),
+        ("nowhere.npz", None, "is neither a file nor a Minari dataset"),
     ],
 )
 def test_a_mistake_names_its_column_and_row(source, env, message):

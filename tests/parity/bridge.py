@@ -122,7 +122,7 @@ class _WatchClips(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def off_policy_rollout(evaluate, continuous, dtype, seed, most_log_ratio):
+def off_policy_rollout(evaluate, continuous, dtype, seed, most_log_ratio=np.inf):
     """A rollout whose ratios and values fall on both sides of every clip."""
     rng = np.random.default_rng(1 + seed)
     rollout = random_rollout(STEPS, ENVS, seed=seed, box_actions=continuous)
