@@ -7,6 +7,7 @@ import subprocess
 import sys
 import termios
 
+import jax
 import pytest
 
 import jppo
@@ -82,6 +83,9 @@ def test_in_a_terminal_it_shows_a_bar_and_caches_what_it_compiles(tmp_path):
         (["brax/hopper"], 'pip install ".[brax]"'),
         (["--env", "LunarLander-v3"], "Did you mean 'gymnasium/LunarLander-v3'?"),
         (["bracks/hopper"], "Did you mean 'brax'?"),
+        (["CartPole-v1", "--lr", "1"], "Did you mean '--learning-rate'?"),
+        (["CartPole-v1", "--out", "gs://bucket/run"], "is the URL gs://bucket/run"),
+        (["Catch-bsuite", "--env-kwargs", '{"rows": "many"}'], "rows"),
     ],
 )
 def test_a_mistake_is_one_line(capsys, monkeypatch, arguments, message):
@@ -91,6 +95,38 @@ def test_a_mistake_is_one_line(capsys, monkeypatch, arguments, message):
     out, err = capsys.readouterr()
     assert (re.sub("Using the preset.*\n", "", out), err.count("\n")) == ("", 1)
     assert message in err
+
+
+def fail_with(error, monkeypatch):
+    def run(*args, **options):
+        raise error
+
+    monkeypatch.setattr(cli.training, "run", run)
+    return cli.main(TRAIN)
+
+
+def test_a_bug_is_not_called_the_users_mistake(monkeypatch):
+    with pytest.raises(ValueError, match="could not broadcast"):
+        fail_with(ValueError("could not broadcast"), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory\nmore")]
+)
+def test_running_out_of_memory_is_one_line_that_says_what_to_lower(error, monkeypatch, capsys):
+    assert fail_with(error, monkeypatch) == 1
+    assert re.fullmatch(
+        r"jppo: error: Ran out of memory .+ Lower num_envs.+\n", capsys.readouterr().err
+    )
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_ends_neither_the_run_nor_changes_its_status(tmp_path):
+    command = [sys.executable, "-m", "jppo", *TRAIN, "--out", tmp_path / "run"]
+    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
+        process.stdout.close()
+    assert (process.returncode, log_of(tmp_path / "run")[-1]["step"]) == (0, 1024)
 
 
 def test_help_explains_every_field(capsys):
@@ -135,6 +171,7 @@ def test_ranges_become_a_random_search():
         (["--vary", "gamma=1", "--vary", "gamma=0"], "twice"),
         (["--vary", "init_std=1,2"], "init_std has no effect here"),
         (["--samples", "2"], "needs something to --vary"),
+        (["--seeds", "1e9"], "--seeds: must be a whole number of at least 1 and at most 1,000,000"),
     ],
 )
 def test_a_mistake_in_a_sweep_leaves_nothing_behind(capsys, tmp_path, arguments, message):

@@ -103,6 +103,8 @@ def test_the_notebook_runs_and_shows_bars_and_pictures(tmp_path, monkeypatch):
 def test_the_benchmarks_run(arguments, expected, tmp_path):
     done = python("-m", *f"benchmarks.{arguments}".split(), cache=tmp_path)
     assert re.search(expected, done.stdout), done.stderr
+    assert done.returncode == ("MISSED" in expected), done.stderr  # toy sizes may miss a goal
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.slow

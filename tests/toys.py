@@ -115,17 +115,22 @@ def shaken(state, scale=0.3):
     return with_learner(state, params=params)
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    """Every leaf agrees within `tolerance`, absolute plus relative."""
+def assert_close(actual, expected, tolerance=1e-5, *, nan_ok=False):
+    """Every leaf agrees within `tolerance`, absolute plus relative. NaN agrees only if `nan_ok`.
+
+    The mean over no episodes is NaN by design, so metrics called episode_... may always be.
+    """
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for (path, a), b in zip(
         jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
     ):
-        np.testing.assert_allclose(a, b, tolerance, tolerance, err_msg=jax.tree_util.keystr(path))
+        name = jax.tree_util.keystr(path)
+        equal_nan = nan_ok or "['episode_" in name
+        np.testing.assert_allclose(a, b, tolerance, tolerance, equal_nan, err_msg=name)
 
 
-def assert_same(actual, expected):
-    assert_close(actual, expected, tolerance=0)
+def assert_same(actual, expected, *, nan_ok=False):
+    assert_close(actual, expected, tolerance=0, nan_ok=nan_ok)
 
 
 def differ(a, b):

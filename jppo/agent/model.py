@@ -9,17 +9,19 @@ import numpy as np
 
 from jppo.agent.normalization import can_normalize
 from jppo.agent.parts import Parts
+from jppo.config.base import unused_error
 from jppo.config.model import ModelConfig
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
 from jppo.envs.base import Env
 from jppo.envs.spaces import Box, has_box
-from jppo.networks.actions import draw_noise
+from jppo.networks.actions import UNBOUNDED, draw_noise, needs_scaling
 from jppo.networks.architecture import Architecture
 from jppo.networks.base import Network
 from jppo.networks.builtin import builtin_network
 from jppo.networks.custom import custom_network, probed, recurrent_network
-from jppo.networks.encoders import is_image
+from jppo.networks.encoders import image_axes
 from jppo.networks.masks import check_masks
 from jppo.networks.memories import Memory
 from jppo.networks.modules import Functions, as_functions
@@ -48,6 +50,11 @@ class Model:
     def has_memory(self) -> bool:
         return self.config.memory != "none"
 
+    @property
+    def allows_inf(self) -> bool:
+        """Whether infinite observations, as of a ray that hits nothing, are clipped for it."""
+        return self.config.normalize_obs and self.config.obs_clip is not None
+
     def draw_noise(self, key: jax.Array) -> PyTree:
         """The randomness for one action, as the policy's `from_noise` takes it."""
         if self.network.has_own_distribution:
@@ -58,8 +65,17 @@ class Model:
         return dataclasses.replace(self, **changes)
 
 
-def make_model(config: ModelConfig, env: Env, parts: Parts, streams: tuple[str, ...] = ()) -> Model:
-    """`streams` names the further rewards that the critic has a value for."""
+def make_model(
+    config: ModelConfig,
+    env: Env,
+    parts: Parts,
+    streams: tuple[str, ...] = (),
+    first_actions: PyTree = None,
+) -> Model:
+    """`streams` names the further rewards that the critic has a value for.
+
+    `first_actions` is the action space that the network was made for, if the bounds have moved.
+    """
     own = {
         name: as_functions(part, name)
         for name in ("network", "encoder", "policy_head")
@@ -74,7 +90,10 @@ def make_model(config: ModelConfig, env: Env, parts: Parts, streams: tuple[str, 
     if parts.env is not None:  # so that the policy is never evaluated by a name that it ignored
         config = config.replace(env=None)
 
+    config = config.replace(scale_actions=_scales_actions(config, env, own))
     spec = _architecture(config, env, parts.memory_cell, own, streams)
+    if first_actions is not None:
+        spec = dataclasses.replace(spec, action_space=first_actions)
     _check_spaces(config, spec)
     if "network" not in own:
         network = builtin_network(spec)
@@ -94,18 +113,18 @@ def make_model(config: ModelConfig, env: Env, parts: Parts, streams: tuple[str, 
 
 def _check_parts(config: ModelConfig, parts: Parts, is_recurrent: bool) -> None:
     if parts.network is not None and parts.policy_head is not None:
-        raise ValueError(
+        raise InputError(
             "policy_head replaces the built-in network's head, and network= replaces that whole "
             "network. Leave policy_head out, and return the policy from your network."
         )
     if not is_recurrent and (parts.memory_cell is not None) != (config.memory == "custom"):
-        raise ValueError(
+        raise InputError(
             "memory='custom' and the argument memory_cell= go together: give both. Or give a "
             "recurrent network=, which is one that has a method initial_carry(batch_size)."
         )
     has_other_memory = config.memory not in ("none", "custom") or parts.memory_cell is not None
     if is_recurrent and (has_other_memory or parts.encoder is not None):
-        raise ValueError(
+        raise InputError(
             "The network has an initial_carry, so it is recurrent and gets the observations "
             "themselves. Set memory='custom', and leave memory_cell= and encoder= out."
         )
@@ -113,11 +132,23 @@ def _check_parts(config: ModelConfig, parts: Parts, is_recurrent: bool) -> None:
 
 def _hide_privileged(config: ModelConfig, env: Env) -> ModelConfig:
     if env.privileged and config.shared_torso:
-        raise ValueError(
+        raise InputError(
             f"Only the critic may see {', '.join(env.privileged)} of {env.name}, so it needs a "
             "torso of its own. Set shared_torso=False."
         )
     return config.replace(critic_keys=tuple(dict.fromkeys(config.critic_keys + env.privileged)))
+
+
+def _scales_actions(config: ModelConfig, env: Env, own: dict[str, Functions]) -> bool:
+    is_built_in = not own.keys() & {"network", "policy_head"}
+    can_scale = is_built_in and not config.squash_actions and has_box(env.action_space)
+    if config.scale_actions and not can_scale:
+        raise unused_error(
+            "scale_actions", "Box actions, the built-in policy head and no squashing"
+        )
+    if config.scale_actions is not None or config.squash_actions:
+        return bool(config.scale_actions)
+    return can_scale and needs_scaling(env.action_space)
 
 
 def _architecture(
@@ -143,6 +174,8 @@ def _architecture(
         memory=None if config.memory == "none" else memory,
         dtype=None if config.compute_dtype == "float32" else config.compute_dtype,
         streams=streams,
+        scales_actions=bool(config.scale_actions),
+        env_conventions=config.env_conventions,
         own_encoder=own.get("encoder"),
         own_head=own.get("policy_head"),
     )
@@ -151,28 +184,29 @@ def _architecture(
 def _check_spaces(config: ModelConfig, spec: Architecture) -> None:
     for name in config.critic_keys:
         if not isinstance(spec.observation_space, dict):
-            raise ValueError("critic_keys has no effect here: it needs a dict observation.")
+            raise InputError("critic_keys has no effect here: it needs a dict observation.")
         if name not in spec.observation_space:
             raise unknown("entry in critic_keys", name, spec.observation_space)
     if not jax.tree.leaves(spec.seen_by("actor", spec.observation_space)):
-        raise ValueError(
+        raise InputError(
             "The observation holds nothing for the actor, since it has only a mask and critic_keys."
         )
     parts = jax.tree.leaves(spec.seen_by("critic", spec.observation_space))
-    if config.encoder == "cnn" and not any(is_image(part, "cnn") for part in parts):
-        raise ValueError(
-            "encoder='cnn' needs an observation with two or three axes, but the shapes are "
+    if config.encoder == "cnn" and not any(
+        image_axes(part, "cnn", config.env_conventions) for part in parts
+    ):
+        raise InputError(
+            "encoder='cnn' needs an observation with two to four axes, but the shapes are "
             f"{[part.shape for part in parts]}. Set encoder='mlp'."
         )
     if config.squash_actions and not all(map(_is_bounded, jax.tree.leaves(spec.action_space))):
-        raise ValueError("squash_actions needs finite action bounds. Set it to False.")
+        raise InputError("squash_actions needs finite action bounds. Set it to False.")
 
 
 def _is_bounded(space: Any) -> bool:
-    """Some environments write "unbounded" as the largest float."""
     if not isinstance(space, Box):
         return True
-    return max(np.abs(space.low).max(), np.abs(space.high).max()) <= 1e30
+    return max(np.abs(space.low).max(), np.abs(space.high).max()) <= UNBOUNDED
 
 
 def _unused_fields(

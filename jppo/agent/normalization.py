@@ -1,15 +1,19 @@
 """The running statistics of observations and rewards, and how they are applied."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
 from jppo.core.derivatives import safe_sqrt
 from jppo.core.moments import Moments
 from jppo.core.nodes import Node
-from jppo.core.types import PyTree, Scalar, float_dtype
+from jppo.core.types import PyTree, Scalar, as_float, float_dtype
 from jppo.envs.spaces import ACTION_MASK, Box
 
 _OBS_EPS = 1e-8
+# How far from the mean a wild reading is at least. The size protects a flag that is rarely set.
+_WILD_STDS, _WILD_SIZE = 100, 1000
 
 
 class Statistics(Node):
@@ -49,6 +53,24 @@ def normalize_obs(obs: PyTree, obs_moments: PyTree, limit: Scalar | None) -> PyT
         return x if limit is None else jnp.clip(x, -limit, limit)
 
     return obs if obs_moments is None else jax.tree.map(normalize, obs, obs_moments)
+
+
+def without_glitches(
+    x: jax.Array, running: Moments, mean_of: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """Observations for the statistics: an infinite or a wild one counts as the running mean.
+
+    One reading of 1e6 would swamp the variance for good. A reading is wild if it is far out by the
+    `running` moments, and also by the `mean_of` these samples, so that a true shift is kept.
+    """
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    mean, var = (jnp.broadcast_to(m, x.shape) for m in (running.mean, running.var))
+    x = jnp.where(jnp.isinf(x), mean, as_float(x))
+    distance = jax.lax.stop_gradient(jnp.abs(x - mean))
+    is_far = (distance > _WILD_SIZE) & (distance**2 > _WILD_STDS**2 * var)
+    is_rare = distance > 10 * jnp.broadcast_to(mean_of(distance), x.shape)
+    return jnp.where(is_far & is_rare, mean, x)
 
 
 def reward_scale(returns: Moments | None) -> Scalar:

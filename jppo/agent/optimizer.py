@@ -1,5 +1,6 @@
 """One gradient step of any optax optimizer: pooled over devices, clipped, and checked for NaN."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jppo.config.hyperparams import Hyperparams
 from jppo.core.collectives import psum, varying
 from jppo.core.derivatives import safe_sqrt
+from jppo.core.errors import InputError
 from jppo.core.trees import select
 from jppo.core.types import AxisName, PyTree, Scalar, float_dtype
 
@@ -46,7 +48,7 @@ class Optimizer:
         if self.make is not None and not (
             callable(self.make) and hasattr(self.make(1e-3), "update")
         ):
-            raise ValueError(
+            raise InputError(
                 "optimizer must be a function from a learning rate to an optax transformation, "
                 f"such as optax.adam or lambda lr: optax.sgd(lr, 0.9); got {type(self.make)}."
             )
@@ -97,12 +99,27 @@ class Optimizer:
     def _step(
         self, packed: PyTree, state: PyTree, grads: PyTree, hp: Hyperparams, **extra: Any
     ) -> tuple[PyTree, PyTree]:
-        # `optax.inject_hyperparams` keeps the rate that it was first given in its state.
-        if optax.tree_utils.tree_get_all_with_path(state, "learning_rate", _is_hyperparam):
-            state = optax.tree_utils.tree_set(state, _is_hyperparam, learning_rate=hp.learning_rate)
+        if any(_is_injected(path) for path, _ in jax.tree.leaves_with_path(state)):
+            state = self._inject(packed, state, hp)
         transform = optax.with_extra_args_support(self._build(hp))
         updates, state = transform.update(grads, state, packed, grad=grads, **extra)
         return optax.apply_updates(packed, updates), state
+
+    def _inject(self, packed: PyTree, state: PyTree, hp: Hyperparams) -> PyTree:
+        """`optax.inject_hyperparams` keeps the numbers that it was first given in its state.
+
+        Those that `make` derives from the rate are renewed. A rate of NaN shows which they are.
+        """
+        probe = dataclasses.replace(hp, learning_rate=hp.learning_rate * jnp.nan)
+
+        def renew(path: Any, old: jax.Array, new: jax.Array, probed: jax.Array) -> jax.Array:
+            return (
+                jnp.where(probed != new, new, old).astype(old.dtype) if _is_injected(path) else old
+            )
+
+        return jax.tree.map_with_path(
+            renew, state, *(self._build(x).init(packed) for x in (hp, probe))
+        )
 
     def _build(self, hp: Hyperparams) -> optax.GradientTransformation:
         if self.make is not None:
@@ -112,7 +129,7 @@ class Optimizer:
         return optax.adam(hp.learning_rate, eps=hp.adam_eps, eps_root=smallest)
 
 
-def _is_hyperparam(path: Any, _: Any) -> bool:
+def _is_injected(path: Any) -> bool:
     return len(path) > 1 and getattr(path[-2], "name", None) == "hyperparams"
 
 

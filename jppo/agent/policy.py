@@ -1,6 +1,9 @@
 """`Policy`: a trained agent, apart from its training."""
 
+import warnings
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -9,11 +12,14 @@ from jppo.agent.history import History
 from jppo.agent.learner import Learner
 from jppo.agent.model import Model
 from jppo.core.counter import Counter
+from jppo.core.errors import InputError
 from jppo.core.keys import check_key
 from jppo.core.nodes import Node, describe
 from jppo.core.trees import take
 from jppo.core.types import PyTree, Scalar
+from jppo.envs import faults
 from jppo.envs.arrange import as_observations
+from jppo.networks.masks import has_no_legal_action
 
 
 class Policy(Node):
@@ -56,6 +62,9 @@ class Policy(Node):
     ) -> tuple[PyTree, History]:
         """The action for the environment, and the history for the next step.
 
+        The action is made of JAX's arrays if `obs` is, and otherwise of NumPy's. An `obs` with NaN
+        raises an error, and one whose mask allows nothing gets a warning, except under `jit`.
+
         Args:
             obs: One raw observation, or a batch of them `[B, ...]`.
             history: What the step before returned, or None at the start of an episode. With
@@ -64,15 +73,19 @@ class Policy(Node):
             key: A random key to sample with. Without one, the likeliest action is taken.
         """
         leading = self._batch_shape(obs)
-        obs = as_observations(obs, self.model.env.observation_space, "obs", leading)
+        is_jax = any(isinstance(x, jax.Array) for x in jax.tree.leaves(obs))
+        obs = checked_obs(self.model, obs, leading)
         if history is not None and history.episode_start.shape != (leading or (1,)):
-            raise ValueError(
+            raise InputError(
                 f"history is for {history.episode_start.size} environments, but obs is for "
                 f"{leading[0] if leading else 1}."
             )
         key = None if key is None else check_key(key)
         decision = decide(self, obs if leading else take(obs, None), history, key)
-        return decision.env_action if leading else take(decision.env_action, 0), decision.history
+        action = decision.env_action
+        if not (is_jax or _is_traced(action)):
+            action = jax.tree.map(np.array, action)
+        return action if leading else take(action, 0), decision.history
 
     def _batch_shape(self, obs: PyTree) -> tuple[int, ...]:
         space = self.model.env.observation_space
@@ -84,3 +97,26 @@ class Policy(Node):
                 return ()  # `as_observations` says what is wrong with it
             space = space[name]
         return np.shape(obs)[:1] if np.ndim(obs) > len(space.shape) else ()
+
+
+def checked_obs(model: Model, obs: PyTree, leading: tuple[int, ...]) -> PyTree:
+    """A user's observations in the form of their space, if the policy has an answer to them."""
+    env, xp = model.env, jnp if _is_traced(obs) else np
+    obs = as_observations(obs, env.observation_space, "obs", leading, xp)
+    if xp is jnp:
+        return obs
+    rows = obs if leading else take(obs, None)
+    if np.any(faults.is_unusable(rows, allows_inf=True)):
+        raise InputError("obs holds NaN, so the policy has no action for it.")
+    if np.any(faults.is_unusable(rows, model.allows_inf)):
+        warnings.warn("obs holds an infinity, so the action may mean nothing.", stacklevel=3)
+    with jax.core.eval_context():
+        if np.any(has_no_legal_action(env.action_space, obs, leading)):
+            warnings.warn(
+                "The action_mask of obs allows no action, so it gets an illegal one.", stacklevel=3
+            )
+    return obs
+
+
+def _is_traced(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))

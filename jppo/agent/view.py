@@ -12,7 +12,8 @@ from jppo.agent.optimizer import Optimizer
 from jppo.agent.policy import Policy
 from jppo.config.hyperparams import Hyperparams
 from jppo.core.collectives import axis_size, psum, varying
-from jppo.core.moments import count_samples, part_of_mean
+from jppo.core.errors import InputError
+from jppo.core.moments import Moments, moments, part_of_mean
 from jppo.core.types import AxisName, PyTree, Scalar, as_float
 from jppo.envs import spaces
 from jppo.networks.actions import as_samples
@@ -37,9 +38,10 @@ class BaseAgent:
     _policy: Policy
     _optimizer: Optimizer
     _axis_name: AxisName = None
-    # The shape of the steps that this stage sees, and which of them are real.
+    # The shape of the steps that this stage sees, which are real, and how many on all devices.
     _shape: tuple[int, ...] | None = None
     _valid: jax.Array | None = None
+    _count: int | jax.Array = 0
 
     @property
     def params(self) -> PyTree:
@@ -72,14 +74,13 @@ class BaseAgent:
         """The mean over the valid steps of all devices. Any axes after the steps' are kept."""
         x, shape = as_float(x), self._shape
         if shape is None:
-            raise ValueError("agent.mean needs steps to average over, and this stage sees none.")
+            raise InputError("agent.mean needs steps to average over, and this stage sees none.")
         if x.shape[: len(shape)] != shape:
-            raise ValueError(
+            raise InputError(
                 f"agent.mean takes an array that starts with this stage's steps, {list(shape)}; "
                 f"got the shape {list(x.shape)}."
             )
-        count = count_samples(shape, self._valid, self._axis_name)
-        part = part_of_mean(x, axes=tuple(range(len(shape))), mask=self._valid, count=count)
+        part = part_of_mean(x, axes=tuple(range(len(shape))), mask=self._valid, count=self._count)
         return psum(part, self._axis_name)
 
     def optimizer_state(self, params: PyTree) -> PyTree:
@@ -110,7 +111,7 @@ class BaseAgent:
         def objective(packed: PyTree) -> tuple[jax.Array, dict[str, Any]]:
             value, metrics = split_metrics(loss(unpack(packed)))
             if jnp.shape(value) not in ((), self._shape):
-                raise ValueError(
+                raise InputError(
                     "The loss of agent.minimize must be one number, or one for each step, "
                     f"{list(self._shape or ())}; got the shape {list(jnp.shape(value))}."
                 )
@@ -125,6 +126,13 @@ class BaseAgent:
         )
         own = {"grad_norm": step.grad_norm, "skipped_updates": (~step.is_finite).astype(jnp.int32)}
         return unpack(step.packed), step.opt_state, step.report["metrics"] | own
+
+    def _moments(self, x: jax.Array) -> Moments:
+        """The mean and the variance over the same steps as `mean`."""
+        axes, axis_name = len(self._shape or ()), self._axis_name
+        return moments(
+            x, sample_axes=axes, mask=self._valid, axis_name=axis_name, count=self._count
+        )
 
     def _part_of_mean(self, x: jax.Array) -> jax.Array:
         """Summed over the devices, this gives the mean of `x`, and so does its gradient."""

@@ -88,8 +88,9 @@ def rnd(
 
 
 def observe(agent: jppo.Agent, seen: dict[str, Any], x: jax.Array) -> dict[str, Any]:
-    """The mean and variance over all rollouts. A value that is not finite counts as the mean."""
-    x = jnp.where(jnp.isfinite(x), x, seen["mean"])
+    """The mean and variance over all rollouts. An infinite or a wild value counts as the mean."""
+    gap = jnp.abs((x := jnp.where(jnp.isfinite(x), x, seen["mean"])) - seen["mean"])
+    x = jnp.where((gap > 1000) & (gap > 10 * agent.mean(gap)), seen["mean"], x)
     mean, weight = agent.mean(x), 1 / (seen["rollouts"] + 1)
     var, shift = agent.mean(jnp.square(x - mean)), mean - seen["mean"]
     return {

@@ -1,16 +1,28 @@
-"""The command line. A mistake gets one line and the exit status 2, and a run that fails gets 1."""
+"""The command line.
 
+A mistake gets one line and the exit status 2, and a run that fails gets one line and 1. A bug, in
+jppo or in the user's code, gets a traceback.
+"""
+
+import contextlib
+import os
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jppo.cli import tools, training
 from jppo.cli.parser import parse
+from jppo.core import footprint
+from jppo.core.collectives import check_hosts_alike
+from jppo.core.errors import InputError
 from jppo.envs.host.vector import EnvironmentFailure
 from jppo.runs import hosts
 from jppo.runs.loop import Diverged
-from jppo.runs.process import run_inline, setup
+from jppo.runs.process import setup
 from jppo.runs.writer import StorageFailure
 
 _COMMANDS = {
@@ -27,30 +39,69 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        args = parse(argv)
-        setup()
-        run_inline()
-        by_hand = [getattr(args, name, None) for name in ("coordinator", "num_hosts", "host_index")]
-        if getattr(args, "distributed", False) or by_hand != [None] * 3:
-            hosts.join(*by_hand)
-        with warnings.catch_warnings(), hosts.leaving_on_failure():
+        with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            _COMMANDS[args.command](args)
-    except (EnvironmentFailure, Diverged, StorageFailure) as error:
-        _show_error(error)
-        return 1
-    except (ValueError, OSError) as error:
-        _show_error(error)
-        raise SystemExit(2) from None
-    except KeyboardInterrupt:
-        print("jppo: interrupted", file=sys.stderr)
+            _run(argv)
+    except KeyboardInterrupt as error:
+        _show("interrupted")
+        if not hasattr(error, "__notes__"):  # a run adds one when all hosts stop together
+            hosts.leave_at_once(130)
         return 130
+    except Exception as error:
+        if (verdict := _explain(error)) is None:
+            if jax.distributed.is_initialized():
+                traceback.print_exc()
+                hosts.leave_at_once(1)
+            raise
+        message, status = verdict
+        _show("error:", message, *getattr(error, "__notes__", ()))
+        hosts.leave_at_once(status)
+        if status == 2:
+            raise SystemExit(2) from None
+        return status
+    finally:
+        _flush()
     return 0
 
 
-def _show_error(error: Exception) -> None:
-    print("jppo: error:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
+def _run(argv: Sequence[str] | None) -> None:
+    args = parse(argv)
+    setup()
+    by_hand = [getattr(args, name, None) for name in ("coordinator", "num_hosts", "host_index")]
+    if getattr(args, "distributed", False) or by_hand != [None] * 3:
+        hosts.join(*by_hand)
+        check_hosts_alike()
+    _COMMANDS[args.command](args)
+
+
+def _explain(error: Exception) -> tuple[str, int] | None:
+    """The line and the exit status for `error`, or None if it is a bug, which gets a traceback."""
+    cause = (str(error) or type(error).__name__).splitlines()[0]
+    if footprint.is_out_of_memory(error):
+        has_advice = footprint.LESS_MEMORY in getattr(error, "__notes__", ())
+        return f"Ran out of memory ({cause[:200]}). {footprint.LESS_MEMORY * (not has_advice)}", 1
+    if isinstance(error, EnvironmentFailure | Diverged | StorageFailure):
+        return str(error), 1
+    if isinstance(error, InputError | OSError):
+        return str(error), 2
+    if hosts.is_lost_contact(error):
+        return f"This host has lost contact with another host, which has probably died ({cause})", 1
+    return None
+
+
+def _show(*words: object) -> None:
+    with contextlib.suppress(OSError):
+        print("jppo:", *(str(word).strip() for word in words), file=sys.stderr)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"jppo: warning: {message}", file=sys.stderr)
+    _show("warning:", message)
+
+
+def _flush() -> None:
+    """Python would end with the status 120 if it were left with output for a closed pipe."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -15,6 +15,7 @@ from typing import Any
 import flax.linen as nn
 
 from jppo import algorithms
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.envs import catalog
 from jppo.envs.make import make_env
@@ -98,7 +99,7 @@ def _import(flag: str, text: str) -> Any:
         if not f"{module}.".startswith(f"{error.name}."):  # one that the user's module imports
             raise
         advice = f"Write {module[:-3]} without .py" if module.endswith(".py") else "Check its name"
-        raise ValueError(
+        raise InputError(
             f"{flag} {text}: there is no module {module} in this folder or among the installed "
             f"packages. {advice}."
         ) from None
@@ -112,7 +113,7 @@ def _import(flag: str, text: str) -> Any:
 def _instance(flag: str, text: str, found: Any, kind: type[Any]) -> Any:
     found = _call(flag, text, found) if callable(found) else found
     if not isinstance(found, kind):
-        raise ValueError(
+        raise InputError(
             f"{flag} {text} must be a jppo.{kind.__name__}, or a function that returns one; got "
             f"{type(found).__name__}."
         )
@@ -127,7 +128,7 @@ def _call(flag: str, text: str, function: Any, **kwargs: Any) -> Any:
     try:
         inspect.signature(function).bind(**kwargs)
     except TypeError as error:
-        raise ValueError(
+        raise InputError(
             f"{flag} {text} can't be called as it is ({error}). Name an instance, or a function "
             "that needs no arguments."
         ) from None

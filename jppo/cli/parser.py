@@ -9,18 +9,21 @@ from typing import Any, NoReturn
 from jppo import algorithms
 from jppo.cli.imports import NETWORKS
 from jppo.config.fields import FIELDS
+from jppo.config.foreign import unknown_option
+from jppo.config.limits import MOST_RUNS
 from jppo.config.offline import OFFLINE_FIELDS
 from jppo.config.parsers import boolean, whole
-from jppo.core.names import unknown
+from jppo.core.errors import InputError
+from jppo.core.paths import local_path
 
 Add = Callable[..., argparse.ArgumentParser]
-_SWITCHES = ("finite_horizon", "anneal_lr", "squash_actions")  # may also be None
+_SWITCHES = ("finite_horizon", "anneal_lr", "squash_actions", "scale_actions")  # may also be None
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Without the usage, which is long."""
-        raise ValueError(message)
+        raise InputError(message)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -38,9 +41,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         flag for flag in commands.choices[args.command]._option_string_actions if "_" not in flag
     ]
     if strangers := [word for word in extras if word.startswith("--")]:
-        raise unknown("option", strangers[0].split("=")[0], flags)
+        raise unknown_option(strangers[0].split("=")[0], flags)
     if extras:
-        raise ValueError(f"Unexpected argument {extras[0]!r}. Write a list with commas: 64,64.")
+        raise InputError(f"Unexpected argument {extras[0]!r}. Write a list with commas: 64,64.")
     return args
 
 
@@ -52,6 +55,13 @@ def _whole(least: int, most: int = 2**62) -> Any:
             raise argparse.ArgumentTypeError(f"{error}; got {text!r}") from None
 
     return read
+
+
+def _path(text: str) -> Path:
+    try:
+        return local_path(text, "it")
+    except InputError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def _add_training(add: Add) -> None:
@@ -66,7 +76,7 @@ def _add_training(add: Add) -> None:
     )
 
     option = sweep.add_argument
-    option("--seeds", metavar="N", type=_whole(1), help="For each setting. Default: 8.")
+    option("--seeds", metavar="N", type=_whole(1, MOST_RUNS), help="For each setting. Default: 8.")
     option(
         "--vary",
         metavar="NAME=VALUES",
@@ -76,7 +86,10 @@ def _add_training(add: Add) -> None:
         "LOW:HIGH or LOW:HIGH:log. Repeat it for more.",
     )
     option(
-        "--samples", metavar="N", type=_whole(1), help="Draw N random settings in place of a grid."
+        "--samples",
+        metavar="N",
+        type=_whole(1, MOST_RUNS),
+        help="Draw N random settings in place of a grid.",
     )
     option(
         "--runs-per-batch", metavar="N", type=_whole(1), help="Default: as many as fit in memory."
@@ -126,7 +139,7 @@ def _add_training(add: Add) -> None:
         option(
             "--init-from",
             metavar="DIR",
-            type=Path,
+            type=_path,
             help="Start from this run's network and weights.",
         )
         own = "that of ENV, if it has one and no --config is given" if command is train else "none"
@@ -168,11 +181,11 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
     option(
         "--config",
         metavar="FILE",
-        type=Path,
+        type=_path,
         help="Fields in TOML, YAML or JSON. Options override it.",
     )
     option("--seed", metavar="N", type=_whole(0, 2**32 - 1), help="The (first) seed. Default: 0.")
-    option("--out", metavar="DIR", type=Path, help="The folder for the log and the checkpoints.")
+    option("--out", metavar="DIR", type=_path, help="The folder for the log and the checkpoints.")
     option("--resume", action="store_true", help="Continue the run in --out, or start it.")
     option("--overwrite", action="store_true", help="Replace the run in --out.")
     option("--checkpoint-every", **steps, help="Default: one each minute, and one at the end.")
@@ -208,7 +221,7 @@ def _add_tools(add: Add) -> None:
     export = add("export", "DIR", "write a run's policy as StableHLO or ONNX")
     for command in (evaluate, record, export):
         option = command.add_argument
-        option("folder", metavar="DIR", type=Path, help="A run's folder.")
+        option("folder", metavar="DIR", type=_path, help="A run's folder.")
         option(
             "--checkpoint",
             metavar="WHICH",
@@ -231,24 +244,24 @@ def _add_tools(add: Add) -> None:
         "--sample", action="store_true", help="Sample, and don't take the likeliest action."
     )
     evaluate.add_argument("--json", action="store_true", help="Print only JSON.")
-    evaluate.add_argument("--gif", metavar="FILE", type=Path, help="Also draw one episode.")
+    evaluate.add_argument("--gif", metavar="FILE", type=_path, help="Also draw one episode.")
     record.add_argument(
         "--greedy", action="store_true", help="Take the likeliest action, and don't sample."
     )
-    record.add_argument("--out", metavar="FILE", type=Path, required=True, help="A new .npz file.")
+    record.add_argument("--out", metavar="FILE", type=_path, required=True, help="A new .npz file.")
     export.add_argument(
         "--format",
         choices=("stablehlo", "onnx"),
         help="Default: by the ending of --out, or stablehlo.",
     )
-    export.add_argument("--out", metavar="FILE", type=Path, help="Default: DIR/policy.FORMAT.")
+    export.add_argument("--out", metavar="FILE", type=_path, help="Default: DIR/policy.FORMAT.")
 
     option = add("plot", "DIR [DIR ...]", "draw learning curves").add_argument
     option(
         "folders",
         metavar="DIR",
         nargs="+",
-        type=Path,
+        type=_path,
         help="Those that differ only in seed make one curve.",
     )
     option(
@@ -259,7 +272,7 @@ def _add_tools(add: Add) -> None:
     option(
         "--out",
         metavar="FILE",
-        type=Path,
+        type=_path,
         help="Default: plot.png or diagnostics.png in the first DIR.",
     )
 

@@ -6,7 +6,9 @@ from typing import Any
 from jppo.cli import imports
 from jppo.cli.settings import read_pairs
 from jppo.config.config import Config
-from jppo.runs.storage.folder import Folder, Record
+from jppo.core.errors import InputError
+from jppo.runs.storage.folder import Folder
+from jppo.runs.storage.record import Record
 
 
 def read_parts(args: Namespace, fields: dict[str, Any], stored: Record | None) -> dict[str, Any]:
@@ -17,7 +19,7 @@ def read_parts(args: Namespace, fields: dict[str, Any], stored: Record | None) -
     if stored is not None:
         _check_resumable(args, stored, names, before)
     elif source and source.algorithm and "algorithm" not in names and args.algorithm is None:
-        raise ValueError(
+        raise InputError(
             f"The run of {args.config} had its own algorithm, and a file holds no code. Add "
             f"--algorithm {before.get('algorithm', 'module:name')}, or --algorithm ppo."
         )
@@ -35,7 +37,7 @@ def read_parts(args: Namespace, fields: dict[str, Any], stored: Record | None) -
         kept = source.algorithm["hyperparams"] if source and source.algorithm else {}
         parts["algorithm"] = imports.load_algorithm(names["algorithm"], hyperparams, kept)
     elif hyperparams:
-        raise ValueError(
+        raise InputError(
             "--hyperparam sets a hyperparameter of --algorithm. PPO's own are options, such as "
             "--gamma 0.9."
         )
@@ -68,10 +70,10 @@ def _check_resumable(
     missing = [part for part in stored.parts if part not in names]
     problem = f"The run in {args.out} had its own {', '.join(missing)}"
     if set(missing) - {"env", "network", "algorithm"}:
-        raise ValueError(f"{problem}. Resume it from Python.")
+        raise InputError(f"{problem}. Resume it from Python.")
     if missing:
         flags = " ".join(f"--{part} {before.get(part, 'module:name')}" for part in missing)
-        raise ValueError(
+        raise InputError(
             f"{problem}, and jppo never imports code that a folder names. Add {flags}, or resume "
             "it from Python."
         )

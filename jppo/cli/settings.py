@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jppo.core.errors import InputError
 from jppo.sweeps.plans import Setting, grid, random_search
 from jppo.sweeps.population import Population
 
@@ -18,7 +19,7 @@ def read_pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
         name, _, value = text.partition("=")
         name = name.strip().replace("-", "_")
         if name in pairs:
-            raise ValueError(f"{flag} names {name} twice. Give it once.")
+            raise InputError(f"{flag} names {name} twice. Give it once.")
         pairs[name] = value
     return pairs
 
@@ -37,7 +38,7 @@ def read_population(
     if not fields:
         return None
     if "ranges" not in fields:
-        raise ValueError("A population needs --population-range NAME=LOW:HIGH.")
+        raise InputError("A population needs --population-range NAME=LOW:HIGH.")
     return Population(**{"every": max(1, total_timesteps // _GENERATIONS), **fields})
 
 
@@ -46,16 +47,16 @@ def read_settings(varied: Sequence[str], samples: int | None, seed: int) -> list
     for name, spec in read_pairs("--vary", varied).items():
         text = f"{name}={spec}" if spec else name
         if ":" in spec and samples is None:
-            raise ValueError(f"--vary {text} is a range, which needs --samples N.")
+            raise InputError(f"--vary {text} is a range, which needs --samples N.")
         try:
             values[name] = _range(spec) if ":" in spec else [float(x) for x in spec.split(",")]
         except ValueError:
-            raise ValueError(
+            raise InputError(
                 f"--vary takes NAME=A,B,... or NAME=LOW:HIGH[:log] with LOW below HIGH (and above "
                 f"0 for log); got {text!r}."
             ) from None
     if samples is not None and not values:
-        raise ValueError("--samples needs something to --vary.")
+        raise InputError("--samples needs something to --vary.")
     return grid(values) if samples is None else random_search(values, samples, seed=seed)
 
 
@@ -65,5 +66,5 @@ def _range(spec: str) -> Any:
     is_log = spec.endswith(":log")
     low, high = map(float, spec.removesuffix(":log").split(":"))
     if not (0 if is_log else -math.inf) < low < high < math.inf:
-        raise ValueError(spec)
+        raise InputError(spec)
     return stats.loguniform(low, high) if is_log else stats.uniform(low, high - low)

@@ -12,8 +12,9 @@ import numpy as np
 
 from jppo.agent.policy import Policy
 from jppo.cli import imports
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
-from jppo.envs.catalog import GYMNAX, SUITES
+from jppo.envs.catalog import GYMNAX, SUITES, Suite
 from jppo.offline.sources import save_dataset
 from jppo.runs import plots, policies
 from jppo.runs.loading import load_policy
@@ -50,7 +51,7 @@ def evaluate(args: Namespace) -> None:
 
 def record(args: Namespace) -> None:
     if args.out.exists():
-        raise ValueError(f"{args.out} already exists. Move it, or give another --out.")
+        raise InputError(f"{args.out} already exists. Move it, or give another --out.")
     dataset = policies.record(_policy(args), args.episodes, greedy=args.greedy, **_playing(args))
     save_dataset(dataset, args.out)
     episodes = int(dataset.ended.sum())
@@ -72,7 +73,7 @@ def plot(args: Namespace) -> None:
 def export(args: Namespace) -> None:
     out = args.out or args.folder / f"policy.{args.format or 'stablehlo'}"
     if args.format and (args.format == "onnx") != (out.suffix.lower() == ".onnx"):
-        raise ValueError(
+        raise InputError(
             f"A file is ONNX if it ends in .onnx, so {out} conflicts with --format {args.format}."
         )
     signature = policies.export(_policy(args), out)
@@ -86,7 +87,10 @@ def list_envs(args: Namespace) -> None:
         suite = SUITES[args.suite]
         with contextlib.redirect_stdout(sys.stderr):
             names = suite.adapter.names()
-        print(*map(suite.full_name, names), sep="\n")
+        for name in names:
+            with contextlib.redirect_stdout(sys.stderr):
+                line = _marked(suite, name)
+            print(line)
         return
     for suite in SUITES.values():  # without importing them, which takes seconds each
         state = (
@@ -98,13 +102,17 @@ def list_envs(args: Namespace) -> None:
             f"{suite.full_name('NAME'):<17}{suite.name:<12}"
             f"{'host' if suite.is_host else 'JAX':<6}{state}"
         )
+    own = (_marked(GYMNAX, name) for name in GYMNAX.adapter.names())
     print(
         "",
-        textwrap.fill(
-            f"gymnax has {', '.join(GYMNAX.adapter.names())}.", 100, break_on_hyphens=False
-        ),
+        textwrap.fill(f"gymnax has {', '.join(own)}.", 100, break_on_hyphens=False),
         sep="\n",
     )
+
+
+def _marked(suite: Suite, name: str) -> str:
+    reason = suite.obstacle(name)
+    return f"{suite.full_name(name)} ({reason})" if reason else suite.full_name(name)
 
 
 def _policy(args: Namespace) -> Policy:

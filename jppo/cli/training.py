@@ -15,12 +15,15 @@ from jppo.config.config import Config
 from jppo.config.fields import FIELDS
 from jppo.config.files import read_fields
 from jppo.config.offline import OFFLINE_FIELDS
+from jppo.config.parsers import parse_argument, whole
+from jppo.core.errors import InputError
 from jppo.envs import catalog
-from jppo.runs import hosts
 from jppo.runs.entry import run, run_offline, run_sweep
 from jppo.runs.launch import stored_record
 from jppo.runs.loading import network_fields
-from jppo.runs.storage.folder import Folder, Record
+from jppo.runs.progress import say
+from jppo.runs.storage.folder import Folder
+from jppo.runs.storage.record import Record
 from jppo.sweeps.summary import summarize
 
 _OPTIONS = (
@@ -37,7 +40,7 @@ def train(args: Namespace) -> None:
     config = _config(args, fields, stored, own, has_own_preset=args.config is None)
     run(config, seed, **own, **_options(args))
     if args.out is None:
-        _say(_NOTHING_KEPT)
+        say(_NOTHING_KEPT)
 
 
 def sweep(args: Namespace) -> None:
@@ -46,7 +49,7 @@ def sweep(args: Namespace) -> None:
     before = (stored and stored.runs) or []
     seeds = list(dict.fromkeys(label["seed"] for label in before)) or list(range(8))
     if seed is not None or args.seeds is not None:
-        first = seeds[0] if seed is None else int(seed)
+        first = seeds[0] if seed is None else parse_argument("seed", whole(0, 2**32 - 1), seed)
         seeds = list(range(first, first + (args.seeds or len(seeds))))
     settings = read_settings(args.vary, args.samples, seeds[0])
     if before and not args.vary:
@@ -60,7 +63,7 @@ def sweep(args: Namespace) -> None:
         args.out = Path("runs", time.strftime("sweep-%Y%m%d-%H%M%S"))
     options = {"runs_per_batch": args.runs_per_batch, "population": population, **_options(args)}
     result = run_sweep(config, settings, seeds=seeds, **own, **options)
-    _say("", str(summarize(result, result.labels)), "", f"Saved {Folder(args.out).summary}")
+    say("", str(summarize(result)), "", f"Saved {Folder(args.out).summary}")
 
 
 def offline(args: Namespace) -> None:
@@ -69,7 +72,7 @@ def offline(args: Namespace) -> None:
     own, data = read_parts(args, fields, stored), args.data[0] if len(args.data) == 1 else args.data
     run_offline(fields, data, seed, **own, **_options(args))
     if args.out is None:
-        _say(_NOTHING_KEPT)
+        say(_NOTHING_KEPT)
 
 
 def _resumed(args: Namespace, command: str) -> Record | None:
@@ -77,7 +80,7 @@ def _resumed(args: Namespace, command: str) -> Record | None:
     if stored is not None:
         began = "offline" if stored.kind == "offline" else "sweep" if stored.runs else "train"
         if began != command:
-            raise ValueError(
+            raise InputError(
                 f"The run in {args.out} is one of `jppo {began}`. Resume it with that."
             )
     return stored
@@ -98,7 +101,7 @@ def _fields(
         typed["env"] = args.name
     for name, value in imports.NETWORKS.get(args.network, {}).items():
         if typed.setdefault(name, value) != value:
-            raise ValueError(f"--network {args.network} means --{name} {value}. Give only one.")
+            raise InputError(f"--network {args.network} means --{name} {value}. Give only one.")
     for name in ("env", "algorithm"):
         if imports.names_code(typed.get(name)):  # an object, and no value of the config
             del typed[name]
@@ -117,7 +120,7 @@ def _config(
     has_own_preset: bool,
 ) -> Config:
     if fields.get("env") is None and "env" not in own:
-        raise ValueError(
+        raise InputError(
             "the following arguments are required: ENV (or env in the file of --config)"
         )
     if stored is not None:
@@ -130,25 +133,20 @@ def _config(
         return Config(**fields) if is_off else Config.preset(args.preset, **fields)
     if has_own_preset and args.init_from is None and fields.get("env") in presets.names():
         if own:
-            _say(
+            say(
                 f"Using the plain defaults, since the preset for {fields['env']} is tuned for PPO "
                 "with the built-in network. For a fair comparison, run that with --preset none."
             )
             return Config(**fields)
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(InputError):
             config = Config.preset(fields["env"], **fields)
-            _say(f"Using the preset for {config.env}. For the plain defaults, add --preset none.")
+            say(f"Using the preset for {config.env}. For the plain defaults, add --preset none.")
             return config
         config = Config(**fields)
-        _say(f"Using the plain defaults, since the options don't suit the preset for {config.env}.")
+        say(f"Using the plain defaults, since the options don't suit the preset for {config.env}.")
         return config
     return Config(**fields)
 
 
 def _options(args: Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in _OPTIONS if hasattr(args, name)}
-
-
-def _say(*lines: str) -> None:
-    if hosts.is_first():
-        print(*lines, sep="\n", flush=True)

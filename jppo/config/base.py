@@ -7,8 +7,10 @@ from typing import Any, ClassVar, Self
 import jax
 
 from jppo.config import parsers, spellings
+from jppo.config.foreign import unknown_field
+from jppo.config.limits import MOST_LAYERS
 from jppo.config.model import ModelConfig
-from jppo.core.names import unknown
+from jppo.core.errors import InputError
 
 # Some fields, what they need in order to have an effect, and whether a config has that.
 Requirement = tuple[tuple[str, ...], str, Callable[[Any], bool]]
@@ -40,12 +42,16 @@ def option(default: Any, parser: parsers.Parser, help: str) -> Any:
     return dataclasses.field(default=default, metadata={"parser": parser, "help": help})
 
 
-def unused_error(name: str, need: str) -> ValueError:
-    return ValueError(f"{name} has no effect here: it needs {need}. Set that, or leave it out.")
+def unused_error(name: str, need: str) -> InputError:
+    return InputError(f"{name} has no effect here: it needs {need}. Set that, or leave it out.")
 
 
 class BaseConfig:
     """The base of a frozen dataclass whose fields are made by `option`."""
+
+    # For each field whose value jppo has chosen, what the user gave. A slot stays out of `vars`.
+    __slots__ = ("_asked",)
+    _asked: dict[str, Any]
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     _NOUN: ClassVar[str]
@@ -53,20 +59,32 @@ class BaseConfig:
 
     def __new__(cls, *args: Any, **fields: Any) -> Self:
         if strangers := [name for name in fields if name not in cls.__dataclass_fields__]:
-            raise unknown(f"{cls._NOUN} field", strangers[0], cls.__dataclass_fields__)
+            raise unknown_field(f"{cls._NOUN} field", strangers[0], cls.__dataclass_fields__)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_asked", {})
         for name in self.__dataclass_fields__:
             value = self.parse_field(name, getattr(self, name))
-            object.__setattr__(self, name, self._resolve(name) if value is None else value)
+            if value is None and (value := self._resolve(name)) is not None:
+                self._asked[name] = None
+            object.__setattr__(self, name, value)
         self.refuse_changed(self.unused_fields())
         model = self.model
         if model.memory == "transformer" and model.memory_size % model.memory_heads:
-            raise ValueError(
+            raise InputError(
                 f"memory_size={model.memory_size} must be a multiple of "
                 f"memory_heads={model.memory_heads}."
             )
+        if model.memory == "stack":
+            parsers.parse_argument(
+                "A stack's memory_window", parsers.whole(2, MOST_LAYERS), model.memory_window
+            )
+
+    def __setstate__(self, state: Any) -> None:
+        fields, slots = state if isinstance(state, tuple) else (state, {"_asked": {}})
+        for name, value in (fields | slots).items():
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         """Only the fields that differ from their defaults."""
@@ -79,20 +97,20 @@ class BaseConfig:
         if isinstance(config, cls):
             return config
         if not isinstance(config, Mapping):
-            raise ValueError(f"config must be a jppo.{cls.__name__} or a mapping; got {config!r}.")
+            raise InputError(f"config must be a jppo.{cls.__name__} or a mapping; got {config!r}.")
         return cls(**spellings.as_fields(config))
 
     @classmethod
     def parse_field(cls, name: str, value: Any) -> Any:
         """The canonical value of a field, from a value or from its text."""
         if isinstance(value, jax.core.Tracer):
-            raise ValueError(
+            raise InputError(
                 f"{name} is traced, but a Config holds plain values. To vary it under jit or vmap, "
                 "pass config.hyperparams.replace(...) to train."
             )
         field = cls.__dataclass_fields__[name]
         if callable(value) and isinstance(field.default, float):
-            raise ValueError(
+            raise InputError(
                 f"{name} must be a number, but is a function, such as an optax schedule. Set it to "
                 f"the peak value, and add schedules={{'{name}': 'warmup_cosine'}}, 'linear' or "
                 "'cosine'. To keep your function, give it as a factor of the progress from 0 to 1: "
@@ -101,8 +119,15 @@ class BaseConfig:
         return parsers.parse_argument(name, field.metadata["parser"], value)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with `changes`, checked like any other config."""
-        return dataclasses.replace(self, **changes)
+        """A copy with `changes`, checked like any other config. What jppo chose is chosen anew."""
+        return dataclasses.replace(self, **self._asked | changes)
+
+    def _with_choices(self, **choices: Any) -> Self:
+        """A copy with jppo's `choices`, which a later `replace` takes back."""
+        copy = dataclasses.replace(self, **choices)
+        changed = {n: getattr(self, n) for n, x in choices.items() if x != getattr(self, n)}
+        copy._asked.update(changed | self._asked)
+        return copy
 
     @property
     def model(self) -> ModelConfig:

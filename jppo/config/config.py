@@ -7,6 +7,7 @@ from jppo.config import presets
 from jppo.config.fields import Fields
 from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
 from jppo.config.sizes import Sizes
+from jppo.core.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -29,9 +30,9 @@ class Config(Fields):
             chunk_length=self.chunk_length or 1,
         ).check()
         if self.batch_size >= 2**31:
-            raise ValueError(f"num_envs x num_steps = {self.batch_size} must be below 2**31.")
+            raise InputError(f"num_envs x num_steps = {self.batch_size} must be below 2**31.")
         if self.total_timesteps < self.batch_size:
-            raise ValueError(
+            raise InputError(
                 f"total_timesteps={self.total_timesteps} is less than one update of num_envs x "
                 f"num_steps = {self.batch_size}. Raise it to that, or make the rollout smaller."
             )
@@ -78,7 +79,7 @@ def check_normalizable(config: Config, batch_size: int) -> None:
     """Raise if advantages would be normalized one at a time, which makes each of them 0."""
     groups = config.num_minibatches if config.advantage_norm == "minibatch" else 1
     if config.advantage_norm != "none" and batch_size // groups < 2:
-        raise ValueError(
+        raise InputError(
             f"advantage_norm={config.advantage_norm!r} over a single sample would erase the "
             "policy gradient. Raise num_envs or num_steps, or set advantage_norm='none'."
         )

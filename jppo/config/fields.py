@@ -4,15 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jppo.config import parsers
+from jppo.config import limits, parsers
 from jppo.config.base import MODEL_REQUIREMENTS, BaseConfig, option
-from jppo.config.model import ACTIVATIONS, ENCODERS, MEMORIES
+from jppo.config.model import ACTIVATIONS, ENCODERS, MEMORIES, NEWEST_CONVENTIONS
 from jppo.config.parsers import boolean, choice, optional, real, sequence, text, whole
 from jppo.config.schedules import parse_schedules
 from jppo.core.losses import CLIP_MODES
 
 _positive, _fraction = real(0, above=True), real(0, 1)
 _names = sequence(text, "names")
+_widths = sequence(
+    whole(1, limits.MOST_WIDTH),
+    f"positive whole numbers up to {limits.MOST_WIDTH:,}",
+    most=limits.MOST_LAYERS,
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -28,7 +33,11 @@ class Fields(BaseConfig):
         "True ends the return at a time limit, and False bootstraps it from the final "
         "observation. None means False, except for the gymnax tasks that have a finite horizon.")
     info_keys: tuple[str, ...] = option((), _names,
-        "Entries of the environment's info to average into the metrics. Write a/b if nested.")
+        "Entries of the environment's info to average into the metrics. Write a/b if nested, and "
+        "NAME:sum or NAME:last for each episode's sum or last value.")
+    env_conventions: int | None = option(None, optional(whole(1, NEWEST_CONVENTIONS)),
+        "The version of the rules for images, action_masks() and privileged observations. None is "
+        "the newest, or that of the run which is resumed or started from.")
 
     total_timesteps: int = option(500_000, whole(),
         "Environment steps over all envs, rounded down to whole updates.")
@@ -36,7 +45,7 @@ class Fields(BaseConfig):
         "Environments stepped in parallel, counted over all devices.")
     num_steps: int = option(128, whole(),
         "Steps of each environment in one rollout.")
-    num_epochs: int = option(4, whole(),
+    num_epochs: int = option(4, whole(1, limits.MOST_EPOCHS),
         "Passes over each rollout.")
     num_minibatches: int = option(8, whole(),
         "Minibatches, and so gradient steps, in each epoch.")
@@ -105,9 +114,9 @@ class Fields(BaseConfig):
         "Divide rewards by the running standard deviation of the discounted return.")
 
     encoder: str = option("auto", choice(ENCODERS),
-        "mlp flattens every observation. cnn puts observations with two or three axes through "
+        "mlp flattens every observation. cnn puts observations with two to four axes through "
         "convolutions, and auto only those that look like images.")
-    hidden_sizes: tuple[int, ...] = option((64, 64), sequence(whole(), "positive whole numbers"),
+    hidden_sizes: tuple[int, ...] = option((64, 64), _widths,
         "The widths of the MLP's layers.")
     activation: str = option("tanh", choice(ACTIVATIONS),
         f"The MLP's activation: {', '.join(ACTIVATIONS)}.")
@@ -120,16 +129,20 @@ class Fields(BaseConfig):
         "Entries of a dict observation that only the critic sees.")
     squash_actions: bool = option(False, boolean,
         "Bring Box actions into their bounds by tanh, rather than by clipping.")
+    scale_actions: bool | None = option(None, optional(boolean),
+        "The built-in policy starts in the middle of a Box's range, and its outputs span that "
+        "range. None does so unless the range is about -1 to 1.")
     init_std: float = option(1.0, _positive,
-        "The standard deviation of Box actions at the start.")
+        "The standard deviation of Box actions at the start. With scale_actions, the default of 1 "
+        "stands for half of their range.")
 
     memory: str = option("none", choice(MEMORIES),
         f"How the episode so far is summarized: {', '.join(MEMORIES)}.")
-    memory_size: int = option(64, whole(),
+    memory_size: int = option(64, whole(1, limits.MOST_WIDTH),
         "The width of each memory layer.")
-    memory_layers: int = option(1, whole(),
+    memory_layers: int = option(1, whole(1, limits.MOST_MEMORY_LAYERS),
         "The number of memory layers.")
-    memory_window: int = option(8, whole(2),
+    memory_window: int = option(8, whole(2, limits.MOST_WINDOW),
         "Steps that each layer of a stack or a transformer sees, the present one included.")
     memory_heads: int = option(4, whole(),
         "A transformer's attention heads.")

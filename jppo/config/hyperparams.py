@@ -10,6 +10,7 @@ import numpy as np
 
 from jppo.config import parsers
 from jppo.config.fields import Fields
+from jppo.config.foreign import unknown_field
 from jppo.config.schedules import Schedule, factor
 from jppo.core.names import unknown
 from jppo.core.nodes import Node, describe
@@ -93,7 +94,7 @@ def _replace(self: Hyperparams, **changes: Any) -> Hyperparams:
     """A copy with `changes`: numbers, arrays or tracers. Known values must be in range."""
     known = as_dict(self)
     if strangers := [name for name in changes if name not in known]:
-        error = unknown("hyperparameter", strangers[0], known)
+        error = unknown_field("hyperparameter", strangers[0], known)
         if not self.of_algorithm:
             error.add_note(
                 "For an algorithm's own, use make_ppo(config, algorithm=...).hyperparams."

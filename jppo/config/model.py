@@ -7,6 +7,9 @@ from typing import Any
 ENCODERS = ("auto", "mlp", "cnn")
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "swish")  # functions of `jax.nn`
 MEMORIES = ("none", "stack", "gru", "lstm", "transformer", "custom")
+# Version 1 knows only images of three axes with at most 4 channels first, ignores action_masks(),
+# and shows EnvPool's privileged observations to the actor.
+NEWEST_CONVENTIONS = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,10 +33,14 @@ class ModelConfig:
     normalize_obs: bool
     obs_clip: float | None
     compute_dtype: str = "float32"
+    scale_actions: bool | None = False
+    env_conventions: int = NEWEST_CONVENTIONS
 
     @classmethod
     def of_fields(cls, fields: Mapping[str, Any]) -> "ModelConfig":
-        return cls(**{k: v for k, v in fields.items() if k in cls.__dataclass_fields__})
+        own = {k: v for k, v in fields.items() if k in cls.__dataclass_fields__}
+        own["env_conventions"] = own["env_conventions"] or NEWEST_CONVENTIONS
+        return cls(**own)
 
     def replace(self, **changes: Any) -> "ModelConfig":
         return dataclasses.replace(self, **changes)

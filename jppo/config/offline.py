@@ -8,8 +8,10 @@ from jppo.config.base import MODEL_REQUIREMENTS, BaseConfig, option
 from jppo.config.config import Config
 from jppo.config.fields import FIELDS
 from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
+from jppo.config.limits import MOST_WINDOW
 from jppo.config.parsers import boolean, choice, optional, real, whole
 from jppo.config.schedules import parse_schedules
+from jppo.core.errors import InputError
 
 _positive, _fraction = real(0, above=True), real(0, 1)
 _OF_PPO = {name: FIELDS[name].default for name in ("hidden_sizes", "activation", "squash_actions")}
@@ -50,6 +52,7 @@ class OfflineConfig(BaseConfig):
     env: str | None = option(None, FIELDS["env"].metadata["parser"],
         "The environment that the data is from, for its spaces and for evaluation.")
     env_kwargs: Mapping[str, Any] = _like_ppo("env_kwargs")
+    env_conventions: int | None = _like_ppo("env_conventions")
 
     gradient_steps: int = option(None, optional(whole(1, 2**31 - 1)),
         "Minibatches to learn from, rounded down to whole updates. None leaves it to the "
@@ -76,7 +79,7 @@ class OfflineConfig(BaseConfig):
         "Rewards in a td3bc target before it bootstraps.")
     tau: float = option(0.005, real(0, 1, above=True),
         "How far the target networks move at each step of the actor.")
-    policy_delay: int = option(2, whole(),
+    policy_delay: int = option(2, whole(1, 2**31 - 1),
         "Steps of the critics for each step of the actor.")
     policy_noise: float = option(0.2, real(0),
         "The noise on a target's action, where actions span -1 to 1.")
@@ -98,7 +101,7 @@ class OfflineConfig(BaseConfig):
     memory_window: int = _like_ppo("memory_window")
     memory_heads: int = _like_ppo("memory_heads")
     memory_feedback: bool = _like_ppo("memory_feedback")
-    history_length: int = option(16, whole(),
+    history_length: int = option(16, whole(1, MOST_WINDOW),
         "Steps up to a row that a recurrent memory reads, from an empty carry.")
     # fmt: on
 
@@ -124,14 +127,14 @@ class OfflineConfig(BaseConfig):
         super().__post_init__()
         for name in self.schedules:
             if name not in ("learning_rate", "max_grad_norm") or getattr(self, name) is None:
-                raise ValueError(
+                raise InputError(
                     f"schedules names {name!r}, but offline training can only schedule "
                     "learning_rate, and max_grad_norm if that is set."
                 )
         if self.algorithm == "td3bc" and not self.squash_actions:
-            raise ValueError("td3bc's actor ends in a tanh, so it needs squash_actions=True.")
+            raise InputError("td3bc's actor ends in a tanh, so it needs squash_actions=True.")
         if self.gradient_steps < self.steps_per_update:
-            raise ValueError(
+            raise InputError(
                 f"gradient_steps={self.gradient_steps} is less than one update of "
                 f"steps_per_update={self.steps_per_update}. Raise gradient_steps, or lower "
                 "steps_per_update."

@@ -7,14 +7,18 @@ import ast
 import json
 import math
 import numbers
+import re
 from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.names import nearest
 
 Parser = Callable[[Any], Any]
+# As in 1,024, which in a list would be read as two numbers.
+THOUSANDS = re.compile(r"(?<![\w.])\d{1,3},0\d\d(?![\w.])")
 
 
 def parse_argument(name: str, parser: Parser, value: Any) -> Any:
@@ -22,7 +26,7 @@ def parse_argument(name: str, parser: Parser, value: Any) -> Any:
     try:
         return parser(value)
     except ValueError as error:
-        raise ValueError(f"{name} {error}; got {value!r}.") from None
+        raise InputError(f"{name} {error}; got {value!r:.200}.") from None
 
 
 class FrozenMapping(Mapping[str, Any]):
@@ -81,8 +85,8 @@ def whole(least: int = 1, most: int = 2**62) -> Parser:
     def parse(value: Any) -> int:
         number = _number(value)
         if not (least <= number <= most and number == int(number)):
-            limit = f" and at most {most}" if number > most else ""
-            raise ValueError(f"must be a whole number of at least {least}{limit}")
+            limit = f" and at most {most:,}" if number > most else ""
+            raise InputError(f"must be a whole number of at least {least}{limit}")
         return int(number)
 
     return parse
@@ -96,7 +100,7 @@ def real(low: float = -math.inf, high: float = math.inf, *, above: bool = False)
         if not (max(low, -1e38) <= number <= min(high, 1e38)) or (above and number == low):
             bounds = [f" above {low:g}" if above else f" of at least {low:g}"] * (low > -math.inf)
             bounds += [f" at most {high:g}"] * (high < math.inf)
-            raise ValueError(f"must be a finite number{' and'.join(bounds)}")
+            raise InputError(f"must be a finite number{' and'.join(bounds)}")
         return float(number)
 
     return parse
@@ -109,7 +113,7 @@ def optional(parser: Parser) -> Parser:
         try:
             return parser(value)
         except ValueError as error:
-            raise ValueError(f"{error}, or None") from None
+            raise InputError(f"{error}, or None") from None
 
     return parse
 
@@ -117,7 +121,7 @@ def optional(parser: Parser) -> Parser:
 def boolean(value: Any) -> bool:
     spelled = str(value).strip().lower()
     if spelled not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError("must be true or false")
+        raise InputError("must be true or false")
     return spelled in ("true", "yes", "on", "1")
 
 
@@ -126,7 +130,7 @@ def choice(options: Sequence[str]) -> Parser:
         spelled = str(value).lower()
         if spelled not in options:
             hint = f" (did you mean {near!r}?)" if (near := nearest(value, options)) else ""
-            raise ValueError(f"must be one of {', '.join(options)}{hint}")
+            raise InputError(f"must be one of {', '.join(options)}{hint}")
         return spelled
 
     return parse
@@ -134,23 +138,27 @@ def choice(options: Sequence[str]) -> Parser:
 
 def text(value: Any) -> str:
     if not isinstance(value, str) or not value:
-        raise ValueError("must be a name (an environment object goes in the argument env=)")
+        raise InputError("must be a name (an environment object goes in the argument env=)")
     return value
 
 
-def sequence(parser: Parser, of: str) -> Parser:
+def sequence(parser: Parser, of: str, most: float = math.inf) -> Parser:
     """A list, one item, or text such as `64,64`, as a tuple."""
 
     def parse(value: Any) -> tuple[Any, ...]:
         if isinstance(value, str):
+            if THOUSANDS.search(value):
+                raise InputError("must be written without commas between thousands")
             items = [item.strip(" '\"") for item in value.strip("[]() ").split(",") if item.strip()]
         else:
             is_list = isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1
             items = list(value) if is_list else [value]
+        if len(items) > most:
+            raise InputError(f"must be a list of at most {most:,} items")
         try:
             return tuple(map(parser, items))
         except ValueError:
-            raise ValueError(f"must be a list of {of}") from None
+            raise InputError(f"must be a list of {of}") from None
 
     return parse
 
@@ -166,5 +174,5 @@ def mapping(value: Any) -> FrozenMapping:
     if value is not None and not (
         isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
     ):
-        raise ValueError('must be a mapping from names to values, such as {"size": 10}')
+        raise InputError('must be a mapping from names to values, such as {"size": 10}')
     return FrozenMapping(value)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jppo.config import parsers
 from jppo.config.plain import Unstored
+from jppo.core.errors import InputError
 from jppo.core.types import float_dtype
 
 # A name, points `((progress, factor), ...)` that lines join, or a function of the progress.
@@ -56,7 +57,7 @@ def parse_schedules(value: Any) -> parsers.FrozenMapping:
     try:
         schedules = parsers.mapping(value)
     except ValueError:
-        raise ValueError('must map names to schedules, as in {"entropy_coef": "linear"}') from None
+        raise InputError('must map names to schedules, as in {"entropy_coef": "linear"}') from None
     return parsers.FrozenMapping({name: _parse(name, x) for name, x in schedules.items()})
 
 
@@ -67,7 +68,7 @@ def with_annealing(schedules: Mapping[str, Schedule], anneal_lr: bool) -> dict[s
 
 def _parse(name: str, schedule: Any) -> Schedule:
     if isinstance(schedule, Unstored):
-        raise ValueError(
+        raise InputError(
             f"had a Python function for {name}, and a file holds no code. In Python, pass the "
             "function again in schedules="
         )
@@ -79,7 +80,7 @@ def _parse(name: str, schedule: Any) -> Schedule:
         if schedule not in ("linear", "cosine"):
             _warmup_of(schedule)
     except (ValueError, TypeError):
-        raise ValueError(f"must give {name} one of {_FORMS}") from None
+        raise InputError(f"must give {name} one of {_FORMS}") from None
     return schedule
 
 
@@ -87,14 +88,14 @@ def _checked_function(name: str, schedule: Callable[[jax.Array], Any]) -> Schedu
     try:
         shape = jax.eval_shape(lambda x: factor(schedule, x), 0.5).shape
     except (TypeError, ValueError) as error:
-        raise ValueError(
+        raise InputError(
             f"has a function for {name} that JAX can't trace ({str(error).splitlines()[0]}). It "
             "gets the progress as an array, so use jax.numpy and jnp.where"
         ) from None
     if shape:
-        raise ValueError(f"has a function for {name} that returns shape {shape}, not one number")
+        raise InputError(f"has a function for {name} that returns shape {shape}, not one number")
     if getattr(schedule, "__module__", "").startswith("optax") and _counts_steps(schedule):
-        raise ValueError(
+        raise InputError(
             f"has an optax schedule for {name} that counts steps, but it would get the progress "
             "from 0 to 1, and its result would be a factor. Write lambda progress: "
             "schedule(progress * its_steps) / its_peak"
@@ -111,12 +112,12 @@ def _warmup_of(schedule: str) -> float:
     name, colon, fraction = schedule.partition(":")
     warmup = float(fraction) if colon else _DEFAULT_WARMUP
     if name != _WARMUP_COSINE or not 0 < warmup < 1:
-        raise ValueError(schedule)
+        raise InputError(schedule)
     return warmup
 
 
 def _points(pairs: Sequence[Any]) -> tuple[tuple[float, float], ...]:
     points = tuple((parsers.real(0, 1)(x), parsers.real(0)(y)) for x, y in pairs)
     if not points or any(a[0] >= b[0] for a, b in itertools.pairwise(points)):
-        raise ValueError(pairs)
+        raise InputError(pairs)
     return points

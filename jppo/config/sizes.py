@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from jppo.core.errors import InputError
+
 _USUAL_CHUNK = 16
 _SHORT_CHUNK = 8
 _SEARCH = 100_000
@@ -40,7 +42,7 @@ class Sizes:
             envs = _round_up(self.num_envs, self.num_devices * self.num_minibatches)
             steps = _round_up(self.num_steps, self.chunk_length)
             nearest = [f"num_envs={envs} with num_steps={steps}"]
-        raise ValueError(
+        raise InputError(
             f"A rollout of {self.num_envs} envs x {self.num_steps} steps = "
             f"{self.num_envs * self.num_steps} samples does not divide into {parts}. "
             f"The nearest sizes that do: {'; '.join(nearest)}.{advice}"

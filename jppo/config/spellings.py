@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jppo.core.errors import InputError
+
 _PUREJAXRL = {
     "lr": ("learning_rate",),
     "env_name": ("env",),
@@ -37,7 +39,7 @@ def as_fields(mapping: Mapping[Any, Any]) -> dict[str, Any]:
             value = f"brax/{value}"
         for name in _PUREJAXRL.get(folded, (folded,)):
             if name in fields and fields[name] != value:
-                raise ValueError(
+                raise InputError(
                     f"The config sets {name} twice: {spelled[name]}={fields[name]!r} and "
                     f"{key}={value!r}. Remove one."
                 )

@@ -7,6 +7,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.flatten_util import ravel_pytree
 
+from jppo.core.errors import InputError
 from jppo.core.keys import is_typed_key
 from jppo.core.types import AxisName, PyTree
 
@@ -59,3 +60,14 @@ def fetch(tree: PyTree) -> PyTree:
         return multihost_utils.process_allgather(x, tiled=True)
 
     return jax.tree.map(get, tree)
+
+
+def check_hosts_alike() -> None:
+    """Raise unless all hosts have equally many devices, as JAX's operations across them need."""
+    counts = [len(jax.local_devices(host)) for host in range(jax.process_count())]
+    if len(set(counts)) > 1:
+        raise InputError(
+            f"The hosts have {', '.join(map(str, counts))} devices, but must have equally many. On "
+            f"CPUs, set JAX_NUM_CPU_DEVICES={min(counts)} on each host, or call "
+            f"jppo.setup(cpu_devices={min(counts)})."
+        )

@@ -2,13 +2,22 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
-_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+from jppo.core.errors import InputError
+
+_OVERRIDE = "JPPO_MEMORY_GB"
+OVERRIDE_ADVICE = f"To try anyway, set the environment variable {_OVERRIDE}=inf."
+LESS_MEMORY = (
+    "Lower num_envs, num_steps, num_epochs or hidden_sizes, or raise num_minibatches. In a sweep, "
+    "lower runs_per_batch, and in offline training batch_size."
+)
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _UNFUSED = ("scan", "while", "dot_general", "conv_general_dilated")
 
 
@@ -17,7 +26,7 @@ def total_bytes(arrays: Iterable[Any]) -> int:
 
 
 def peak_bytes(jaxpr: Any, *, fused: bool = False) -> int:
-    """The most bytes that are alive at once, if the operations run as written.
+    """The most bytes that are alive at once on one device, if the operations run as written.
 
     XLA fuses many of them, so the real figure is usually lower. With `fused`, only the results of
     loops and products count, which it can't fuse away, so the real figure is usually higher.
@@ -26,35 +35,93 @@ def peak_bytes(jaxpr: Any, *, fused: bool = False) -> int:
     last_use |= {id(var): len(jaxpr.eqns) for var in jaxpr.outvars}
     freed_after, alive, peak = [0] * (len(jaxpr.eqns) + 1), 0, 0
     for i, eqn in enumerate(jaxpr.eqns):
+        devices = _devices_sharing(eqn)
         for var in eqn.outvars if not fused or eqn.primitive.name in _UNFUSED else ():
-            size = total_bytes([var.aval])
+            size = total_bytes([var.aval]) // devices
             alive += size
             freed_after[last_use.get(id(var), i)] += size
-        inner = [getattr(x, "jaxpr", x) for x in jax.tree.leaves(list(eqn.params.values()))]
-        within = (peak_bytes(x, fused=fused) for x in inner if hasattr(x, "eqns"))
+        within = (peak_bytes(x, fused=fused) for x in _inner_jaxprs(eqn))
         peak = max(peak, alive + max(within, default=0))
         alive -= freed_after[i]
     return peak
 
 
+def _devices_sharing(eqn: Any) -> int:
+    """The results around a `shard_map` have the shapes of all its devices' parts together."""
+    if eqn.primitive.name == "shard_map":
+        return eqn.params["mesh"].size
+    return max((_devices_sharing(e) for x in _inner_jaxprs(eqn) for e in x.eqns), default=1)
+
+
+def _inner_jaxprs(eqn: Any) -> list[Any]:
+    inner = [getattr(x, "jaxpr", x) for x in jax.tree.leaves(list(eqn.params.values()))]
+    return [x for x in inner if hasattr(x, "eqns")]
+
+
 def device_bytes(num_devices: int) -> int | None:
     """The memory of each of `num_devices`, if it can be found. CPU devices share their host's."""
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return int(limit)
-    try:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    if limit:
+        return _override() or int(limit)
+    memory = host_bytes()
+    return memory and memory // min(num_devices, jax.local_device_count())
+
+
+def host_bytes() -> int | None:
+    """The main memory, within the limits of this process's container or Slurm job."""
+    limits = [*_cgroup_limits(), *_slurm_limits()]
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return _override() or min(limits, default=None)
+
+
+def check_fits(needed: int, num_devices: int, advice: str, *, on_host: int = 0) -> None:
+    """Raise unless each of `num_devices` has `needed` bytes, and the main memory `on_host` more."""
+    if jax.default_backend() == "cpu":
+        needed, on_host = needed + on_host, 0
+    each = f" on each of {num_devices} devices" if num_devices > 1 else ""
+    for size, memory, what in (
+        (needed, device_bytes(num_devices), f"memory{each}, but a device"),
+        (on_host, host_bytes(), "main memory, but this machine"),
+    ):
+        if memory is not None and size > memory:
+            raise InputError(
+                f"This run needs about {size / 1e9:,.1f} GB of {what} has {memory / 1e9:,.1f} GB. "
+                f"{advice} {OVERRIDE_ADVICE}"
+            )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_xlas = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+    says_so = re.search("RESOURCE_EXHAUSTED|Out of memory|Cannot allocate memory", str(error))
+    return isinstance(error, MemoryError) or (is_xlas and says_so is not None)
+
+
+def _override() -> int | None:
+    if not (text := os.environ.get(_OVERRIDE)):
         return None
-    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-        memory = min(memory, int(_MEMORY_LIMIT.read_text()))
-    return memory // min(num_devices, jax.local_device_count())
+    with contextlib.suppress(ValueError):
+        if (size := min(float(text) * 1e9, 2**63)) >= 1:
+            return int(size)
+    raise InputError(f"{_OVERRIDE} must be a positive number of gigabytes, or inf; got {text!r}.")
 
 
-def check_fits(needed: int, num_devices: int, advice: str) -> None:
-    """Raise if each of `num_devices` has fewer than `needed` bytes."""
-    if (memory := device_bytes(num_devices)) is not None and needed > memory:
-        where = f"each of its {num_devices} devices has" if num_devices > 1 else "its device has"
-        raise ValueError(
-            f"This run needs about {needed / 1e9:,.1f} GB of memory"
-            f"{' on each device' * (num_devices > 1)}, but {where} {memory / 1e9:,.1f} GB. {advice}"
-        )
+def _cgroup_limits() -> Iterator[int]:
+    """Those of this process's control group and its parents, in either version of cgroups."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.is_file() else ["0::/"]
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers in ("", "memory"):
+            group, name = Path(path), "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (group, *group.parents):
+                with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                    yield int((_CGROUPS / controllers / folder.relative_to("/") / name).read_text())
+
+
+def _slurm_limits() -> Iterator[int]:
+    """Some clusters enforce the limit by watching the job, and not through a control group."""
+    per_node, per_cpu, cpus = (
+        int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    if megabytes := per_node or per_cpu * cpus:
+        yield megabytes * 2**20

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
 
 
@@ -19,7 +20,7 @@ def check_key(key: jax.Array) -> jax.Array:
     """A threefry key, from one typed or legacy key of any kind."""
     dtype, shape = getattr(key, "dtype", None), jnp.shape(key)
     if not (shape == () if is_typed_key(key) else dtype == jnp.uint32 and len(shape) == 1):
-        raise ValueError(
+        raise InputError(
             f"key must be one random key, such as jax.random.key(0); got {dtype or type(key)} of "
             f"shape {shape}. For several seeds, use make_sweep."
         )

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import Scalar, as_float
 
@@ -33,9 +34,9 @@ def policy_loss(
     log_ratio, advantages = as_float(log_ratio), as_float(advantages)
     chex.assert_equal_shape([log_ratio, advantages], exception_type=ValueError)
     if dual_clip is None and dual_clip_positive:
-        raise ValueError("dual_clip_positive needs dual_clip: set that to a number above 1.")
+        raise InputError("dual_clip_positive needs dual_clip: set that to a number above 1.")
     if isinstance(dual_clip, int | float) and not dual_clip > 1:
-        raise ValueError(f"dual_clip must be above 1, or None for off; got {dual_clip}.")
+        raise InputError(f"dual_clip must be above 1, or None for off; got {dual_clip}.")
 
     ratio = jnp.exp(log_ratio)
     clipped = _clamp(ratio, 1 - clip_eps, 1 + clip_eps)

@@ -68,15 +68,17 @@ def moments(
     sample_axes: int | None = None,
     mask: jax.Array | None = None,
     axis_name: AxisName = None,
+    count: int | jax.Array | None = None,
 ) -> Moments:
     """The moments of `x` over its first `sample_axes` axes (all by default) and every device.
 
     The mean is pooled first and the squared deviations from it second, so the result is that of
-    all the samples in one array. Samples outside `mask` may hold anything, NaN included.
+    all the samples in one array. Samples outside `mask` may hold anything, NaN included. A caller
+    that knows the `count` of samples saves the devices an exchange.
     """
     x = as_float(x)
     axes = tuple(range(x.ndim if sample_axes is None else sample_axes))
-    count = count_samples(x.shape[: len(axes)], mask, axis_name)
+    count = count_samples(x.shape[: len(axes)], mask, axis_name) if count is None else count
     local_mean = functools.partial(part_of_mean, axes=axes, mask=mask, count=count)
     rough_mean = psum(local_mean(x), axis_name)
     deviations = x - jnp.expand_dims(rough_mean, axes)

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Collection, Iterable
 
+from jppo.core.errors import InputError
+
 
 def nearest(name: object, known: Iterable[str]) -> str | None:
     """The one of the `known` names that `name` was probably meant to be."""
@@ -13,10 +15,10 @@ def nearest(name: object, known: Iterable[str]) -> str | None:
     return by_folded[matches[0]] if matches else None
 
 
-def unknown(kind: str, name: object, known: Collection[str]) -> ValueError:
+def unknown(kind: str, name: object, known: Collection[str]) -> InputError:
     """An error that suggests the nearest of the `known` names, or else lists them."""
     if near := nearest(name, known):
         hint = f"Did you mean {near!r}?"
     else:
         hint = f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
-    return ValueError(f"Unknown {kind} {name!r}. {hint}")
+    return InputError(f"Unknown {kind} {name!r}. {hint}")

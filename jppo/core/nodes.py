@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import serialization, struct, traverse_util
 
+from jppo.core.errors import InputError
 from jppo.core.keys import is_typed_key
 from jppo.core.types import PyTree
 
@@ -58,7 +59,7 @@ def _to_dicts(tree: PyTree) -> dict[str, Any]:
 def _from_dicts(like: PyTree, dicts: dict[str, Any]) -> PyTree:
     stored = traverse_util.flatten_dict(dicts)
     if odd := stored.keys() ^ {_names(path) for path, _ in jax.tree.leaves_with_path(like)}:
-        raise ValueError(
+        raise InputError(
             f"The serialized {type(like).__name__} does not match the one to restore into: only "
             f"one of them has {'.'.join(min(odd))}."
         )

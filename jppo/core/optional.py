@@ -3,9 +3,11 @@
 import importlib
 from types import ModuleType
 
+from jppo.core.errors import InputError
 
-class MissingExtra(ImportError, ValueError):
-    """Also a ValueError, since it is often a config that asks for the package."""
+
+class MissingExtra(ImportError, InputError):
+    """Also an InputError, since it is often a config that asks for the package."""
 
 
 def missing(what: str, extra: str) -> MissingExtra:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from flax import struct
 
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 
@@ -43,6 +44,7 @@ class Env:
         steps_per_reset: If resets are costly, the length of a short episode. Each rollout then
             prepares one first state for that many steps, and not one for every step.
         draw: `(states, params) -> RGB images`, if the environment can draw itself.
+        sparse_info: The entries of its info that start like this are 0 before an episode's end.
         privileged: The entries of a dict observation that only a critic may see.
         is_detached: Only the spaces are real. See `detached`.
         is_stored: It is known from a run's folder, whose names must not lead to an import.
@@ -58,6 +60,7 @@ class Env:
     finite_horizon: bool = False
     steps_per_reset: int | None = None
     draw: Callable[[Sequence[PyTree], PyTree], Iterable[np.ndarray]] | None = None
+    sparse_info: tuple[str, ...] = ()
     privileged: tuple[str, ...] = ()
     is_detached: bool = False
     is_stored: bool = False
@@ -70,7 +73,7 @@ def detached(name: str, observation_space: PyTree, action_space: PyTree) -> Env:
     """The spaces of an environment that JAX does not step: a host's, or one known from a file."""
 
     def step(*_: object) -> Step:
-        raise ValueError(f"{name} can't be stepped here, since only its spaces are known.")
+        raise InputError(f"{name} can't be stepped here, since only its spaces are known.")
 
     return Env(
         name=name,

@@ -4,7 +4,7 @@ Everything is found by tracing shapes, so nothing is compiled.
 """
 
 import dataclasses
-import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
-from jppo.envs.arrange import arrange, same_layout
+from jppo.envs.arrange import arrange, as_number, same_layout
 from jppo.envs.base import Env, Step
 from jppo.envs.info import numeric
 
@@ -24,8 +25,8 @@ def conform(env: Env) -> Env:
     try:
         check_action_space(env.action_space)
         observation_space, state_like = _probe(env)
-    except ValueError as error:
-        raise ValueError(f"Environment {env.name}: {error}") from error
+    except InputError as error:
+        raise InputError(f"Environment {env.name}: {error}") from error
 
     def fit_obs(obs: PyTree) -> PyTree:
         return _cast(
@@ -54,18 +55,49 @@ def conform(env: Env) -> Env:
 def check_action_space(space: PyTree) -> None:
     """Raise unless a policy can act in `space`."""
     if not jax.tree.leaves(space):
-        raise ValueError("its action space is empty.")
+        raise InputError("its action space is empty.")
     for leaf in jax.tree.leaves(space):
         match leaf:
             case spaces.Box() if not jnp.issubdtype(leaf.dtype, jnp.floating):
-                raise ValueError(
+                raise InputError(
                     f"its actions are a Box of {leaf.dtype}. Declare a float dtype, or declare "
                     "whole numbers as Discrete, MultiDiscrete or MultiBinary."
                 )
             case spaces.Box() if not np.all(np.asarray(leaf.low) <= np.asarray(leaf.high)):
-                raise ValueError(f"its action bounds {leaf.low} and {leaf.high} are not in order.")
+                raise InputError(f"its action bounds {leaf.low} and {leaf.high} are not in order.")
             case spaces.Discrete(n=0):
-                raise ValueError("its action space Discrete(0) has no action.")
+                raise InputError("its action space Discrete(0) has no action.")
+
+
+def warn_of_ignored_mask(env: Env, where: str) -> None:
+    """A host environment may give its mask there, but a JAX one has no info or state at a reset."""
+    space = env.observation_space
+    if not (isinstance(space, dict) and spaces.ACTION_MASK in space):
+        warnings.warn(
+            f"Environment {env.name} has {where}, which jppo can't read in a JAX environment, so "
+            "it may take illegal actions. Make the observation a dict, with the mask under "
+            f"{spaces.ACTION_MASK!r}.",
+            stacklevel=2,
+        )
+
+
+def warn_of_statistics(name: str, of_observations: bool, of_rewards: bool) -> None:
+    """A wrapper's running statistics start afresh in each environment that an evaluation makes."""
+    if of_observations:
+        warnings.warn(
+            f"Environment {name} normalizes observations by running statistics of its own, as "
+            "NormalizeObservation does. They are no part of the policy, so evaluations and a saved "
+            "policy would see other observations than training did. Remove that wrapper, and set "
+            "normalize_obs=True.",
+            stacklevel=2,
+        )
+    if of_rewards:
+        warnings.warn(
+            f"Environment {name} normalizes rewards by running statistics of its own, as "
+            "NormalizeReward does, so the reported returns are not the task's. Remove that "
+            "wrapper: normalize_reward does the same, and reports true returns.",
+            stacklevel=2,
+        )
 
 
 def _probe(env: Env) -> tuple[PyTree, PyTree]:
@@ -81,11 +113,13 @@ def _probe(env: Env) -> tuple[PyTree, PyTree]:
         while (dtypes := [x.dtype for x in jax.tree.leaves(state)]) != before:
             step = env.step(key, state, action, env.params)
             for name in ("reward", "terminated", "truncated"):
-                _check_scalar(name, getattr(step, name))
+                as_number(name, getattr(step, name))
             observations.append(
                 arrange(step.obs, env.observation_space, "its observation from step")
             )
             before, state = dtypes, _widen(state, step.state)
+        if isinstance(step.info, Mapping) and spaces.ACTION_MASK in step.info:
+            warn_of_ignored_mask(env, f"info[{spaces.ACTION_MASK!r}]")
         return observations, state
 
     def with_real_dtype(leaf: spaces.Leaf, *seen: jax.ShapeDtypeStruct) -> spaces.Leaf:
@@ -97,17 +131,10 @@ def _probe(env: Env) -> tuple[PyTree, PyTree]:
     return jax.tree.map(with_real_dtype, env.observation_space, *observations), state_like
 
 
-def _check_scalar(name: str, value: Any) -> None:
-    shapes = [jnp.shape(x) for x in jax.tree.leaves(value)]
-    if isinstance(value, Mapping) or len(shapes) != 1 or math.prod(shapes[0]) != 1:
-        found = jax.tree.map(jnp.shape, value)
-        raise ValueError(f"its {name} has shape {found}, but must be one number for each step.")
-
-
 def _widen(before: PyTree, after: PyTree) -> PyTree:
     """`after` in the shapes of `before`, and in dtypes that hold both."""
     if len({jax.tree.structure(before), jax.tree.structure(after)}) > 1:
-        raise ValueError(
+        raise InputError(
             f"its state is {jax.tree.structure(before)} after reset, but "
             f"{jax.tree.structure(after)} after a step. They must be the same."
         )
@@ -115,7 +142,7 @@ def _widen(before: PyTree, after: PyTree) -> PyTree:
     def widen(path: Any, old: jax.Array, new: Any) -> jax.Array:
         new = jnp.asarray(new)
         if not same_layout(old.shape, new.shape):
-            raise ValueError(
+            raise InputError(
                 f"its state{jax.tree_util.keystr(path)} has shape {old.shape} after reset, but "
                 f"{new.shape} after a step. They must be the same."
             )
@@ -130,7 +157,7 @@ def _cast(tree: PyTree, like: PyTree) -> PyTree:
     def cast(path: Any, x: Any, y: Any) -> jax.Array:
         x = jnp.asarray(x)
         if jnp.issubdtype(x.dtype, jnp.floating) and not jnp.issubdtype(y.dtype, jnp.floating):
-            raise ValueError(
+            raise InputError(
                 f"The environment's output{jax.tree_util.keystr(path)} is {y.dtype} under its "
                 f"default parameters, but {x.dtype} under env_params, and would be rounded. Give "
                 "the parameter a float as its default."

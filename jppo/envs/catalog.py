@@ -1,12 +1,17 @@
 """The suites that jppo knows, and which of them a name or an object belongs to."""
 
+import contextlib
+import difflib
 import importlib
 import importlib.util
 import sys
+import textwrap
+import warnings
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.optional import missing
 
@@ -30,6 +35,12 @@ class Suite:
         return importlib.import_module(
             f"jppo.envs.{'host' if self.is_host else 'suites'}.{self.name}"
         )
+
+    def obstacle(self, name: str) -> str | None:
+        """Why the environment `name` can't just be made, in one line, if anything is in the way."""
+        with warnings.catch_warnings(action="ignore"):
+            reason = getattr(self.adapter, "obstacle", lambda name: None)(name)
+        return reason and textwrap.shorten(reason, 200)
 
     def full_name(self, name: str) -> str:
         return name if self is GYMNAX else f"{self.name}/{name}"
@@ -63,7 +74,31 @@ def split_name(name: str) -> tuple[Suite, str]:
         return SUITES[prefix], rest
     if name in GYMNAX.adapter.names():  # a user's own registration
         return GYMNAX, name
+    if prefix == "ALE" or name in GYMNASIUM.adapter.names():
+        raise unknown("environment", name, [GYMNASIUM.full_name(name)])
     raise unknown("suite", prefix, SUITES)
+
+
+def unknown_env(full_name: str) -> InputError:
+    """The error for a name that its suite lacks. It points to the suites that have that name."""
+    suite, name = split_name(full_name)
+    known = [suite.full_name(own) for own in suite.adapter.names()]
+    if not difflib.get_close_matches(full_name, known, cutoff=0.9):  # importing them takes seconds
+        with contextlib.redirect_stdout(sys.stderr):
+            found = [other.full_name(name) for other in SUITES.values() if _has(other, name)]
+        if found:
+            return InputError(
+                f"Unknown environment {full_name!r}. Did you mean {' or '.join(map(repr, found))}?"
+            )
+    prefixes = ", ".join(f"{other}/" for other in SUITES if other != GYMNAX.name)
+    advice = f" A task of another suite needs its prefix: {prefixes}." * (suite is GYMNAX)
+    return InputError(f"{unknown('environment', full_name, known)}{advice}")
+
+
+def _has(suite: Suite, name: str) -> bool:
+    if name.lower().startswith(f"{suite.name}-"):  # as all of NAVIX's and Craftax's do
+        return True
+    return suite.is_installed and name in suite.adapter.names()
 
 
 def suite_of(env: Any) -> Suite | None:
@@ -89,7 +124,7 @@ def refuse_import(name: str | None) -> None:
     suite, _, task = (name or "").partition("/")
     module, colon, _ = task.partition(":")
     if suite == GYMNASIUM.name and colon and module not in sys.modules:
-        raise ValueError(
+        raise InputError(
             f"The run's environment {name!r} names the module {module!r}, and jppo never imports "
             "code that a folder names. If you trust it, give that name again yourself, with --env "
             "or env=."

@@ -1,5 +1,6 @@
 """Reading the entries that a user names out of an environment's `info`."""
 
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -11,17 +12,28 @@ from jppo.envs import spaces
 from jppo.envs.base import Env
 
 
+def split_key(key: str) -> tuple[str, str | None]:
+    """The entry that one of `info_keys` names, and "sum" or "last" if it is for each episode.
+
+    >>> split_key("cost:sum"), split_key("cost")
+    (('cost', 'sum'), ('cost', None))
+    """
+    entry, colon, how = key.rpartition(":")
+    return (entry, how) if colon and how in ("sum", "last") else (key, None)
+
+
 def read_info(info: PyTree, names: Sequence[str]) -> dict[str, jax.Array]:
     """For B environments, each named entry as `[B]`: the mean over any axes of its own."""
     entries = {
         jax.tree_util.keystr(path, simple=True, separator="/"): leaf
         for path, leaf in jax.tree.leaves_with_path(info)
     }
+    found = {}
     for name in names:
-        if name not in entries:
-            raise unknown("entry in info_keys", name, entries)
-    flat = {name: entries[name].reshape(len(entries[name]), -1) for name in names}
-    return {name: x.astype(float_dtype()).mean(axis=1) for name, x in flat.items()}
+        if (entry := split_key(name)[0]) not in entries:
+            raise unknown("entry in info_keys", entry, entries)
+        found[name] = entries[entry].reshape(len(entries[entry]), -1).astype(float_dtype()).mean(1)
+    return found
 
 
 def numeric(info: PyTree) -> PyTree:
@@ -45,3 +57,10 @@ def check_info(env: Env, names: Sequence[str]) -> None:
 
     if names and not env.is_detached:
         jax.eval_shape(lambda: read_info(jax.vmap(info_of)(jax.random.key(0)[None]), names))
+    for name in names:
+        if name.startswith(env.sparse_info) and split_key(name)[1] is None:
+            warnings.warn(
+                f"{env.name} gives {name} only at an episode's last step, so its mean over all "
+                f"steps is far too small. Write {name + ':last'!r} in info_keys.",
+                stacklevel=2,
+            )

@@ -5,14 +5,16 @@ a space and a value of it together.
 """
 
 import math
+import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
 
 # The entry of a dict observation that says which actions are legal.
@@ -21,10 +23,11 @@ ACTION_MASK = "action_mask"
 
 @dataclass(frozen=True)
 class Discrete:
-    """One integer in `range(n)`."""
+    """One integer in `range(n)`. `narrow` is the environment's dtype, if it can't hold int32."""
 
     n: int
     shape: tuple[int, ...] = ()
+    narrow: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class MultiDiscrete:
 
     sizes: tuple[int, ...]
     shape: tuple[int, ...]
+    narrow: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,26 @@ def has_box(space: PyTree) -> bool:
     return any(isinstance(leaf, Box) for leaf in jax.tree.leaves(space))
 
 
+def privileged_keys(space: PyTree) -> tuple[str, ...]:
+    """The entries of an observation that, as robot tasks name them, are for a critic alone."""
+    return tuple(name for name in space if "privileged" in name) if isinstance(space, dict) else ()
+
+
+def inner_bounds(space: Box) -> tuple[Any, Any]:
+    """The bounds in the Box's own dtype, rounded inward: float32(0.1) is above 0.1."""
+
+    def rounded(bound: Any, inward: float) -> Any:
+        if isinstance(bound, jax.core.Tracer):
+            return bound
+        exact = np.asarray(bound, float)
+        with np.errstate(over="ignore"):
+            near = exact.astype(space.dtype)
+        is_outside = near.astype(float) < exact if inward > 0 else near.astype(float) > exact
+        return np.where(is_outside, np.nextafter(near, np.array(inward, space.dtype)), near)
+
+    return rounded(space.low, np.inf), rounded(space.high, -np.inf)
+
+
 def example(space: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
     """Zeros in the shape and dtype of `space`, with `leading` axes in front."""
     return jax.tree.map(lambda leaf: jnp.zeros(leading + leaf.shape, dtype(leaf)), space)
@@ -81,18 +105,18 @@ def from_gym(space: Any) -> PyTree:
             return {name: from_gym(part) for name, part in space.spaces.items()}
         return tuple(from_gym(part) for part in space.spaces)
     if np.any(getattr(space, "start", 0)):
-        raise ValueError(f"The space {space!r} does not start at 0. Shift it so that it does.")
+        raise InputError(f"The space {space!r} does not start at 0. Shift it so that it does.")
     if hasattr(space, "nvec"):
         sizes = np.asarray(space.nvec)
-        return MultiDiscrete(tuple(int(n) for n in sizes.flat), sizes.shape)
+        return MultiDiscrete(tuple(int(n) for n in sizes.flat), sizes.shape, _narrow(space))
     if any(cls.__name__ == "MultiBinary" for cls in type(space).__mro__):
         return MultiBinary(_shape(space.n))
     if hasattr(space, "n"):
-        return Discrete(int(space.n))
+        return Discrete(int(space.n), narrow=_narrow(space))
     if hasattr(space, "low") and hasattr(space, "high"):
         declared = jax.dtypes.canonicalize_dtype(getattr(space, "dtype", np.float32))
         return Box(space.low, space.high, _shape(space.shape), declared)
-    raise ValueError(
+    raise InputError(
         f"The space {space!r} is not supported. Use Discrete, MultiDiscrete, MultiBinary or Box, "
         "or a Dict or Tuple of them."
     )
@@ -105,6 +129,7 @@ def to_plain(space: PyTree) -> Any:
     if isinstance(space, tuple):
         return {"kind": "Tuple", "parts": [to_plain(part) for part in space]}
     fields = {k: list(v) if isinstance(v, tuple) else v for k, v in vars(space).items()}
+    fields = {name: x for name, x in fields.items() if x is not None}
     if isinstance(space, Box):
         for name in ("low", "high"):
             bound = np.asarray(fields[name], float)
@@ -121,13 +146,22 @@ def from_plain(plain: Mapping[str, Any]) -> PyTree:
         case "Tuple":
             return tuple(from_plain(part) for part in plain["parts"])
         case "Discrete":
-            return Discrete(plain["n"])
+            return Discrete(operator.index(plain["n"]), narrow=plain.get("narrow"))
         case "MultiDiscrete":
-            return MultiDiscrete(tuple(plain["sizes"]), tuple(plain["shape"]))
+            return MultiDiscrete(
+                _whole(plain["sizes"]), _whole(plain["shape"]), plain.get("narrow")
+            )
         case "MultiBinary":
-            return MultiBinary(tuple(plain["shape"]))
-    low, high = np.asarray(plain["low"]), np.asarray(plain["high"])
-    return Box(low, high, tuple(plain["shape"]), jnp.dtype(plain["dtype"]))
+            return MultiBinary(_whole(plain["shape"]))
+        case "Box":  # one that was stored in x64 mode may be float64
+            low, high = np.asarray(plain["low"], float), np.asarray(plain["high"], float)
+            stored = jax.dtypes.canonicalize_dtype(jnp.dtype(plain["dtype"]))
+            return Box(low, high, _whole(plain["shape"]), stored)
+    raise InputError(f"{plain['kind']!r} is no kind of space.")
+
+
+def _whole(numbers: Any) -> tuple[int, ...]:
+    return tuple(map(operator.index, numbers))
 
 
 def outline(space: PyTree) -> PyTree:
@@ -141,6 +175,11 @@ def outline(space: PyTree) -> PyTree:
         return f"Discrete({leaf.n})" if isinstance(leaf, Discrete) else f"MultiDiscrete{leaf.sizes}"
 
     return jax.tree.map(describe, space)
+
+
+def _narrow(space: Any) -> str | None:
+    declared = jax.dtypes.canonicalize_dtype(getattr(space, "dtype", None) or np.int32)
+    return None if np.can_cast(np.int32, declared) else np.dtype(declared).name
 
 
 def _shape(shape: Any) -> tuple[int, ...]:

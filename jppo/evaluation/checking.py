@@ -13,15 +13,16 @@ from jppo.agent.parts import Parts
 from jppo.agent.policy import Policy
 from jppo.config.config import Config
 from jppo.core.counter import Counter
+from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.envs import catalog
 from jppo.envs.base import Env, detached
 from jppo.envs.host.make import can_open_more
 from jppo.envs.make import make_env
-from jppo.envs.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from jppo.envs.spaces import Box, Discrete, MultiDiscrete
 from jppo.evaluation.episodes import played_steps
 from jppo.evaluation.runners import open_runner
-from jppo.networks.masks import read_masks
+from jppo.networks.masks import has_no_legal_action
 from jppo.offline.sources import spaces_of
 
 _EPISODES = 16
@@ -47,7 +48,8 @@ def check_env(
             adapted = detached(name or type(env).__name__, known.observation, known.action)
         else:
             adapted = make_env(name, config.env_kwargs, given)
-        model = make_model(config.model, adapted, Parts())
+        # With normalize_obs, an infinite observation does not end an episode, and is only a doubt.
+        model = make_model(config.model.replace(normalize_obs=True), adapted, Parts())
         shapes = jax.eval_shape(model.network.init, jax.random.key(0), 1.0)
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)  # it acts at random
         policy = Policy(model=model, params=zeros, steps=Counter.of(0))
@@ -59,7 +61,7 @@ def check_env(
     for doubt in _doubts(adapted, steps, max_steps):
         warnings.warn(f"Environment {adapted.name}: {doubt}", stacklevel=2)
     if faults := list(_faults(adapted, steps)):
-        raise ValueError(f"Environment {adapted.name}: {' Also, '.join(faults)}")
+        raise InputError(f"Environment {adapted.name}: {' Also, '.join(faults)}")
 
 
 @contextlib.contextmanager
@@ -72,7 +74,7 @@ def _explaining() -> Iterator[None]:
         errors.TracerArrayConversionError,
         errors.TracerIntegerConversionError,
     ) as error:
-        raise ValueError(
+        raise InputError(
             "The environment needs the value of a traced array, as Python's `if`, `float` and "
             "NumPy do. Use jnp.where, jax.lax.cond and jax.numpy, or write a gymnasium.Env, which "
             f"jppo.run steps in Python. JAX says: {str(error).splitlines()[0]}"
@@ -97,15 +99,15 @@ def _faults(env: Env, steps: Any) -> Iterator[str]:
             sizes = space.n if isinstance(space, Discrete) else np.reshape(space.sizes, space.shape)
             if (x < 0).any() or (x >= sizes).any():
                 yield f"its {what} runs from {x.min()} to {x.max()}, outside {space}."
-    masks = read_masks(env.action_space, steps.obs, steps.reward.shape)
-    needs_choice = not any(isinstance(s, MultiBinary) for s in jax.tree.leaves(env.action_space))
-    for mask in jax.tree.leaves(masks):
-        # A last state with no move left is harmless if any action ends the episode there.
-        if needs_choice and (~np.any(mask, axis=-1) & ~steps.terminated).any():
-            yield "its action mask leaves no legal action in a state where the episode goes on."
+    is_empty = has_no_legal_action(env.action_space, steps.obs, steps.reward.shape)
+    # A last state with no move left is harmless if any action ends the episode there.
+    if is_empty is not None and (is_empty & ~steps.terminated).any():
+        yield "its action mask leaves no legal action in a state where the episode goes on."
 
 
 def _doubts(env: Env, steps: Any, max_steps: int) -> Iterator[str]:
+    if steps.faulty.any():  # which cuts episodes short, and is a fault
+        return
     ends = take(steps, steps.terminated | steps.truncated)
     lasts = np.flatnonzero(steps.terminated | steps.truncated | steps.is_cut)
     lengths = np.diff(lasts, prepend=-1)

@@ -4,7 +4,8 @@ Each episode has an environment of its own, so short ones get no more weight tha
 """
 
 import functools
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,9 +15,11 @@ import numpy as np
 from jppo.agent.acting import decide
 from jppo.agent.history import History, first_history
 from jppo.agent.policy import Policy
+from jppo.core.collectives import fetch
 from jppo.core.nodes import Node
 from jppo.core.trees import select, take
 from jppo.core.types import PyTree, float_dtype
+from jppo.envs import faults
 
 
 class Episodes(Node):
@@ -33,7 +36,8 @@ class Transition(Node):
     """One step of N environments, in JAX or NumPy arrays. It counts only where they were `playing`.
 
     `action` is as the environment got it. `scene` is what a picture of the step is drawn from.
-    On a host, `is_cut` marks the last step of an episode that is given up.
+    A `faulty` step was not finite, and ends its episode. On a host, `is_cut` marks the last step of
+    an episode that is given up, and `score` and `game_over` are those of `HostStep`.
     """
 
     obs: PyTree
@@ -43,12 +47,18 @@ class Transition(Node):
     truncated: Any
     next_obs: PyTree
     playing: Any
+    faulty: Any
+    score: Any = None
+    game_over: Any = None
     is_cut: Any = None
     scene: PyTree = None
 
 
 class Evaluation(Node):
-    """The `returns` and `lengths` of N episodes, and whether each `finished` in time."""
+    """The `returns` and `lengths` of N episodes, and whether each `finished` in time.
+
+    An episode that has blown up has a return of NaN, and is left out of both means.
+    """
 
     returns: jax.Array
     lengths: jax.Array
@@ -56,17 +66,29 @@ class Evaluation(Node):
 
     @property
     def mean_return(self) -> jax.Array:
-        return self.returns.mean(axis=-1)
+        return self._mean(self.returns)
 
     @property
     def mean_length(self) -> jax.Array:
-        return self.lengths.mean(axis=-1)
+        return self._mean(self.lengths)
+
+    def _mean(self, x: Any) -> Any:
+        is_sound = self.returns == self.returns
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of no episode
+            return x.mean(axis=-1, where=is_sound)
 
     def __repr__(self) -> str:
         if isinstance(self.returns, jax.core.Tracer) or np.ndim(self.returns) != 1:
             return super().__repr__()
         means = f"mean_return={self.mean_return:.6g}, mean_length={self.mean_length:.6g}"
         return f"Evaluation({len(self.returns):,} episodes, {means})"
+
+
+# Episodes under way, and their results so far.
+Tally = tuple[Episodes, Evaluation]
+# An evaluation that can be given up: it yields None now and then, and last of all its result.
+Pieces = Iterator[Evaluation | None]
+STEPS_PER_PIECE = 100
 
 
 @functools.partial(jax.jit, static_argnames="count")
@@ -90,7 +112,9 @@ def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, 
         keys[2:], running.env_state, decision.env_action, policy.env_params_in_use
     )
     # Some environments break if stepped after their end, so the last one is taken again.
-    playing = running.playing & ~(step.terminated | step.truncated)
+    bad = (faults.is_unusable(x, model.allows_inf) for x in (running.obs, step.obs))
+    faulty = faults.is_faulty(step.reward, step.terminated, *bad)
+    playing = running.playing & ~(step.terminated | step.truncated | faulty)
     obs, env_state = select(playing, (step.obs, step.state), (running.obs, running.env_state))
     history = decision.history.observe(reward=step.reward, ended=~playing)
     after = Episodes(obs=obs, env_state=env_state, history=history, playing=playing, key=keys[0])
@@ -102,28 +126,42 @@ def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, 
         truncated=step.truncated,
         next_obs=step.obs,
         playing=running.playing,
+        faulty=faulty,
         scene=running.env_state,
     )
 
 
-@functools.partial(jax.jit, static_argnames=("count", "greedy"))
-def score(policy: Policy, key: jax.Array, count: int, greedy: bool, limit: int) -> Evaluation:
-    """Play `count` episodes to their ends, or for `limit` steps."""
+@functools.partial(jax.jit, static_argnames="count")
+def start_tally(policy: Policy, key: jax.Array, count: int) -> Tally:
+    returns, lengths = jnp.zeros(count, float_dtype()), jnp.zeros(count, jnp.int32)
+    nothing = Evaluation(returns=returns, lengths=lengths, finished=jnp.zeros(count, bool))
+    return start(policy, key, count), nothing
 
-    def goes_on(carry: PyTree) -> jax.Array:
-        running, _, lengths = carry
-        return running.playing.any() & (lengths.max() < limit)
 
-    def play(carry: PyTree) -> PyTree:
-        running, returns, lengths = carry
-        running, step = advance(policy, running, greedy)
-        return running, returns + jnp.where(step.playing, step.reward, 0), lengths + step.playing
+@functools.partial(jax.jit, static_argnames="greedy")
+def score(policy: Policy, tally: Tally, limit: int, greedy: bool) -> Tally:
+    """Play the episodes on to their ends, or until they are `limit` steps long."""
 
-    zeros = jnp.zeros(count, float_dtype()), jnp.zeros(count, jnp.int32)
-    running, returns, lengths = jax.lax.while_loop(
-        goes_on, play, (start(policy, key, count), *zeros)
-    )
-    return Evaluation(returns=returns, lengths=lengths, finished=~running.playing)
+    def goes_on(tally: Tally) -> jax.Array:
+        return tally[0].playing.any() & (tally[1].lengths.max() < limit)
+
+    def play(tally: Tally) -> Tally:
+        running, step = advance(policy, tally[0], greedy)
+        reward = jnp.where(step.playing, jnp.where(step.faulty, jnp.nan, step.reward), 0)
+        returns, lengths = tally[1].returns + reward, tally[1].lengths + step.playing
+        return running, Evaluation(returns=returns, lengths=lengths, finished=~running.playing)
+
+    return jax.lax.while_loop(goes_on, play, tally)
+
+
+def in_pieces(play: Callable[[Tally, int], Tally], tally: Tally, limit: int) -> Pieces:
+    """`play` is `score` for one policy, or for each of many."""
+    for length in range(STEPS_PER_PIECE, limit + STEPS_PER_PIECE, STEPS_PER_PIECE):
+        tally = play(tally, min(length, limit))
+        if fetch(tally[1].finished).all():
+            break
+        yield None
+    yield fetch(tally[1])
 
 
 def played_steps(transitions: Iterable[Transition]) -> Any:

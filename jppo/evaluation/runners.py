@@ -1,6 +1,7 @@
 """`EpisodeRunner`: playing whole episodes with a policy, in a JAX or a host environment."""
 
 import abc
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from jppo.agent.acting import decide
 from jppo.agent.model import Model
 from jppo.agent.policy import Policy
 from jppo.config.plain import Unstored
+from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.envs import catalog, spaces
@@ -19,7 +21,7 @@ from jppo.envs.host.make import can_open_more, open_envs
 from jppo.envs.host.vector import HostEnvs
 from jppo.envs.make import make_env
 from jppo.evaluation import episodes
-from jppo.evaluation.episodes import Evaluation, Transition
+from jppo.evaluation.episodes import STEPS_PER_PIECE, Evaluation, Pieces, Transition
 
 # Some environments have no time limit, and a good policy may never end their episodes.
 MAX_STEPS = 100_000
@@ -38,7 +40,7 @@ class EpisodeRunner(abc.ABC):
         """Every step of the episodes, as NumPy arrays."""
 
     @abc.abstractmethod
-    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Evaluation:
+    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Pieces:
         """The episodes' returns and lengths."""
 
     @abc.abstractmethod
@@ -73,14 +75,15 @@ class _JaxRunner(EpisodeRunner):
             if not np.asarray(running.playing).any():
                 return
 
-    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Evaluation:
-        return episodes.score(
-            self._here(policy), jax.random.key(np.uint32(seed)), self._count, greedy, limit
-        )
+    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Pieces:
+        policy = self._here(policy)
+        tally = episodes.start_tally(policy, jax.random.key(np.uint32(seed)), self._count)
+        play = functools.partial(episodes.score, policy, greedy=greedy)
+        yield from episodes.in_pieces(play, tally, limit)
 
     def draw(self, transitions: Sequence[Transition]) -> Iterable[np.ndarray]:
         if self.env.draw is None:
-            raise ValueError(f"{self.env.name} can't draw itself.")
+            raise InputError(f"{self.env.name} can't draw itself.")
         return self.env.draw(
             [take(transition.scene, 0) for transition in transitions], self._params
         )
@@ -110,9 +113,9 @@ class _HostRunner(EpisodeRunner):
                 scene = self._envs.draw() if self._drawn else None
                 decision = decide(policy, obs, history, key)
                 action = _within(self.env.action_space, jax.device_get(decision.env_action))
-                step = self._envs.step(action)
+                step = self._envs.step(action, policy.model.allows_inf)
                 playing, ended = is_active & step.valid, step.terminated | step.truncated
-                lengths = np.where(ended, 0, lengths + playing)
+                lengths = np.where(step.game_over, 0, lengths + playing)
                 is_cut = playing & (lengths >= limit)
                 yield Transition(
                     obs=obs,
@@ -122,34 +125,34 @@ class _HostRunner(EpisodeRunner):
                     truncated=step.truncated,
                     next_obs=step.final_obs,
                     playing=playing,
+                    faulty=step.faulty,
+                    score=np.where(is_active, step.score, 0),
+                    game_over=step.game_over,
                     is_cut=is_cut,
                     scene=scene,
                 )
-                left -= (playing & ended) | is_cut
+                left -= (playing & step.game_over) | is_cut
                 obs, is_active = step.obs, is_active & ~is_cut & (left > 0)
                 if policy.model.has_memory:
                     history = decision.history.observe(
                         reward=step.reward, ended=ended | ~step.valid
                     )
 
-    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Evaluation:
-        sums, found = np.zeros((self._envs.num_envs, 2)), []
-        for transition in self.transitions(policy, seed, greedy, limit):
-            sums[transition.playing] += np.stack([transition.reward, np.ones(len(sums))], axis=1)[
-                transition.playing
-            ]
-            for i in np.flatnonzero(
-                transition.playing
-                & (transition.terminated | transition.truncated | transition.is_cut)
-            ):
-                found.append((*sums[i], not transition.is_cut[i]))
-                sums[i] = 0
+    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Pieces:
+        sums, found = np.zeros((2, self._envs.num_envs)), []
+        for count, step in enumerate(self.transitions(policy, seed, greedy, limit), 1):
+            sums += np.where(step.playing & step.faulty, np.nan, step.score), step.playing
+            for i in np.flatnonzero(step.playing & (step.game_over | step.is_cut)):
+                found.append((*sums[:, i], not step.is_cut[i]))
+                sums[:, i] = 0
+            if count % STEPS_PER_PIECE == 0:
+                yield None
         returns, lengths, finished = map(np.array, zip(*found, strict=True))
-        return Evaluation(returns=returns, lengths=lengths.astype(np.int32), finished=finished)  # type: ignore[arg-type]
+        yield Evaluation(returns=returns, lengths=lengths.astype(np.int32), finished=finished)  # type: ignore[arg-type]
 
     def draw(self, transitions: Sequence[Transition]) -> Iterable[np.ndarray]:
         if transitions[0].scene is None:
-            raise ValueError(
+            raise InputError(
                 f"{self.env.name} can't draw itself: it needs render_mode='rgb_array'."
             )
         return [transition.scene for transition in transitions]
@@ -179,16 +182,16 @@ def open_runner(
     if catalog.is_host(name, env):
         if drawn and env is None:
             kwargs["render_mode"] = "rgb_array"
-        runner = _HostRunner(
-            open_envs(name, kwargs, env, min(count, _MOST_HOST_ENVS)), count, drawn=drawn
-        )
+        conventions = model.config.env_conventions
+        envs = open_envs(name, kwargs, env, min(count, _MOST_HOST_ENVS), conventions=conventions)
+        runner = _HostRunner(envs, count, drawn=drawn)
     else:
         runner = _JaxRunner(model, make_env(name, kwargs, env), count, drawn=drawn)
     for side in ("observation_space", "action_space"):
         ours, theirs = (spaces.outline(getattr(e, side)) for e in (model.env, runner.env))
         if ours != theirs:
             runner.close()
-            raise ValueError(
+            raise InputError(
                 f"The policy's {side} is {ours}, but that of {runner.env.name} is {theirs}."
             )
     return runner
@@ -198,18 +201,17 @@ def _within(space: PyTree, action: PyTree) -> PyTree:
     def clip(leaf: spaces.Leaf, x: Any) -> Any:
         if not isinstance(leaf, spaces.Box):
             return x
-        return x.clip(*(np.broadcast_to(bound, x.shape) for bound in (leaf.low, leaf.high))).astype(
-            x.dtype
-        )
+        bounds = (np.broadcast_to(bound, x.shape) for bound in spaces.inner_bounds(leaf))
+        return x.clip(*bounds).astype(x.dtype)
 
     return jax.tree.map(clip, space, action)
 
 
 def _check_can_make(name: str | None, kwargs: dict[str, Any], env: Any) -> None:
     if env is not None and catalog.is_host(None, env) and not can_open_more(env):
-        raise ValueError("Evaluation would disturb the environments that train. Give it eval_env=.")
+        raise InputError("Evaluation would disturb the environments that train. Give it eval_env=.")
     if env is None and (name is None or any(isinstance(x, Unstored) for x in kwargs.values())):
-        raise ValueError(
+        raise InputError(
             "The policy's environment can't be made again from a name and plain values. "
             "Give one to play in: --env NAME or --env module:name, or in Python env= (during "
             "training, eval_env=)."

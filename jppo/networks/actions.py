@@ -2,12 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.envs.spaces import Box, Discrete, Leaf, MultiDiscrete
 
 _NEARLY_ONE = 0.999
+# Some environments write "unbounded" as the largest float.
+UNBOUNDED = 1e30
 
 
 def output_size(space: Leaf) -> int:
@@ -46,13 +49,37 @@ def to_env_action(action_space: PyTree, action: PyTree, squash: bool) -> PyTree:
 
     def convert(space: Leaf, x: jax.Array) -> jax.Array:
         if not isinstance(space, Box):
-            return x
-        low, high = (jnp.broadcast_to(bound, x.shape) for bound in (space.low, space.high))
+            return x.astype(getattr(space, "narrow", None) or x.dtype)
+        low, high = (jnp.broadcast_to(bound, x.shape) for bound in spaces.inner_bounds(space))
         if squash:
             x = low + (high - low) * (jnp.tanh(x) + 1) / 2
         return jnp.clip(x, low, high).astype(space.dtype)
 
     return jax.tree.map(convert, action_space, action)
+
+
+def center_and_scale(space: Box) -> tuple[np.ndarray, np.ndarray]:
+    """For each element, the middle of its range and half the range's width.
+
+    An element with one bound has the scale 1, and its center at 0, or 1 inside a bound beyond 0.
+    """
+    low, high = (
+        np.broadcast_to(np.asarray(x, float), space.shape) for x in (space.low, space.high)
+    )
+    has_low, has_high = low.ravel() > -UNBOUNDED, high.ravel() < UNBOUNDED
+    low, high = np.where(has_low, low.ravel(), 0), np.where(has_high, high.ravel(), 0)
+    inside = np.where(has_low & (low >= 0), low + 1, np.where(has_high & (high <= 0), high - 1, 0))
+    center = np.where(has_low & has_high, (low + high) / 2, inside)
+    return center, np.where(has_low & has_high & (high > low), (high - low) / 2, 1)
+
+
+def needs_scaling(action_space: PyTree) -> bool:
+    """Whether a Gaussian around 0 with a spread of 1 would suit some part of it badly."""
+    boxes = (center_and_scale(x) for x in jax.tree.leaves(action_space) if isinstance(x, Box))
+    return any(
+        np.any((np.abs(center) > scale / 4) | (scale < 1 / 4) | (scale > 4))
+        for center, scale in boxes
+    )
 
 
 def from_env_action(action_space: PyTree, action: PyTree, squash: bool) -> PyTree:

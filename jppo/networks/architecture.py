@@ -7,6 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jppo.config.model import NEWEST_CONVENTIONS
+from jppo.core.errors import InputError
 from jppo.core.trees import merge_leading, shapes_of, split_leading, zero_where
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
@@ -35,6 +37,8 @@ class Architecture:
     memory: Memory | None
     dtype: Any = None  # of the MLP's and the convolutions' products, if not that of their inputs
     streams: tuple[str, ...] = ()
+    scales_actions: bool = False
+    env_conventions: int = NEWEST_CONVENTIONS
     own_encoder: Functions | None = None
     own_head: Functions | None = None
 
@@ -67,7 +71,8 @@ class Torso(nn.Module):
         spec, role, starts = self.spec, str(self.name), inputs.episode_start
         obs = merge_leading(spec.seen_by(role, inputs.obs))
         if spec.own_encoder is None:
-            parts = as_parts(spec.seen_by(role, spec.observation_space), obs, spec.encoder)
+            space = spec.seen_by(role, spec.observation_space)
+            parts = as_parts(space, obs, spec.encoder, spec.env_conventions)
         else:
             features = spec.own_encoder.call_within(self, "own_encoder", obs)
             parts = [_check_features(features, starts.size)]
@@ -100,7 +105,7 @@ class Torso(nn.Module):
 
 def _check_features(features: Any, count: int) -> jax.Array:
     if getattr(features, "shape", ())[:1] != (count,):
-        raise ValueError(
+        raise InputError(
             "For N observations, encoder must return one array of features [N, ...]. For N = "
             f"{count} it returned {shapes_of(features)}."
         )

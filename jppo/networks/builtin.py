@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jppo.core.types import PyTree, Scalar, float_dtype
 from jppo.envs.spaces import Box, Leaf
-from jppo.networks.actions import output_size
+from jppo.networks.actions import center_and_scale, output_size
 from jppo.networks.architecture import Architecture, run_torsos, zero_carry
 from jppo.networks.base import REWARD, Inputs, Network, Outputs
 from jppo.networks.layers import Head
@@ -28,10 +28,11 @@ class ActorCritic(nn.Module):
             output = Head(output_size(space), 0.01, name=f"policy{suffix}")(actor)
             if not isinstance(space, Box):
                 return output
-            log_std = self.param(
-                f"log_std{suffix}",
-                lambda _: jnp.full(output.shape[1:], jnp.log(init_std), float_dtype()),
-            )
+            std = jnp.full(output.shape[1:], init_std, float_dtype())
+            if spec.scales_actions:
+                center, scale = (x.astype(output.dtype) for x in center_and_scale(space))
+                output, std = center[None] + scale[None] * output, jnp.where(std == 1, scale, std)
+            log_std = self.param(f"log_std{suffix}", lambda _: jnp.log(std))
             return output, jnp.broadcast_to(log_std, output.shape)
 
         if spec.own_head is None:

@@ -7,6 +7,7 @@ import flax
 import jax
 import jax.numpy as jnp
 
+from jppo.core.errors import InputError
 from jppo.core.trees import merge_leading, shapes_of
 from jppo.core.types import PyTree, Scalar
 from jppo.networks.architecture import Architecture, Torsos, zero_carry
@@ -60,7 +61,7 @@ def recurrent_network(spec: Architecture, own: Functions) -> Network:
         assert own.initial_carry is not None
         carry = jax.tree.map(lambda x: widen(jnp.asarray(x)), own.initial_carry(batch))
         if any(x.shape[:1] != (batch,) for x in jax.tree.leaves(carry)):
-            raise ValueError(
+            raise InputError(
                 "The network's initial_carry(B) must return arrays of shape [B, ...]. For B = "
                 f"{batch} it returned {shapes_of(carry)}."
             )
@@ -78,7 +79,7 @@ def recurrent_network(spec: Architecture, own: Functions) -> Network:
             carries[role], *outputs = found if isinstance(found, tuple | list) else [found]
             results.append(read_outputs(spec, outputs, inputs.episode_start.shape))
         if shapes_of(carries) != shapes_of(carry):
-            raise ValueError(
+            raise InputError(
                 f"The network got a carry of {shapes_of(carry['actor'])}, and must return one of "
                 f"the same shapes; it returned {shapes_of(carries['actor'])}."
             )
@@ -117,7 +118,7 @@ def probed(spec: Architecture, network: Network, *, is_recurrent: bool) -> Netwo
         flax.errors.ModifyScopeVariableError,
         flax.errors.ScopeCollectionNotFound,
     ) as error:
-        raise ValueError(
+        raise InputError(
             f"The network needs more than its parameters. {ONLY_PARAMETERS}"
         ) from error
     except TypeError as error:
@@ -128,7 +129,7 @@ def probed(spec: Architecture, network: Network, *, is_recurrent: bool) -> Netwo
             )
         raise
     if is_recurrent and not any(x is jaxpr.invars[0] for eqn in jaxpr.eqns for x in eqn.invars):
-        raise ValueError(
+        raise InputError(
             "The recurrent network does not read episode_start, so its memory would pass from one "
             "episode to the next. Reset the carry before each step where episode_start is true."
         )

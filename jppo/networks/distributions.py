@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jppo.core.distributions import ILLEGAL, Categorical, Gaussian, TanhGaussian, mask_logits
+from jppo.core.errors import InputError
 from jppo.core.keys import as_key
 from jppo.core.types import PyTree, as_float
 from jppo.envs import spaces
@@ -147,7 +148,7 @@ class OwnDistribution:
     def log_prob(self, action: PyTree) -> jax.Array:
         def fill_batch(space: Leaf, x: jax.Array) -> jax.Array:
             if jnp.shape(x) != self.shape + space.shape:
-                raise ValueError(
+                raise InputError(
                     "With a distribution object of your own, log_prob takes one action for each "
                     f"step, {[*self.shape, *space.shape]}; got the shape {list(jnp.shape(x))}."
                 )
@@ -181,7 +182,7 @@ class OwnDistribution:
         """An object that treats the elements of an action one by one gets their sum."""
         x = as_float(x)
         if x.shape[: len(self.own_shape)] != self.own_shape:
-            raise ValueError(
+            raise InputError(
                 f"The distribution's {method} must give one number for each observation, "
                 f"{list(self.own_shape)}, but gave the shape {list(x.shape)}."
             )
@@ -190,7 +191,7 @@ class OwnDistribution:
     def _actions(self, actions: PyTree, method: str) -> PyTree:
         expected = jax.tree.map(lambda part: [*self.own_shape, *part.shape], self.space)
         if (found := jax.tree.map(lambda x: list(jnp.shape(x)), actions)) != expected:
-            raise ValueError(
+            raise InputError(
                 f"The distribution's {method} must give one action for each observation, of shape "
                 f"{expected}, but gave {found}."
             )
@@ -218,7 +219,7 @@ def method_of(own: Any, method: str) -> Callable[..., Any]:
     for name in names:
         if (found := getattr(own, name, None)) is not None:
             return found if callable(found) else functools.partial(lambda value: value, found)
-    raise ValueError(
+    raise InputError(
         f"The distribution {type(own).__name__} needs a method {' or '.join(names)}, for {purpose}."
     )
 
@@ -228,8 +229,8 @@ def last_rows(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return x[len(x) - math.prod(shape) :].reshape(*shape, *x.shape[1:])
 
 
-def _kl_error(other: Any) -> ValueError:
-    return ValueError(
+def _kl_error(other: Any) -> InputError:
+    return InputError(
         "kl takes another distribution of the same network, such as minibatch.distribution; got "
         f"{type(other).__name__}."
     )

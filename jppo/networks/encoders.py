@@ -1,5 +1,6 @@
 """From observations of any structure to one vector of features."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppo.config.model import NEWEST_CONVENTIONS
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.envs.spaces import Box, Discrete, Leaf, MultiDiscrete
@@ -15,19 +17,34 @@ from jppo.networks.layers import CNN
 _SMALLEST_AUTO_IMAGE = 5
 
 
-def is_image(space: Leaf, encoder: str) -> bool:
-    """Whether this part of an observation goes through convolutions."""
+def image_axes(
+    space: Leaf, encoder: str, conventions: int = NEWEST_CONVENTIONS
+) -> tuple[int, int] | None:
+    """If this part of an observation goes through convolutions, its axes of height and width.
+
+    Its other axes, such as stacked frames and colours, become the channels.
+    """
     if not isinstance(space, Box) or encoder == "mlp":
-        return False
-    if encoder == "cnn":
-        return len(space.shape) in (2, 3)
-    if len(space.shape) != 3:
-        return False
-    return min(space.shape[:2]) >= _SMALLEST_AUTO_IMAGE or _has_channels_first(space)
+        return None
+    match space.shape:
+        case (_, _) if encoder == "cnn":
+            return 0, 1
+        case (a, b, c) if _has_channels_first(a, b, c, conventions):
+            return 1, 2
+        case (a, b, _) if encoder == "cnn" or min(a, b) >= _SMALLEST_AUTO_IMAGE:
+            return 0, 1
+        case (_, a, b, c) if conventions > 1:  # stacked frames
+            if _has_channels_first(a, b, c, conventions):
+                return 2, 3
+            return (1, 2) if encoder == "cnn" or min(a, b) >= _SMALLEST_AUTO_IMAGE else None
+    return None
 
 
-def _has_channels_first(space: Leaf) -> bool:
-    return len(space.shape) == 3 and space.shape[0] <= 4 and min(space.shape[1:]) >= 16
+def _has_channels_first(a: int, b: int, c: int, conventions: int) -> bool:
+    if conventions == 1:
+        return a <= 4 and min(b, c) >= 16
+    is_square = a != b == c >= _SMALLEST_AUTO_IMAGE
+    return is_square or min(b, c) >= max(16, 4 * a)
 
 
 def as_vector(space: Leaf, x: jax.Array) -> jax.Array:
@@ -42,15 +59,17 @@ def as_vector(space: Leaf, x: jax.Array) -> jax.Array:
     return x.astype(float_dtype())
 
 
-def as_parts(space: PyTree, obs: PyTree, encoder: str) -> list[jax.Array]:
+def as_parts(
+    space: PyTree, obs: PyTree, encoder: str, conventions: int = NEWEST_CONVENTIONS
+) -> list[jax.Array]:
     """Each leaf of `obs` as floats: `[N, height, width, channels]` or `[N, features]`."""
 
     def convert(leaf: Leaf, x: jax.Array) -> jax.Array:
         vector = as_vector(leaf, x)
-        if not is_image(leaf, encoder):
+        if (axes := image_axes(leaf, encoder, conventions)) is None:
             return vector
-        image = vector.reshape(-1, *leaf.shape, *(1,) * (3 - len(leaf.shape)))
-        return jnp.moveaxis(image, 1, -1) if _has_channels_first(leaf) else image
+        image = jnp.moveaxis(vector.reshape(-1, *leaf.shape), [i + 1 for i in axes], [1, 2])
+        return image.reshape(*image.shape[:3], math.prod(image.shape[3:]))
 
     return jax.tree.leaves(jax.tree.map(convert, space, obs))
 

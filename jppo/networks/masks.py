@@ -1,12 +1,15 @@
 """Legal-action masks, which travel in the observation under `action_mask`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
 from jppo.envs import spaces
-from jppo.envs.spaces import ACTION_MASK, Box, Leaf, MultiDiscrete
+from jppo.envs.spaces import ACTION_MASK, Box, Discrete, Leaf, MultiDiscrete
 from jppo.networks.actions import output_size
 
 
@@ -15,6 +18,24 @@ def read_masks(action_space: PyTree, obs: PyTree, leading: tuple[int, ...]) -> P
     if not isinstance(obs, dict) or ACTION_MASK not in obs:
         return None
     return _match(action_space, obs[ACTION_MASK], leading, f"obs[{ACTION_MASK!r}]")
+
+
+def has_no_legal_action(action_space: PyTree, obs: PyTree, leading: tuple[int, ...]) -> Any:
+    """For each observation, whether its mask leaves some choice without an option.
+
+    It is None if there is no mask that could.
+    """
+
+    def is_empty(space: Leaf, mask: jax.Array | None) -> jax.Array | None:
+        if mask is None or not isinstance(space, Discrete | MultiDiscrete):
+            return None
+        ends = np.cumsum(space.sizes if isinstance(space, MultiDiscrete) else [space.n])[:-1]
+        return jnp.array([~part.any(axis=-1) for part in jnp.split(mask, ends, -1)]).any(axis=0)
+
+    if (masks := read_masks(action_space, obs, leading)) is None:
+        return None
+    flags = jax.tree.leaves(jax.tree.map(is_empty, action_space, masks))
+    return jnp.array(flags).any(axis=0) if flags else None
 
 
 def check_masks(action_space: PyTree, observation_space: PyTree) -> None:
@@ -27,20 +48,20 @@ def _match(space: PyTree, mask: PyTree, leading: tuple[int, ...], where: str) ->
         return jax.tree.map(lambda _: None, space)
     if isinstance(space, dict):
         if not isinstance(mask, dict) or not set(mask) <= set(space):
-            raise ValueError(
+            raise InputError(
                 f"{where} must be a dict whose keys are among the action's, {list(space)}."
             )
         return {k: _match(space[k], mask.get(k), leading, f"{where}[{k!r}]") for k in space}
     if isinstance(space, tuple):
         if not isinstance(mask, tuple) or len(mask) != len(space):
-            raise ValueError(f"{where} must be a tuple of {len(space)} masks, like the action.")
+            raise InputError(f"{where} must be a tuple of {len(space)} masks, like the action.")
         return tuple(_match(s, mask[i], leading, f"{where}[{i}]") for i, s in enumerate(space))
     return _flatten(space, mask, leading, where)
 
 
 def _flatten(space: Leaf, mask: PyTree, leading: tuple[int, ...], where: str) -> jax.Array:
     if isinstance(space, Box):
-        raise ValueError(f"{where} masks a Box action, which has no choices to mask.")
+        raise InputError(f"{where} masks a Box action, which has no choices to mask.")
     size = output_size(space)
     shape = None if isinstance(mask, dict | tuple) else mask.shape[len(leading) :]
     if isinstance(space, MultiDiscrete) and shape == (*space.shape, max(space.sizes)):
@@ -48,7 +69,7 @@ def _flatten(space: Leaf, mask: PyTree, leading: tuple[int, ...], where: str) ->
         mask = mask.reshape(*leading, -1)[..., np.flatnonzero(exists)]
     elif shape is None or np.prod(shape) != size:
         found = f"shape {shape}" if shape is not None else f"the type {type(mask).__name__}"
-        raise ValueError(
+        raise InputError(
             f"{where} has {found}, but {space} needs {size} flags, one for each logit."
         )
     return jnp.reshape(mask, (*leading, size)).astype(bool)

@@ -10,6 +10,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
 from jppo.networks.equinox import equinox_functions, is_equinox
 
@@ -49,7 +50,7 @@ def as_functions(module: Any, part: str) -> Functions:
 
     is_linen_class = isinstance(module, type) and issubclass(module, nn.Module)
     if not callable(module) or is_linen_class or isinstance(module, nnx.Module):
-        raise ValueError(
+        raise InputError(
             f"{part} must be an instance of a linen module, a function from nnx.Rngs to an NNX "
             "module (each seed builds its own), an Equinox module or a function from a key to "
             f"one, or a pair (init, apply); got {type(module).__name__}."
@@ -70,7 +71,7 @@ def _from_linen(module: nn.Module) -> Functions:
     def init(key: jax.Array, *inputs: PyTree) -> PyTree:
         variables = module.init(key, *inputs)
         if others := sorted(set(variables) - {"params", "intermediates"}):
-            raise ValueError(f"The network has the variables {others}. {ONLY_PARAMETERS}")
+            raise InputError(f"The network has the variables {others}. {ONLY_PARAMETERS}")
         return variables.get("params", {})
 
     def apply(params: PyTree, *inputs: PyTree) -> Any:
@@ -85,10 +86,10 @@ def _from_nnx(constructor: Callable[..., Any], part: str) -> Functions:
     def split(key: jax.Array) -> Any:
         module = _construct(constructor, "rngs", nnx.Rngs(key))
         if not isinstance(module, nnx.Module):
-            raise ValueError(f"{part}(rngs) must return an NNX module; got {type(module)}.")
+            raise InputError(f"{part}(rngs) must return an NNX module; got {type(module)}.")
         graph, (params, others) = nnx.graphdef(module), nnx.state(module, nnx.Param, ...)
         if paths := ["/".join(map(str, path)) for path, _ in nnx.to_flat_state(others)]:
-            raise ValueError(f"The network has the variables {paths}. {ONLY_PARAMETERS}")
+            raise InputError(f"The network has the variables {paths}. {ONLY_PARAMETERS}")
         graphs.append(graph)
         return params
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jppo.core.errors import InputError
 from jppo.core.trees import shapes_of
 from jppo.core.types import PyTree, as_float
 from jppo.envs.spaces import ACTION_MASK, Box, Discrete, Leaf
@@ -32,7 +33,7 @@ def read_outputs(
         axes, value = _axes(batch), f"value[{_axes(batch)}]"
         if spec.streams:
             value = f"{{{', '.join(f'{name!r}: {value}' for name in (REWARD, *spec.streams))}}}"
-        raise ValueError(
+        raise InputError(
             f"For [{axes}] observations the network must return "
             f"({'carry, ' * (len(batch) > 1)}{_expected_policy(spec, axes)}, {value}). For "
             f"{axes} = {', '.join(map(str, batch))} it returned {shapes_of(outputs)}. The policy "
@@ -45,7 +46,7 @@ def read_policy(spec: Architecture, policy: Any, count: int) -> PyTree:
     try:
         return _policy(spec, policy, (count,))
     except _Misfit:
-        raise ValueError(
+        raise InputError(
             f"For features [N, size], policy_head must return {_expected_policy(spec, 'N')}, or an "
             f"object with the methods sample, log_prob and entropy. For N = {count} it returned "
             f"{shapes_of(policy)}."
@@ -79,7 +80,7 @@ def _from_object(spec: Architecture, own: Any, batch: tuple[int, ...]) -> PyTree
     if not (isinstance(spec.observation_space, dict) and ACTION_MASK in spec.observation_space):
         return wrapped
     if not isinstance(space, Discrete):
-        raise ValueError(
+        raise InputError(
             "The environment has an action mask, which jppo can apply to a distribution object "
             "only if the action is one Discrete choice. Return logits in place of the object."
         )

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jppo.core.errors import InputError
 from jppo.core.trees import select, shapes_of, zero_where
 from jppo.core.types import PyTree, float_dtype
 from jppo.networks.layers import dense
@@ -92,11 +93,11 @@ class CellLayer(nn.Module):
     def __call__(self, carry: PyTree, x: jax.Array, starts: jax.Array) -> tuple[PyTree, jax.Array]:
         cell = None if isinstance(self.make_cell, nn.Module) else self.make_cell(self.size)
         if not isinstance(cell, nn.Module) or not hasattr(cell, "initialize_carry"):
-            raise ValueError(f"{_CELL_CONTRACT}; got {self.make_cell!r}.")
+            raise InputError(f"{_CELL_CONTRACT}; got {self.make_cell!r}.")
         # One row for all, so that an episode starts alike wherever it falls in a minibatch.
         first = cell.initialize_carry(jax.random.key(0), (1, x.shape[2]))
         if any(jnp.shape(leaf)[:1] != (1,) for leaf in jax.tree.leaves(first)):
-            raise ValueError(f"{_CELL_CONTRACT}; for B = 1 its carry is {shapes_of(first)}.")
+            raise InputError(f"{_CELL_CONTRACT}; for B = 1 its carry is {shapes_of(first)}.")
         first = jax.tree.map(lambda leaf: jnp.repeat(widen(leaf), x.shape[1], axis=0), first)
 
         def step(cell: Any, carry: PyTree, now: tuple[jax.Array, jax.Array]) -> PyTree:
@@ -107,7 +108,7 @@ class CellLayer(nn.Module):
                 and shapes_of(outputs[0]) == shapes_of(first)
                 and getattr(outputs[1], "shape", ())[:-1] == now[1].shape
             ):
-                raise ValueError(
+                raise InputError(
                     f"{_CELL_CONTRACT}; for the carry {shapes_of(first)} it gave "
                     f"{shapes_of(outputs)}."
                 )

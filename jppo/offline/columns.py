@@ -1,28 +1,20 @@
-"""From columns under D4RL's names to a `Dataset`, or to an error that names the column and the row.
+"""From columns of logged steps to a `Dataset`, and back."""
 
-Columns are flat: the part `position` of a dict observation is `observations/position`.
-"""
-
-import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jppo.core.names import nearest
-from jppo.core.trees import take
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree, float_dtype
-from jppo.envs import spaces
-from jppo.envs.arrange import same_layout
-from jppo.envs.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
+from jppo.envs.spaces import Box, Discrete, Leaf, MultiDiscrete
+from jppo.offline import episodes
+from jppo.offline.cells import read_flags, read_values
 from jppo.offline.dataset import Dataset, Spaces
+from jppo.offline.naming import KNOWN, Columns, root_of, with_known_names
 
-Columns = dict[str, np.ndarray]
-REQUIRED = ("observations", "actions", "rewards", "terminals")
-KNOWN = (*REQUIRED, "timeouts", "next_observations")
-_LIKE_TIMEOUTS = re.compile("trunc|time_?(out|limit)|^dones?$|episode_(start|end)")
 _MOST_CHOICES = 100_000
 
 
@@ -32,7 +24,7 @@ def flatten(tree: Any, prefix: str = "") -> Columns:
         try:
             return {prefix: np.asarray(tree)}
         except ValueError:
-            raise ValueError(f"The rows of the column {prefix!r} differ in shape.") from None
+            raise InputError(f"The rows of the column {prefix!r} differ in shape.") from None
     items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
     parts = (flatten(part, f"{prefix}/{name}" if prefix else str(name)) for name, part in items)
     return {name: column for part in parts for name, column in part.items()}
@@ -50,131 +42,86 @@ def to_columns(dataset: Dataset) -> Columns:
     return flatten(named | dataset.extras)
 
 
-def from_columns(columns: Columns, known: Spaces | None) -> Dataset:
-    """Without `known` spaces, they are read off the data."""
-    columns = {name: column for name, column in columns.items() if is_column(name, column.shape)}
-    _check_table(columns)
-    known = known or Spaces(
-        _infer(columns, "observations", _observation_leaf), _infer(columns, "actions", _action_leaf)
-    )
-    terminated = _flags(columns, "terminals")
-    truncated = _flags(columns, "timeouts") if "timeouts" in columns else np.zeros_like(terminated)
-    truncated[-1] = True  # an unfinished last episode
-    obs = _fit(columns, "observations", known.observation)
-    has_next = any(_root(name) == "next_observations" for name in columns)
+def as_table(columns: Columns) -> Columns:
+    """`columns` under D4RL's names, and with equally many rows."""
+    columns = with_known_names(columns)
+    observations = [name for name in columns if root_of(name) == "observations"]
+    rows, steps = columns[observations[0]].shape[:1], np.shape(columns.get("rewards", 0))[:1]
+    has_next = any(root_of(name) == "next_observations" for name in columns)
+    if steps and rows == (steps[0] + 1,) and not has_next:  # one episode with its final observation
+        after = {f"next_{name}": columns[name][1:] for name in observations}
+        longer = [name for name in columns if root_of(name) not in KNOWN[1:]]
+        shortened = {n: columns[n][:-1] for n in longer if columns[n].shape[:1] == rows}
+        if not episodes.stated_ends(_checked(columns | shortened | after))[1][:-1].any():
+            return columns | shortened | after
+    return _checked(columns)
+
+
+def from_table(
+    columns: Columns, known: Spaces, *, clip_actions: bool = False, is_exact: bool = False
+) -> Dataset:
+    """The dataset of a table, which may be left with no rows. Its end is the end of an episode.
+
+    `is_exact` says that its terminals and timeouts are all there is to know about episodes.
+    """
+    if is_exact:
+        terminated = read_flags(columns, "terminals")
+        ended = terminated | read_flags(columns, "timeouts")
+    else:
+        terminated, ended = episodes.stated_ends(columns)
+    truncated = ended & ~terminated
+    has_timeouts, truncated[-1] = truncated[:-1].any(), ~terminated[-1]
     dataset = Dataset(
-        obs=obs,
-        actions=_fit(columns, "actions", known.action, is_bounded=True),
-        rewards=_fit(columns, "rewards", Box(-np.inf, np.inf, (), float_dtype())),
+        obs=read_values(columns, "observations", known.observation),
+        actions=read_values(columns, "actions", known.action, clip_actions),
+        rewards=read_values(columns, "rewards", Box(-np.inf, np.inf, (), float_dtype())),
         terminated=terminated,  # type: ignore[arg-type]
-        truncated=truncated & ~terminated,
-        next_obs=_fit(columns, "next_observations", known.observation) if has_next else None,
+        truncated=truncated,
+        next_obs=None,
         extras=_extras(columns),
         spaces=known,
     )
-    if not has_next:
-        return _with_next_obs(dataset)
-    return dataset if "timeouts" in columns else _with_breaks(dataset)
+    if not any(root_of(name) == "next_observations" for name in columns):
+        return episodes.with_next_obs(dataset)
+    dataset = dataset.replace(next_obs=read_values(columns, "next_observations", known.observation))
+    return dataset if is_exact else episodes.with_breaks(dataset, has_timeouts)
 
 
-def is_column(name: str, shape: tuple[int, ...]) -> bool:
-    """Files also hold facts about the whole dataset: single values, and D4RL's `metadata`."""
-    return _root(name) in KNOWN or (len(shape) > 0 and _root(name) != "metadata")
+def infer_spaces(tables: Sequence[Columns]) -> Spaces:
+    """The spaces that the data of all `tables` suggests, with the parts and shapes of the first."""
 
-
-def _root(name: str) -> str:
-    return name.partition("/")[0]
-
-
-def _check_table(columns: Columns) -> None:
-    roots = dict.fromkeys(map(_root, columns))
-    for name in (name for name in KNOWN[:-1] if name not in roots):
-        others = [root for root in roots if root not in KNOWN]
-        # A column of time limits under another name would join episodes without a word.
-        limits = (other for other in others if _LIKE_TIMEOUTS.search(other.lower()))
-        near = nearest(name, others) if name in REQUIRED else next(limits, None)
-        if name in REQUIRED or near:
-            hint = (
-                f"Rename {near!r} if that is it, or else add one."
-                if near
-                else f"It has {list(roots)}."
+    def infer(name: str, leaf: Any, rows: slice) -> PyTree:
+        if name not in tables[0]:
+            inner = (
+                key.removeprefix(f"{name}/") for key in tables[0] if key.startswith(f"{name}/")
             )
-            raise ValueError(f"The data has no column {name!r}. {hint}")
-    first = next(name for name in columns if _root(name) == "observations")
+            return {x: infer(f"{name}/{x}", leaf, rows) for x in dict.fromkeys(map(root_of, inner))}
+        shape = tables[0][name].shape[1:]
+        # A table that doesn't fit the first, or has values that are not finite, is refused later.
+        fitting = (t for t in tables if name in t and t[name][0].size == np.prod(shape))
+        column = np.concatenate([t[name][rows].reshape(-1, *shape) for t in fitting])
+        return leaf(np.nan_to_num(column, posinf=0, neginf=0))
+
+    return Spaces(
+        infer("observations", _observation_leaf, slice(1)),
+        infer("actions", _action_leaf, slice(None)),
+    )
+
+
+def _checked(columns: Columns) -> Columns:
+    first = next(name for name in columns if root_of(name) == "observations")
     rows = np.shape(columns[first])[:1]
     for name, column in columns.items():
         if column.ndim == 0 or column.shape[:1] != rows:
-            raise ValueError(
+            raise InputError(
                 f"The column {name!r} has {len(column) if column.ndim else 'no'} rows, but "
                 f"{first!r} has {rows[0] if rows else 'none'}."
             )
-        if _root(name) in KNOWN and column.dtype.kind not in "biuf":
-            raise ValueError(f"The column {name!r} holds {column.dtype}, but must hold numbers.")
+        if root_of(name) in KNOWN and column.dtype.kind not in "biuf":
+            raise InputError(f"The column {name!r} holds {column.dtype}, but must hold numbers.")
     if rows == (0,):
-        raise ValueError("The data is empty: its columns have 0 rows.")
-
-
-def _refuse_rows(name: str, column: np.ndarray, is_bad: np.ndarray, why: str) -> None:
-    if len(rows := np.flatnonzero(is_bad.reshape(len(column), -1).any(axis=1))):
-        value = column[rows[0]][is_bad[rows[0]]].flat[0]
-        more = f" So do {len(rows) - 1:,} more rows." if len(rows) > 1 else ""
-        raise ValueError(f"The column {name!r} holds {value} in row {rows[0]}, {why}.{more}")
-
-
-def _flags(columns: Columns, name: str) -> np.ndarray:
-    column = _shaped(columns, name, ())
-    _refuse_rows(name, column, (column != 0) & (column != 1), "but a flag is 0 or 1")
-    return column.astype(bool)
-
-
-def _shaped(columns: Columns, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    if name not in columns:
-        raise ValueError(f"The data has no column {name!r}. It has {list(columns)}.")
-    column = columns[name]
-    if not same_layout(column.shape[1:], shape):
-        raise ValueError(
-            f"The rows of the column {name!r} have shape {column.shape[1:]}, but must have {shape}."
-        )
-    return column.reshape(len(column), *shape)
-
-
-def _fit(columns: Columns, name: str, space: PyTree, is_bounded: bool = False) -> PyTree:
-    """The columns under `name` as values of `space`. A Box's bounds count if `is_bounded`."""
-    if isinstance(space, dict):
-        return {k: _fit(columns, f"{name}/{k}", part, is_bounded) for k, part in space.items()}
-    if isinstance(space, tuple):
-        return tuple(_fit(columns, f"{name}/{i}", part, is_bounded) for i, part in enumerate(space))
-    column, dtype = _shaped(columns, name, space.shape), spaces.dtype(space)
-    _refuse_rows(name, column, ~np.isfinite(column), "which is not finite")
-    if is_bounded or not isinstance(space, Box):
-        low, high = _bounds(space)
-        slack = 1e-5 * np.maximum(np.abs(low), np.abs(high)) if isinstance(space, Box) else 0
-        outside = (column < low - slack) | (column > high + slack)
-        _refuse_rows(name, column, outside, f"outside its space, from {low} to {high}")
-    with np.errstate(over="ignore", invalid="ignore"):
-        cast = column.astype(dtype, copy=False)
-    lost = ~np.isfinite(cast) if dtype.kind == "f" else cast != column
-    _refuse_rows(name, column, lost, f"which its space's {dtype} can't hold")
-    return cast
-
-
-def _bounds(space: Leaf) -> tuple[Any, Any]:
-    match space:
-        case Discrete():
-            return 0, space.n - 1
-        case MultiDiscrete():
-            return 0, np.reshape(space.sizes, space.shape) - 1
-        case MultiBinary():
-            return 0, 1
-    return np.asarray(space.low), np.asarray(space.high)
-
-
-def _infer(columns: Columns, name: str, leaf: Any) -> PyTree:
-    if name in columns:
-        _refuse_rows(name, columns[name], ~np.isfinite(columns[name]), "which is not finite")
-        return leaf(columns[name])
-    parts = (_root(key.removeprefix(f"{name}/")) for key in columns if key.startswith(f"{name}/"))
-    return {part: _infer(columns, f"{name}/{part}", leaf) for part in dict.fromkeys(parts)}
+        raise InputError("The data is empty: its columns have 0 rows.")
+    return columns
 
 
 def _observation_leaf(column: np.ndarray) -> Leaf:
@@ -200,7 +147,7 @@ def _action_leaf(column: np.ndarray) -> Leaf:
 def _extras(columns: Columns) -> dict[str, Any]:
     extras = {}
     for name, column in columns.items():
-        if _root(name) in KNOWN:
+        if root_of(name) in KNOWN:
             continue
         if column.dtype.kind in "US":  # a device holds numbers only, so text becomes its bytes
             text = np.char.encode(column, "utf-8") if column.dtype.kind == "U" else column
@@ -219,26 +166,3 @@ def _extras(columns: Columns) -> dict[str, Any]:
             )
         extras[name] = column.astype(column.dtype.newbyteorder("="), copy=False)
     return extras
-
-
-def _with_breaks(dataset: Dataset) -> Dataset:
-    """Without timeouts, an episode's record ends where the next row does not follow from a row."""
-    breaks = np.array(dataset.truncated)
-    for obs, after in zip(*map(jax.tree.leaves, (dataset.obs, dataset.next_obs)), strict=True):
-        breaks[:-1] |= (after[:-1] != obs[1:]).any(axis=tuple(range(1, obs.ndim)))
-    return dataset.replace(truncated=breaks & ~dataset.terminated)
-
-
-def _with_next_obs(dataset: Dataset) -> Dataset:
-    """Each row's successor is the next row. A truncated one has none, so it only serves as that."""
-    rows = np.flatnonzero(~dataset.truncated)
-    if not len(rows):
-        raise ValueError(
-            "No row of the data has a next observation: there is no column 'next_observations', "
-            "and every row is cut off by a timeout or the data's end."
-        )
-    kept = take(dataset, rows)
-    following = np.where(kept.terminated, rows, rows + 1)
-    return kept.replace(
-        next_obs=take(dataset.obs, following), truncated=dataset.truncated[following]
-    )

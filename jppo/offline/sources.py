@@ -1,69 +1,122 @@
 """Reading and writing datasets. Sizes come from headers first, and nothing is ever unpickled."""
 
+import contextlib
 import json
 import math
 import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jppo.core.footprint import device_bytes
+from jppo.core import footprint
+from jppo.core.errors import InputError
 from jppo.core.optional import require
+from jppo.core.paths import local_path
+from jppo.core.types import PyTree
 from jppo.envs import catalog, spaces
 from jppo.envs.host.make import open_envs
 from jppo.envs.make import make_env
-from jppo.offline.columns import KNOWN, Columns, flatten, from_columns, is_column, to_columns
+from jppo.offline.columns import as_table, flatten, from_table, infer_spaces, to_columns
 from jppo.offline.dataset import Dataset, Spaces
+from jppo.offline.episodes import says_nothing_of_episodes
+from jppo.offline.naming import KNOWN, Columns, is_column
 
 # The entry of an .npz file in which `save_dataset` keeps its format and the spaces, as JSON.
 _ABOUT = "jppo"
 _FORMAT = 1
-# The file's arrays, the dataset made of them, and its copy on the device.
-_COPIES = 3
-
-Source = tuple[Columns, Spaces | None]
 
 
-def load_dataset(source: Any, *, env: Any = None, env_kwargs: Any = None) -> Dataset:
+class Source(NamedTuple):
+    """Columns, and any spaces stated with them. Those from jppo or Minari have exact episodes."""
+
+    columns: Columns
+    spaces: Spaces | None = None
+
+
+def load_dataset(
+    source: Any, *, env: Any = None, env_kwargs: Any = None, clip_actions: bool = False
+) -> Dataset:
     """Check logged steps, and bring them into one layout.
 
     Args:
-        source: A mapping of arrays under D4RL's names, an .npz or HDF5 file of those, a local
-            Minari dataset (its id, its folder or the object), a `Dataset`, or a list of these.
+        source: A mapping of arrays, an .npz or HDF5 file of those, a local Minari dataset (its id,
+            its folder or the object), a `Dataset`, or a list of these, such as one of episodes.
         env: An environment or its name, for the spaces. Without one they are those that the
             source states, or else are read off the data.
+        clip_actions: Clip Box actions to their bounds, however far outside they are.
     """
+    is_list = isinstance(source, list | tuple)
+    if not (entries := list(source) if is_list else [source]):
+        raise InputError("The list of datasets is empty.")
     known = None if env is None else spaces_of(env, env_kwargs or {})
-    if not isinstance(source, list):
-        columns, stated = _read(source)
-        return from_columns(columns, known or stated)
-    if not source:
-        raise ValueError("The list of datasets is empty.")
-    sources = [_read(part) for part in source]
-    known = known or next((stated for _, stated in sources if stated), None)
-    parts = [to_columns(from_columns(columns, known)) for columns, _ in sources]
-    if any(part.keys() != parts[0].keys() for part in parts):
-        raise ValueError(f"The datasets differ in their columns: {[list(p) for p in parts]}.")
-    return from_columns(jax.tree.map(lambda *columns: np.concatenate(columns), *parts), known)
+    tables, stated, parts = [], [], []
+    for i, entry in enumerate(entries):
+        with _naming(i, entry, is_list):
+            found = _read(entry)
+            tables.append(as_table(found.columns))
+            stated.append(found.spaces)
+    known = known or next(filter(None, stated), None) or infer_spaces(tables)
+    for i, (entry, table) in enumerate(zip(entries, tables, strict=True)):
+        with _naming(i, entry, is_list):
+            is_exact = stated[i] is not None
+            parts.append(from_table(table, known, clip_actions=clip_actions, is_exact=is_exact))
+            if odd := parts[i].extras.keys() ^ parts[0].extras.keys():
+                raise InputError(f"It differs from the first in having a column {min(odd)!r}.")
+    dataset = jax.tree.map_with_path(_concatenate, *parts) if len(parts) > 1 else parts[0]
+    if not len(dataset):
+        raise InputError(
+            "No row of the data has a next observation: there is no column 'next_observations', "
+            "and every row is cut off by a timeout or the data's end."
+        )
+    if not (is_list or stated[0]) and says_nothing_of_episodes(tables[0]):
+        warnings.warn(
+            "Nothing in the data ends an episode, so all of it is taken as one. If there are more, "
+            "mark their last rows in a column 'timeouts', or give a list of episodes.",
+            stacklevel=2,
+        )
+    return dataset
+
+
+@contextlib.contextmanager
+def _naming(index: int, entry: Any, is_list: bool) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if not is_list:
+            raise
+        path = f" ({entry})" if isinstance(entry, str | os.PathLike) else ""
+        raise InputError(f"Entry {index} of the list{path}: {error}") from error
+
+
+def _concatenate(path: Any, *columns: np.ndarray) -> np.ndarray:
+    """Text is stored as bytes, so its rows may differ in length, and are padded with zeros."""
+    if all(x.dtype == np.uint8 and x.ndim > 1 for x in columns):
+        width = max(x.shape[-1] for x in columns)
+        pads = ([(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])] for x in columns)
+        columns = tuple(np.pad(x, p) if p[-1][1] else x for x, p in zip(columns, pads, strict=True))
+    if len(shapes := {x.shape[1:] for x in columns}) > 1:
+        raise InputError(f"The rows of the column {path[-1].key!r} differ in shape: {shapes}.")
+    return np.concatenate(columns)
 
 
 def save_dataset(dataset: Dataset, path: str | os.PathLike[str]) -> None:
     """Write `dataset` with its spaces as a new .npz file, under D4RL's names."""
+    path = local_path(path, "path")
     about = json.dumps({"format": _FORMAT, "spaces": dataset.spaces.to_plain()})
-    with Path(path).open("xb") as file:
+    with path.open("xb") as file:
         try:
             with zipfile.ZipFile(file, "w") as archive:
                 for name, column in (to_columns(dataset) | {_ABOUT: np.array(about)}).items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.lib.format.write_array(member, column, allow_pickle=False)
         except BaseException:
-            Path(path).unlink()
+            path.unlink()
             raise
 
 
@@ -79,37 +132,41 @@ def spaces_of(env: Any, kwargs: Mapping[str, Any]) -> Spaces:
 
 def _read(source: Any) -> Source:
     if isinstance(source, Dataset):
-        return to_columns(source), source.spaces
+        return Source(to_columns(source), source.spaces)
     if hasattr(source, "iterate_episodes"):
         return _read_minari(source)
     if isinstance(source, Mapping):
-        return flatten(source), None
+        return Source(flatten(source))
     if not isinstance(source, str | os.PathLike):
-        raise ValueError(
+        raise InputError(
             f"A dataset is a mapping of arrays, a path or a Minari id; got {source!r}."
         )
-    path = Path(source).expanduser()
+    path = local_path(source, "A dataset")
     if not path.is_file():
         return _read_minari(_find_minari(path))
     with path.open("rb") as file:
         magic = file.read(4)
     if not magic:
-        raise ValueError(f"{path} is empty.")
+        raise InputError(f"{path} is empty.")
     if magic[:2] != b"PK" and magic != b"\x89HDF" and path.suffix not in (".h5", ".hdf5"):
-        raise ValueError(f"{path} is neither an .npz nor an HDF5 file.")
+        raise InputError(f"{path} is neither an .npz nor an HDF5 file.")
     try:
         return _read_npz(path) if magic[:2] == b"PK" else _read_hdf5(path)
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
 
 
 def _check_fits(source: object, headers: Iterable[tuple[tuple[int, ...], np.dtype]]) -> None:
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers)
-    if (memory := device_bytes(1)) is not None and _COPIES * size > memory:
-        raise ValueError(
+    # The file's arrays and the dataset made of them, and on a CPU also the copy that JAX takes.
+    needed = size * (3 if jax.default_backend() == "cpu" else 2)
+    if (memory := footprint.host_bytes()) is not None and needed > memory:
+        raise InputError(
             f"{source} holds {size / 1e9:,.1f} GB, and loading it takes about "
-            f"{_COPIES * size / 1e9:,.1f} GB, but there are {memory / 1e9:,.1f} GB. Use a part of "
-            "it."
+            f"{needed / 1e9:,.1f} GB, but there are {memory / 1e9:,.1f} GB. Use a part of it. "
+            f"{footprint.OVERRIDE_ADVICE}"
         )
 
 
@@ -118,7 +175,7 @@ def _readable(path: Path, headers: Mapping[str, tuple[tuple[int, ...], np.dtype]
     names = []
     for name, (shape, dtype) in headers.items():
         if dtype.hasobject and name.partition("/")[0] in KNOWN:
-            raise ValueError(
+            raise InputError(
                 f"The column {name!r} of {path} holds Python objects, which jppo never unpickles. "
                 "Save it as an array of numbers."
             )
@@ -149,10 +206,11 @@ def _read_npz(path: Path) -> Source:
     with np.load(path, allow_pickle=False) as arrays:
         about = json.loads(arrays[_ABOUT].item()) if _ABOUT in headers else None
         if about and about["format"] > _FORMAT:
-            raise ValueError(
+            raise InputError(
                 f"{path} has format {about['format']}, from a newer jppo. Upgrade jppo."
             )
-        return {name: arrays[name] for name in names}, about and Spaces.from_plain(about["spaces"])
+        stated = Spaces.from_plain(about["spaces"]) if about else None
+        return Source({name: arrays[name] for name in names}, stated)
 
 
 def _read_hdf5(path: Path) -> Source:
@@ -164,7 +222,7 @@ def _read_hdf5(path: Path) -> Source:
 
     with h5py.File(path, "r") as file:
         file.visititems(note)
-        return {name: np.asarray(file[name]) for name in _readable(path, headers)}, None
+        return Source({name: np.asarray(file[name]) for name in _readable(path, headers)})
 
 
 def _find_minari(path: Path) -> Any:
@@ -173,13 +231,11 @@ def _find_minari(path: Path) -> Any:
     for folder in (path, path / "data", root / path / "data"):
         if (folder / "metadata.json").is_file():
             return require("minari", "Reading Minari datasets", "offline").MinariDataset(folder)
-    raise ValueError(f"{path} is neither a file nor a Minari dataset, here or in {root}.")
+    raise InputError(f"{path} is neither a file nor a Minari dataset, here or in {root}.")
 
 
 def _read_minari(dataset: Any) -> Source:
-    stated = Spaces(
-        spaces.from_gym(dataset.observation_space), spaces.from_gym(dataset.action_space)
-    )
+    stated = Spaces(_without_text(dataset.observation_space), spaces.from_gym(dataset.action_space))
     leaves = jax.tree.leaves((stated.observation, stated.observation, stated.action))
     _check_fits(dataset.id, (((dataset.total_steps, *s.shape), spaces.dtype(s)) for s in leaves))
     episodes = []
@@ -201,8 +257,13 @@ def _read_minari(dataset: Any) -> Source:
             | {name: x[-steps:] for name, x in infos.items() if x.ndim and len(x) - steps in (0, 1)}
         )
     if not episodes:
-        raise ValueError(f"The Minari dataset {dataset.id} is empty.")
+        raise InputError(f"The Minari dataset {dataset.id} is empty.")
     shared = [name for name in episodes[0] if all(name in episode for episode in episodes)]
-    return {
-        name: np.concatenate([episode[name] for episode in episodes]) for name in shared
-    }, stated
+    return Source({name: np.concatenate([x[name] for x in episodes]) for name in shared}, stated)
+
+
+def _without_text(space: Any) -> PyTree:
+    """Text, such as a MiniGrid task's mission, goes to the dataset's extras."""
+    if not isinstance(parts := getattr(space, "spaces", None), Mapping):
+        return spaces.from_gym(space)
+    return {name: _without_text(x) for name, x in parts.items() if not hasattr(x, "character_set")}

@@ -10,18 +10,20 @@ from flax import struct
 
 from jppo.agent.learner import Learner, new_learner
 from jppo.agent.model import Model, make_model
-from jppo.agent.normalization import Statistics, can_normalize, empty_obs_moments
+from jppo.agent.normalization import Statistics, can_normalize, empty_obs_moments, without_glitches
 from jppo.agent.optimizer import Optimizer
 from jppo.agent.parts import NETWORK_PARTS, Parts, takes
 from jppo.agent.policy import Policy
 from jppo.agent.view import Metrics
 from jppo.config.fields import FIELDS
 from jppo.config.hyperparams import scheduled
+from jppo.config.limits import check_scan_length
 from jppo.config.model import ModelConfig
 from jppo.config.offline import OfflineConfig
 from jppo.config.schedules import with_annealing
+from jppo.core.errors import InputError
 from jppo.core.keys import as_key, check_key
-from jppo.core.moments import moments
+from jppo.core.moments import Moments, moments
 from jppo.core.trees import take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
@@ -60,7 +62,7 @@ class OfflineTrainer:
         columns = self.algorithm.preprocess(dataset)
         for path, x in jax.tree.leaves_with_path(columns):
             if jnp.shape(x)[:1] != (len(dataset),):
-                raise ValueError(
+                raise InputError(
                     f"preprocess(dataset){jax.tree_util.keystr(path)} has shape {jnp.shape(x)}, "
                     f"but needs a row for each of the dataset's {len(dataset)}."
                 )
@@ -120,6 +122,7 @@ class OfflineTrainer:
             _policy=self.policy(learner),
             _optimizer=self.optimizer,
             _shape=(config.batch_size,),
+            _count=config.batch_size,
             _first_rows=data.first_rows,
         )
 
@@ -128,12 +131,16 @@ class OfflineTrainer:
         obs = returns = None
         if self.model.config.normalize_obs:
             empty = empty_obs_moments(self.model.env.observation_space)
-            obs = jax.tree.map(lambda x, box: box and moments(x, sample_axes=1), dataset.obs, empty)
+            obs = jax.tree.map(_obs_moments, dataset.obs, empty)
         if self.config.algorithm == "awr":
             starts = starts_of(dataset.ended)[::-1]
             so_far = look_ahead(dataset.rewards[::-1], starts, starts, self.config.gamma)
             returns = moments(so_far.rewards)
         return Statistics(obs=obs, returns=returns)
+
+
+def _obs_moments(x: jax.Array, empty: Moments | None) -> Moments | None:
+    return empty and moments(without_glitches(x, empty, lambda x: x.mean(axis=0)), sample_axes=1)
 
 
 def model_config(config: OfflineConfig, known: Spaces, has_own_network: bool) -> ModelConfig:
@@ -148,26 +155,26 @@ def model_config(config: OfflineConfig, known: Spaces, has_own_network: bool) ->
 
 def make_trainer(config: OfflineConfig, dataset: Dataset, parts: Parts) -> OfflineTrainer:
     if not isinstance(dataset, Dataset):
-        raise ValueError(f"dataset must come from jppo.load_dataset; got {type(dataset)}.")
+        raise InputError(f"dataset must come from jppo.load_dataset; got {type(dataset)}.")
     if not isinstance(parts.algorithm, OfflineAlgorithm | None):
-        raise ValueError(
+        raise InputError(
             f"algorithm= takes a jppo.OfflineAlgorithm; got {parts.algorithm!r}. The name of a "
             "built-in one goes in the config."
         )
     known, is_td3bc = dataset.spaces, config.algorithm == "td3bc"
     if is_td3bc and not all(isinstance(x, spaces.Box) for x in jax.tree.leaves(known.action)):
-        raise ValueError(
+        raise InputError(
             f"td3bc needs continuous actions, but the column 'actions' is discrete from row 0 on: "
             f"{spaces.outline(known.action)}. Use algorithm='awr' or 'bc'."
         )
     env = detached(config.env or "the dataset's environment", known.observation, known.action)
     model = make_model(model_config(config, known, parts.network is not None), env, parts)
     if is_td3bc and model.network.has_own_distribution:
-        raise ValueError("td3bc needs a policy of (mean, log_std), not a distribution object.")
+        raise InputError("td3bc needs a policy of (mean, log_std), not a distribution object.")
     still_used = ("normalize_obs", "hidden_sizes", "activation") if is_td3bc else ("normalize_obs",)
     config.refuse_changed({k: need for k, need in model.unused.items() if k not in still_used})
     return OfflineTrainer(
-        config=config,
+        config=config._with_choices(env_conventions=model.config.env_conventions),
         model=model,
         optimizer=Optimizer(parts.optimizer),
         algorithm=parts.algorithm or offline_algorithm(config),
@@ -193,6 +200,7 @@ def make_offline(
             parts are those of `make_ppo`.
     """
     checked, given = OfflineConfig.of(config), Parts.of(parts, OFFLINE_PARTS)
+    check_scan_length("gradient_steps", checked.gradient_steps, checked.num_updates, "run_offline")
 
     def train(key: jax.Array, dataset: Dataset) -> Result:
         trainer = make_trainer(checked, dataset, given)

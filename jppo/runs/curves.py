@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from jppo.config.plain import to_plain
+from jppo.core.errors import InputError
 from jppo.runs.history import MetricHistory
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.log import read_rows
+from jppo.sweeps.labels import Labels, labels_of, runs_by_setting
 from jppo.sweeps.summary import is_mean_over_episodes
-
-Labels = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ def _apply_labels(sources: list[Any], labels: Any) -> tuple[list[Any], Labels | 
     if labels and all(isinstance(label, Mapping) for label in labels):
         return sources, labels
     if any(isinstance(source, Mapping) for source in sources):
-        raise ValueError("A dict of sources already names them, so leave labels out.")
+        raise InputError("A dict of sources already names them, so leave labels out.")
     if len(labels) != len(sources):
-        raise ValueError(
+        raise InputError(
             f"There are {len(labels)} labels for {len(sources)} sources. Give a name for each "
             "source, or the labels of a sweep's plan."
         )
@@ -88,7 +88,7 @@ def _read(
         metrics = {name: x.T for name, x in MetricHistory.of_rows(rows).columns().items()}
         steps = [row["step"] for row in rows]
         if not steps:
-            raise ValueError(f"The run in {folder.path} has logged nothing yet.")
+            raise InputError(f"The run in {folder.path} has logged nothing yet.")
         # A record can tell one part of the user's from another only if it has a name.
         unnamed = set(record.parts) - set(record.part_names or ())
         own = os.path.abspath(folder.path) if unnamed else None
@@ -100,37 +100,30 @@ def _read(
             record.options["init_from"],
         ]
         name, identity = Path(os.path.abspath(folder.path)).name, json.dumps(to_plain(alike))
-        runs = _split(np.array(steps), metrics, labels or record.runs)
-        if record.population:  # its runs leave their settings behind
-            runs = [(setting and f"started at {setting}", curve) for setting, curve in runs]
+        runs = _split(np.array(steps), metrics, labels or record.runs or [{}], record.population)
         return name, identity, runs
     if not hasattr(source, "metrics"):
-        raise ValueError(
+        raise InputError(
             f"Expected a run's folder or a result to plot; got {type(source).__name__}."
         )
     metrics = {name: np.asarray(x) for name, x in source.metrics.items()}
     updates = next(iter(metrics.values())).shape[-1]
     total = float(np.max(source.state.learner.steps.as_float()))
     steps_so_far = np.arange(1, updates + 1) * total / updates
-    return fallback, None, _split(steps_so_far, metrics, labels or getattr(source, "labels", None))
+    return fallback, None, _split(steps_so_far, metrics, labels or labels_of(source), None)
 
 
 def _split(
-    steps: np.ndarray, metrics: Mapping[str, np.ndarray], labels: Labels | None
+    steps: np.ndarray, metrics: Mapping[str, np.ndarray], labels: Labels, population: Any
 ) -> list[tuple[str, Curve]]:
     table = {name: x.reshape(-1, len(steps)) for name, x in metrics.items()}
-    runs, count = [], len(next(iter(table.values())))
-    if labels and len(labels) != count:
-        raise ValueError(f"There are {len(labels)} labels for {count} runs.")
-    for i in range(count):
-        label = labels[i] if labels else {}
-        setting = ", ".join(f"{k}={_shown(v)}" for k, v in label.items() if k != "seed")
-        runs.append((setting, Curve(steps, {name: x[i] for name, x in table.items()})))
-    return runs
-
-
-def _shown(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float | np.floating) else str(value)
+    if len(labels) != (count := len(next(iter(table.values())))):
+        raise InputError(f"There are {len(labels)} labels for {count} runs.")
+    return [
+        (setting, Curve(steps, {name: x[i] for name, x in table.items()}))
+        for setting, runs in runs_by_setting(labels, bool(population)).items()
+        for i in runs
+    ]
 
 
 def on_grid(curve: Curve, metric: str, edges: np.ndarray) -> np.ndarray:

@@ -7,23 +7,20 @@ from jppo.agent.parts import PARTS, Parts, takes
 from jppo.config.config import Config
 from jppo.config.offline import OfflineConfig
 from jppo.config.plain import PathLike
+from jppo.core.errors import InputError
 from jppo.envs import catalog
 from jppo.offline.sources import load_dataset
 from jppo.offline.train import OFFLINE_PARTS, make_trainer
-from jppo.runs import hosts
 from jppo.runs.jobs.base import Job
 from jppo.runs.jobs.compiled import AgentJob, OfflineJob
 from jppo.runs.jobs.hosted import HostJob
 from jppo.runs.jobs.sweep import PopulationJob, SweepJob
 from jppo.runs.launch import RunResult, launch
 from jppo.runs.options import RunOptions
-from jppo.runs.process import run_inline
-from jppo.runs.storage import files
-from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.log import Row
 from jppo.sweeps.plans import Setting, plan_sweep
 from jppo.sweeps.population import Population
-from jppo.sweeps.summary import check_label_names, summarize
+from jppo.sweeps.summary import check_label_names
 
 
 @takes(PARTS)
@@ -57,8 +54,6 @@ def run(
     """
     config, parts = Config.of(config), Parts.take_from(options, PARTS)
     kind = HostJob if catalog.is_host(config.env, parts.env) else AgentJob
-    if kind is HostJob:
-        run_inline()
     chosen = RunOptions(out=out, resume=resume, callback=callback, **options)
     return launch(lambda config, seed: kind(config, seed, parts), config, seed, parts, chosen)
 
@@ -85,7 +80,7 @@ def run_sweep(
     chosen = RunOptions(**options)
     plan = plan_sweep(config, settings, seeds=seeds, env=parts.env, algorithm=parts.algorithm)
     if not isinstance(population, Population | None):
-        raise ValueError(f"population must be a jppo.Population; got {population!r}.")
+        raise InputError(f"population must be a jppo.Population; got {population!r}.")
     check_label_names([*plan.labels[0], *(population.ranges if population else ())])
 
     def make_job(config: Config, _: int) -> Job:
@@ -93,11 +88,7 @@ def run_sweep(
             return SweepJob(config, plan, runs_per_batch, parts)
         return PopulationJob(config, plan, runs_per_batch, parts, population)
 
-    result = launch(make_job, config, 0, parts, chosen)
-    if chosen.out is not None and hosts.is_first():
-        table = summarize(result, result.labels).to_csv()
-        files.write_bytes(Folder(chosen.out).summary, table.encode())
-    return result
+    return launch(make_job, config, 0, parts, chosen)
 
 
 @takes((*OFFLINE_PARTS, "env"))

@@ -1,14 +1,12 @@
 """A run's metrics so far, as arrays and as the rows of its log."""
 
-import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from jppo.core.types import float_dtype
-from jppo.runs.storage.log import Row
-
-_COUNTS = ("episodes", "skipped_updates", "parent")
+from jppo.runs.storage.log import COUNTS, Row
+from jppo.sweeps.summary import recent_mean
 
 
 class MetricHistory:
@@ -22,9 +20,18 @@ class MetricHistory:
     def of_rows(cls, rows: Iterable[Row]) -> "MetricHistory":
         history = cls()
         for row in rows:
-            dtypes = {n: np.int32 if n in _COUNTS else float_dtype() for n in row if n != "step"}
-            history.add({name: np.array([row[name]], dtype) for name, dtype in dtypes.items()})
+            history.add_row(row)
         return history
+
+    def __len__(self) -> int:
+        return self._length
+
+    def drop_last(self) -> None:
+        self._length -= 1
+
+    def add_row(self, row: Row) -> None:
+        dtypes = {n: np.int32 if n in COUNTS else float_dtype() for n in row if n != "step"}
+        self.add({name: np.array([row[name]], dtype) for name, dtype in dtypes.items()})
 
     def add(self, metrics: Mapping[str, np.ndarray]) -> None:
         end = self._length + len(next(iter(metrics.values())))
@@ -42,14 +49,20 @@ class MetricHistory:
         start = 0 if last is None else max(0, self._length - last)
         return {name: self._columns[name][start : self._length] for name in sorted(self._columns)}
 
-    def recent_return(self, updates: int) -> tuple[float, int]:
-        """The mean return of the episodes that ended in the last `updates`, and their number."""
-        recent = self.columns(updates)
-        counts = recent.get("episodes", np.zeros(0))
-        if not counts.any():
-            return math.nan, 0
-        returns = recent["episode_return"][counts > 0].astype(float)
-        return float(np.average(returns, weights=counts[counts > 0])), int(counts.sum())
+    def recent_returns(self, updates: int) -> np.ndarray:
+        """For each run, the mean return of its episodes that ended in the last `updates`.
+
+        If none did, it is that of the last update in which one did, or else NaN.
+        """
+        columns = self.columns()
+        if "episodes" not in columns or not self._length:
+            return np.full(1, np.nan)
+        returns, counts = (
+            columns[n].reshape(len(self), -1) for n in ("episode_return", "episodes")
+        )
+        return np.array(
+            [recent_mean(*run, updates) for run in zip(returns.T, counts.T, strict=True)]
+        )
 
 
 def as_rows(metrics: Mapping[str, np.ndarray], first_step: int, steps_each: int) -> list[Row]:

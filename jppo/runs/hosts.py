@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from flax import serialization
 from jax.experimental import multihost_utils
 
+from jppo.core.errors import InputError
 from jppo.core.keys import is_typed_key
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
@@ -21,6 +22,8 @@ _HEARTBEAT_SECONDS = 30
 
 def join(coordinator: str | None, num_hosts: int | None, host_index: int | None) -> None:
     """Meet the other hosts: as told, or with all three None as Slurm or a TPU pod tells JAX."""
+    # Its handler would take SIGTERM, and then wait for a checkpoint manager that jppo doesn't use.
+    jax.config.update("jax_enable_preemption_service", False)
     patience: dict[str, Any] = {
         "initialization_timeout": _JOIN_SECONDS,
         "heartbeat_timeout_seconds": _HEARTBEAT_SECONDS,
@@ -29,17 +32,17 @@ def join(coordinator: str | None, num_hosts: int | None, host_index: int | None)
         try:
             return jax.distributed.initialize(**patience)
         except ValueError as error:
-            raise ValueError(
+            raise InputError(
                 f"--distributed found no cluster ({error}) Outside Slurm or a TPU pod, give "
                 "--coordinator, --num-hosts and --host-index."
             ) from None
     if coordinator is None or num_hosts is None or host_index is None:
-        raise ValueError("--coordinator, --num-hosts and --host-index go together: give all three.")
+        raise InputError("--coordinator, --num-hosts and --host-index go together: give all three.")
     host, _, port = coordinator.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise ValueError(f"--coordinator must be HOST:PORT; got {coordinator!r}.")
+        raise InputError(f"--coordinator must be HOST:PORT; got {coordinator!r}.")
     if host_index >= num_hosts:
-        raise ValueError(f"--host-index counts from 0, so it must be below {num_hosts}.")
+        raise InputError(f"--host-index counts from 0, so it must be below {num_hosts}.")
     return jax.distributed.initialize(
         coordinator,
         num_hosts,
@@ -56,24 +59,22 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-@contextlib.contextmanager
-def leaving_on_failure() -> Iterator[None]:
-    """On several hosts, end this process at once if anything fails.
+def is_lost_contact(error: BaseException) -> bool:
+    """Whether `error` is how a collective operation fails when another host has died."""
+    words = ("gloo", "nccl", "connection", "unavailable")
+    return jax.distributed.is_initialized() and any(word in str(error).lower() for word in words)
+
+
+def leave_at_once(status: int) -> None:
+    """On several hosts, end this process now.
 
     An ordinary exit waits for minutes at JAX's closing barrier, for peers that are dead or are
     themselves waiting for this host.
     """
-    try:
-        yield
-    except (Exception, KeyboardInterrupt) as error:
-        if not jax.distributed.is_initialized():
-            raise
-        cause = (str(error) or type(error).__name__).splitlines()[0]
-        if any(word in cause.lower() for word in ("gloo", "nccl", "connection", "unavailable")):
-            cause = f"lost contact with another host, which has probably died ({cause})"
-        print(f"jppo: error: host {jax.process_index()} stops: {cause}", file=sys.stderr)
-        sys.stdout.flush()
-        os._exit(1)
+    if jax.distributed.is_initialized():
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
 
 
 def on_first(function: Callable[[], Any]) -> Any:
@@ -87,7 +88,7 @@ def on_first(function: Callable[[], Any]) -> Any:
         raise
     problem, value = _broadcast([None, value])
     if problem is not None:
-        raise ValueError(problem)
+        raise InputError(problem)
     return value
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,16 +13,21 @@ from jppo.agent.parts import Parts
 from jppo.agent.policy import Policy
 from jppo.config.parsers import parse_argument, whole
 from jppo.config.plain import PathLike, from_json, to_json
+from jppo.core import footprint
+from jppo.core.collectives import check_hosts_alike
+from jppo.core.errors import InputError
 from jppo.runs import hosts, loading, records
-from jppo.runs.history import MetricHistory
 from jppo.runs.jobs.base import Job
 from jppo.runs.loop import Loop, Start
 from jppo.runs.options import RunOptions
-from jppo.runs.progress import Progress
-from jppo.runs.storage.arrays import from_arrays
-from jppo.runs.storage.folder import Folder, Record
-from jppo.runs.storage.log import rows_until, tensorboard_module
-from jppo.runs.writer import RunWriter
+from jppo.runs.progress import Progress, say
+from jppo.runs.resuming import resume
+from jppo.runs.signals import StopSignals, leave
+from jppo.runs.storage.folder import Folder
+from jppo.runs.storage.record import Record
+from jppo.runs.storage.tensorboard import tensorboard_module
+from jppo.runs.writer import RunWriter, StorageFailure, last_saved
+from jppo.sweeps.summary import summarize
 from jppo.train.result import Result
 
 
@@ -62,43 +67,100 @@ def launch(
     parts: Parts,
     options: RunOptions,
 ) -> RunResult:
-    """Nothing is written until the job is made, which checks all that can be checked."""
-    folder = Folder(options.out) if options.out is not None and hosts.is_first() else None
+    """Run the job to its end. A signal ends it sooner, and raises what it would have anyway."""
+    folder = None if options.out is None else Folder(options.out)
+    folder = folder if hosts.is_first() else None
+    with StopSignals() as signals, contextlib.ExitStack() as stack:
+        try:
+            with signals.interruptible(with_grace=False):
+                plan = _prepare(stack, make_job, config, seed, parts, options)
+            result, signal = _carry_out(stack, plan, folder, signals)
+            if result is not None:
+                return result
+        except BaseException as error:
+            # A signal may have come as any error, such as that of a worker which it ended.
+            signal = signals.number
+            if not signal or isinstance(error, StorageFailure) or jax.process_count() > 1:
+                if footprint.is_out_of_memory(error):
+                    error.add_note(footprint.LESS_MEMORY)
+                raise
+        news = f"Interrupted. {last_saved(folder)}"
+        if options.progress:
+            say(news)
+        elif folder is not None and not folder.checkpoints.steps():
+            warnings.warn(news, stacklevel=3)
+    stop = leave(signal)
+    stop.add_note(news)
+    raise stop
+
+
+class _Plan(NamedTuple):
+    """`start` is None for a resume. `stored` is the record that it goes on from."""
+
+    job: Job
+    options: RunOptions
+    record: Record
+    stored: Record | None
+    start: Start | None
+
+
+def _prepare(
+    stack: contextlib.ExitStack,
+    make_job: Callable[[Any, int], Job],
+    config: Any,
+    seed: int | None,
+    parts: Parts,
+    options: RunOptions,
+) -> _Plan:
+    """Make the job, which checks all that can be checked. Nothing is written yet."""
+    check_hosts_alike()
     stored = stored_record(options.out) if options.resume else None
     options = options.completed(stored.options if stored else {})
     if stored is not None:
         config, seed = records.inherit(config, stored), stored.seed if seed is None else seed
+    elif options.init_from is not None and (source := stored_record(options.init_from)):
+        config = records.with_conventions_of(config, source)
     seed = parse_argument("seed", whole(0, 2**32 - 1), 0 if seed is None else seed)
     if options.tensorboard:
         tensorboard_module()
 
-    with contextlib.ExitStack() as stack:
-        job = stack.enter_context(contextlib.closing(make_job(config, seed)))
-        record = records.record_of(job, None if job.labels else seed, parts, options)
-        if stored is not None:
-            record = records.continued(stored, record, job.config, options.out)
-        if job.population and job.population.metric.startswith("eval_") and not options.eval_every:
-            raise ValueError(
-                f"A population that is ranked by {job.population.metric} needs eval_every."
-            )
-        if options.eval_every:
-            job.open_evaluation(options.eval_env, options.eval_episodes or 1)
+    job = stack.enter_context(contextlib.closing(make_job(config, seed)))
+    record = records.record_of(job, None if job.labels else seed, parts, options)
+    if stored is not None:
+        record = records.continued(stored, record, job.config, options.out)
+    if job.population and job.population.metric.startswith("eval_") and not options.eval_every:
+        raise InputError(
+            f"A population that is ranked by {job.population.metric} needs eval_every."
+        )
+    if options.eval_every:
+        job.open_evaluation(options.eval_env, options.eval_episodes or 1)
+    start = _first_start(job, options) if stored is None else None
+    return _Plan(job, options, record, stored, start)
 
-        start = _first_start(job, options) if stored is None else None
-        hosts.on_first(lambda: _claim(stack, folder, stored, options))
-        start = start or _resume(job, folder, options)
-        writer = None
-        if folder is not None:
-            folder.write_record(record)
-            writer = RunWriter(folder, start.updates * job.steps_per_update, options)
-            stack.callback(writer.close)
 
-        progress = Progress(job, visible=options.progress and hosts.is_first())
-        progress.introduce(start.updates if options.resume else None)
-        loop = Loop(job, options, writer, progress, start)
+def _carry_out(
+    stack: contextlib.ExitStack, plan: _Plan, folder: Folder | None, signals: StopSignals
+) -> tuple[RunResult | None, int]:
+    """The result, or None and the signal that has ended the run."""
+    job, options, writer = plan.job, plan.options, None
+    hosts.on_first(lambda: _claim(stack, folder, plan.stored, options))
+    start = plan.start or resume(job, folder, lambda: _first_start(job, options))
+    if folder is not None:
+        writer = RunWriter(folder, plan.record, start.updates * job.steps_per_update, options)
+        stack.callback(writer.close)
+
+    progress = Progress(job, visible=options.progress and hosts.is_first())
+    progress.introduce(start.updates if options.resume else None)
+    loop = Loop(job, options, writer, progress, signals, start)
+    if not loop.signal:
         loop.run()
-        progress.say(progress.summary(start.history), *([writer.last_saved()] if writer else []))
-        return _result(job, loop)
+    if loop.signal:
+        return None, loop.signal
+    progress.say(progress.summary(start.history), *([writer.last_saved()] if writer else []))
+    result = _result(job, loop)
+    if writer and result.labels:
+        writer.summarize(summarize(result).to_csv())
+    return result, 0
 
 
 def _claim(
@@ -113,52 +175,18 @@ def _claim(
     elif stored is None:
         folder.refuse_if_used()
     elif to_json(vars(folder.record())) != to_json(vars(stored)):
-        raise ValueError(f"Another process has just changed the run in {folder.path}. Try again.")
+        raise InputError(f"Another process has just changed the run in {folder.path}. Try again.")
 
 
 def _first_start(job: Job, options: RunOptions) -> Start:
     if (source := options.init_from) is None:
         return Start(job.start)
     if job.kind != "ppo":
-        raise ValueError("init_from works only for PPO runs, and not for offline ones.")
+        raise InputError("init_from works only for PPO runs, and not for offline ones.")
     weights = hosts.on_first(lambda: loading.read_weights(source, job.model.config))
     runs = len(job.labels) if job.labels else None
     exported = loading.with_weights(job.export(job.start()), weights, job.model, runs, source)
     return Start(lambda: job.adopt(exported, 0))
-
-
-def _resume(job: Job, folder: Folder | None, options: RunOptions) -> Start:
-    def rewind() -> list[Any] | None:
-        assert folder is not None
-        checkpoint = folder.checkpoints.load()
-        step = checkpoint.step if checkpoint else 0
-        if step > (total := job.config.num_updates * job.steps_per_update):
-            raise ValueError(
-                f"The run in {folder.path} is at step {step:,}, past {total:,}. "
-                "Ask for at least that many steps."
-            )
-        folder.checkpoints.set_aside_after(step)
-        columns = MetricHistory.of_rows(rows_until(folder.log, step)).columns()
-        return None if checkpoint is None else [step, checkpoint.arrays, columns]
-
-    if (found := hosts.on_first(rewind)) is None:
-        return _first_start(job, options)
-    step, arrays, columns = found
-    updates = step // job.steps_per_update
-    if (lines := len(next(iter(columns.values()), ()))) != updates:
-        warnings.warn(
-            f"The log in {options.out} has {lines:,} lines for the {updates:,} updates so far. "
-            "Training continues, but the log will have a gap.",
-            stacklevel=4,
-        )
-    try:
-        exported = from_arrays(arrays, job.like)
-    except ValueError as error:
-        raise ValueError(
-            f"The checkpoint in {options.out} does not fit this run: {error}."
-        ) from None
-    history = MetricHistory(jax.tree.map(np.array, columns))
-    return Start(lambda: job.adopt(exported, updates), updates, history)
 
 
 def _result(job: Job, loop: Loop) -> RunResult:
@@ -167,7 +195,7 @@ def _result(job: Job, loop: Loop) -> RunResult:
         warnings.warn(
             f"{skipped:,} gradient steps were not finite and were skipped. Look for NaN or "
             "infinity in the rewards and observations, or lower the learning rate.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return RunResult(
         state=job.result(loop.state),

@@ -18,6 +18,7 @@ from jppo.config.parsers import parse_argument, whole
 from jppo.config.plain import PathLike
 from jppo.config.schedules import factor
 from jppo.core.counter import Counter
+from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.envs.base import detached
@@ -25,8 +26,10 @@ from jppo.envs.make import make_env
 from jppo.networks.builtin import value_head_name
 from jppo.offline.dataset import Spaces
 from jppo.offline.train import model_config
+from jppo.runs import records
 from jppo.runs.storage.arrays import Arrays, escape, from_arrays
-from jppo.runs.storage.folder import Folder, Record
+from jppo.runs.storage.folder import Folder
+from jppo.runs.storage.record import Record
 
 
 @takes(NETWORK_PARTS)
@@ -46,17 +49,17 @@ def load_policy(
         if name in record.parts and name not in given.names():
             typed = (record.part_names or {}).get(name, "module:name")
             flag = f" On the command line, add --network {typed}." if name == "network" else ""
-            raise ValueError(
+            raise InputError(
                 f"The run in {folder} had a {name} of its own, and a folder holds no code. In "
                 f"Python, call jppo.load_policy with {name}=.{flag}"
             )
         if name in given.names() and name not in record.parts:
-            raise ValueError(f"The run in {folder} had no {name} of its own, so leave {name} out.")
+            raise InputError(f"The run in {folder} had no {name} of its own, so leave {name} out.")
     model = _model(record, run, given)
     try:
         return jax.device_put(_policy(model, record, arrays))
-    except ValueError as error:
-        raise ValueError(f"The checkpoint in {folder} does not fit the network: {error}.") from None
+    except InputError as error:
+        raise InputError(f"The checkpoint in {folder} does not fit the network: {error}.") from None
 
 
 def read_weights(source: PathLike, config: ModelConfig) -> Arrays:
@@ -65,7 +68,7 @@ def read_weights(source: PathLike, config: ModelConfig) -> Arrays:
     theirs = network_fields(record)
     if differing := [name for name in NETWORK_FIELDS if getattr(config, name) != theirs[name]]:
         values = ", ".join(f"{name}={theirs[name]!r}" for name in differing)
-        raise ValueError(f"The weights in {source} are those of another network. Set {values}.")
+        raise InputError(f"The weights in {source} are those of another network. Set {values}.")
     return {
         n: x for n, x in arrays.items() if n.startswith(("learner.params", "learner.statistics"))
     }
@@ -101,8 +104,8 @@ def with_weights(
         else:
             params = read("params", learner.params)
         statistics = statistics.replace(obs=read("statistics.obs", statistics.obs))
-    except ValueError as error:
-        raise ValueError(f"The checkpoint in {source} does not fit the network: {error}.") from None
+    except InputError as error:
+        raise InputError(f"The checkpoint in {source} does not fit the network: {error}.") from None
     statistics = statistics.replace(  # the units of the critic
         returns=read("statistics.returns", statistics.returns, is_optional=True),
         streams=statistics.streams
@@ -117,14 +120,15 @@ def with_weights(
 def _read(folder: Folder, which: str | int, run: int | None) -> tuple[Record, Arrays]:
     record = folder.record()
     if record.runs is None and run is not None:
-        raise ValueError(f"{folder.path} holds a single run, so leave out --run, or run=.")
+        raise InputError(f"{folder.path} holds a single run, so leave out --run, or run=.")
     if record.runs is not None and run is None:
-        raise ValueError(
+        raise InputError(
             f"{folder.path} holds a sweep, so say which of its runs to use: --run I, or run=I, "
             f"from 0 to {len(record.runs) - 1}. Its run.json lists them."
         )
     if (checkpoint := folder.checkpoints.load(which)) is None:
-        raise ValueError(f"The run in {folder.path} has no checkpoint yet.")
+        raise InputError(f"The run in {folder.path} has no checkpoint yet.")
+    records.refuse_edits(folder, checkpoint, (*NETWORK_FIELDS, "the spaces"))
     if record.runs is None:
         return record, checkpoint.arrays
     return record, take(
@@ -133,13 +137,12 @@ def _read(folder: Folder, which: str | int, run: int | None) -> tuple[Record, Ar
 
 
 def _model_config(record: Record) -> ModelConfig:
-    fields = {name: x for name, x in record.config.items() if name != "schedules"}  # may be code
+    config = record.checked_config()
     if "env" in record.parts:  # whatever name the config has is not what it was trained on
-        fields["env"] = None
-    if record.kind != "offline":
-        return Config(**fields).model
-    known = Spaces.from_plain(record.spaces)
-    return model_config(OfflineConfig(**fields), known, "network" in record.parts)
+        config = config.replace(env=None)
+    if not isinstance(config, OfflineConfig):
+        return config.model
+    return model_config(config, Spaces.from_plain(record.spaces), "network" in record.parts)
 
 
 def _model(record: Record, run: int | None, parts: Parts) -> Model:
@@ -151,7 +154,7 @@ def _model(record: Record, run: int | None, parts: Parts) -> Model:
         config = config.replace(env_kwargs={**config.env_kwargs, **varied})
         env = make_env(config.env, config.env_kwargs)
     streams = tuple(record.algorithm["streams"]) if record.algorithm else ()
-    return make_model(config, env.replace(is_stored=True), parts, streams)
+    return make_model(config, env.replace(is_stored=True), parts, streams, known.action)
 
 
 def _policy(model: Model, record: Record, arrays: Arrays) -> Policy:

@@ -14,14 +14,16 @@ import numpy as np
 
 from jppo.core.trees import take
 from jppo.core.types import PyTree
+from jppo.evaluation.episodes import Evaluation
 from jppo.runs import hosts
+from jppo.runs.alerts import Alerts
 from jppo.runs.history import MetricHistory, as_rows
 from jppo.runs.jobs.base import Job, Metrics, Past
 from jppo.runs.options import RunOptions
 from jppo.runs.progress import Progress
-from jppo.runs.signals import StopSignals, leave
+from jppo.runs.signals import StopSignals
 from jppo.runs.storage.arrays import to_arrays
-from jppo.runs.storage.checkpoints import Checkpoint, Score
+from jppo.runs.storage.checkpoints import Score
 from jppo.runs.storage.log import Row
 from jppo.runs.writer import RunWriter, StorageFailure
 
@@ -53,47 +55,50 @@ class Loop:
         options: RunOptions,
         writer: RunWriter | None,
         progress: Progress,
+        signals: StopSignals,
         start: Start,
     ) -> None:
-        self._job, self._options, self._writer, self._progress = job, options, writer, progress
-        self.state, self.updates, self.history = start.state(), start.updates, start.history
-        (self._has_folder,) = hosts.largest(writer is not None)
+        self._job, self._options, self._writer = job, options, writer
+        self._progress, self._signals, self._alerts = progress, signals, Alerts()
+        self.updates, self.history = start.updates, start.history
         self._total = job.config.num_updates
         self._save_every = self._in_updates(options.checkpoint_every)
         self._eval_every = self._in_updates(options.eval_every)
-        self._saved, self._saved_at = self.updates, time.monotonic()
         self._best_evaluation = max(_evaluations(self.history.columns()), default=-math.inf)
         self._failed_updates, self._is_stopped = 0, False
+        with signals.interruptible(with_grace=False):
+            self.state = start.state()
+            if self.updates < self._total:
+                progress.say("Compiling...")
+                job.compile()
+        # Here a host that has found its program in a cache waits for those that compile theirs.
+        self._has_folder, self.signal = hosts.largest(writer is not None, signals.number)
+        self._saved, self._saved_at = self.updates, time.monotonic()
 
     def run(self) -> None:
-        """Go on until the end, a callback's stop or a signal, and then save."""
-        if self.updates < self._total:
-            self._progress.say("Compiling...")
-            self._job.compile()
+        """Go on until the end, a callback's stop or a `signal`, and then save."""
         self._progress.begin(self.updates)
-        with StopSignals() as signals:
-            try:
-                signal = self._advance(signals)
-            except (StorageFailure, Diverged):
+        try:
+            self._catch_up_on_evaluation()
+            self._advance()
+        except (StorageFailure, Diverged):
+            raise
+        except BaseException as error:
+            if jax.process_count() > 1:  # a save takes all hosts
                 raise
-            except BaseException as error:
-                if jax.process_count() == 1 and self._writer:  # a save takes all hosts
-                    self._save()
-                    error.add_note(self._writer.last_saved())
-                if not signals.number:  # a signal also reaches the workers of a host environment
-                    raise
-                signal = signals.number
-            finally:
-                self._progress.end()
             self._save()
-            hosts.largest(0)  # a host that left during the save would take the first one with it
-        if signal := signal or signals.number:
-            self._progress.say(f"Interrupted. {self._writer.last_saved() if self._writer else ''}")
-            raise leave(signal)
+            if self._writer:
+                error.add_note(self._writer.last_saved())
+            raise
+        finally:
+            self._progress.end()
+        self._save()
+        # A host that left during the save would take the first one with it.
+        (self.signal,) = hosts.largest(self._signals.number)
 
-    def _advance(self, signals: StopSignals) -> int:
-        length, signal = 1, 0
-        while self.updates < self._total and not (self._is_stopped or signal):
+    def _advance(self) -> None:
+        length = 1
+        while self.updates < self._total and not (self._is_stopped or self.signal):
             marks = (self._total, self._save_every, self._eval_every, self._job.pause_every)
             count = min(length, *(mark - self.updates % mark for mark in marks if mark))
             start = time.monotonic()
@@ -102,18 +107,18 @@ class Loop:
             fitting = int(count * _SECONDS_PER_SEGMENT / max(now - start, 1e-6))
             length = max(1, min(fitting, 4 * length, self._job.most_at_once))
             is_late = int(now - self._saved_at > _SECONDS_PER_CHECKPOINT)
-            length, signal, is_late = hosts.largest(length, signals.number, is_late)
+            length, self.signal, is_late = hosts.largest(length, self._signals.number, is_late)
             is_due = self.updates % self._save_every == 0 if self._save_every else is_late
             if (self._is_best_yet() or is_due) and not self._failed_updates:
                 self._save()
-        return signal
 
     def _segment(self, count: int) -> None:
         job, steps = self._job, self._job.steps_per_update
         past = Past(self.updates, self.history)
-        state, metrics = job.advance(self.state, count, past)
-        rows, end = as_rows(metrics, (self.updates + 1) * steps, steps), self.updates + count
-        if self._eval_every and (end % self._eval_every == 0 or end == self._total):
+        with self._signals.interruptible(with_grace=True):
+            state, metrics = job.advance(self.state, count, past)
+        rows = as_rows(metrics, (self.updates + 1) * steps, steps)
+        if self._is_evaluation_due(self.updates + count):
             metrics = self._add_evaluation(state, metrics, rows[-1])
 
         failed = _streaks(job.learned_nothing(metrics), self._failed_updates)
@@ -130,25 +135,69 @@ class Loop:
         self._failed_updates = failed[count - 1]
         self.history.add(take(metrics, slice(count)))
         self._progress.show(self.updates, self.history)
+        self._alerts.check(self.history.columns(count))
         if self._failed_updates >= patience:
             raise Diverged(
-                f"The gradient steps were not finite in the last {patience} updates, up to step "
-                f"{self.updates * steps:,}, so the run has stopped. Look for NaN or infinity in "
-                "the rewards and observations, or lower the learning rate. "
+                f"The gradient steps were not finite, or every episode was dropped, in the last "
+                f"{patience} updates, up to step {self.updates * steps:,}, so the run has stopped. "
+                "Look for NaN or infinity in the rewards and observations, or lower the learning "
+                "rate. "
                 f"{self._writer.last_saved() if self._writer else ''}".strip()
             )
 
+    def _is_evaluation_due(self, updates: int) -> bool:
+        return bool(self._eval_every) and (
+            updates % self._eval_every == 0 or updates == self._total
+        )
+
     def _add_evaluation(self, state: PyTree, metrics: Metrics, last_row: Row) -> Metrics:
-        found = self._job.evaluate(state)
+        """`metrics` with the evaluation of `state`, or as they are if a signal cuts that short."""
+        if (found := self._evaluate(state)) is None:
+            return metrics
+        self._alerts.check_evaluation(found)
         for name, mean in (("eval_return", found.mean_return), ("eval_length", found.mean_length)):
             column = np.full_like(metrics["learning_rate"], np.nan)
             column[-1] = mean
             metrics, last_row[name] = metrics | {name: column}, column[-1].tolist()
         return metrics
 
+    def _evaluate(self, state: PyTree) -> Evaluation | None:
+        pieces, found = self._job.evaluate(state), None
+        while True:
+            try:
+                with self._signals.interruptible(with_grace=False):
+                    found = found or next(pieces)
+            except BaseException:
+                if not self._signals.number or jax.process_count() > 1:
+                    raise
+            signal, is_unfinished = hosts.largest(self._signals.number, found is None)
+            if signal or not is_unfinished:
+                return None if is_unfinished else found
+
+    def _catch_up_on_evaluation(self) -> None:
+        """On a resume, make the evaluation that a signal has cut short."""
+        last, steps = self.history.columns(1), self._job.steps_per_update
+        has_row = len(self.history) == self.updates > 0
+        is_missing = np.isnan(last.get("eval_length", np.nan)).all()
+        if not (has_row and is_missing and self._is_evaluation_due(self.updates)):
+            return
+        before = {name: x for name, x in last.items() if name not in ("eval_return", "eval_length")}
+        (row,) = as_rows(before, self.updates * steps, steps)
+        if (metrics := self._add_evaluation(self.state, before, row)) is before:
+            (self.signal,) = hosts.largest(self._signals.number)
+            return
+        self.history.drop_last()
+        self.history.add(metrics)
+        self._is_best_yet()
+        if self._writer:
+            self._writer.amend(row, self._score())
+        (self._is_stopped,) = map(bool, hosts.largest(self._call_back([row])))
+
     def _call_back(self, rows: Sequence[Row]) -> int:
         """Give the callback each row. Returns after how many it asked to stop, or 0."""
-        if self._options.callback is not None and hosts.is_first():
+        if self._options.callback is None or not hosts.is_first():
+            return 0
+        with self._signals.interruptible(with_grace=True):
             for count, row in enumerate(rows, 1):
                 answer = self._options.callback(dict(row))
                 if getattr(answer, "dtype", type(answer)) == np.dtype(bool) and answer:
@@ -166,14 +215,15 @@ class Loop:
         exported = self._job.export(self.state)
         if self._writer:
             step = self.updates * self._job.steps_per_update
-            self._writer.save(Checkpoint(step=step, arrays=to_arrays(exported)), self._score())
+            self._writer.save(step, to_arrays(exported), self._score())
         self._saved, self._saved_at = self.updates, time.monotonic()
 
     def _score(self) -> Score | None:
         if self._eval_every:
             return next(((True, mean) for mean in _evaluations(self.history.columns(1))), None)
-        mean, _ = self.history.recent_return(self._progress.window)
-        return (False, mean) if math.isfinite(mean) else None
+        returns = self.history.recent_returns(self._progress.window)
+        known = returns[np.isfinite(returns)]
+        return (False, float(known.mean())) if len(known) else None
 
     def _in_updates(self, steps: int | None) -> int:
         return -(-(steps or 0) // self._job.steps_per_update)

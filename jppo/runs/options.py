@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from jppo.agent.parts import PARTS
 from jppo.config.parsers import boolean, parse_argument, whole
 from jppo.config.plain import PathLike
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
+from jppo.core.paths import local_path
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.log import Row
 
@@ -20,7 +21,7 @@ _KEPT = {
     "eval_every": whole(),
     "eval_episodes": whole(1, 1_000_000),
     "tensorboard": boolean,
-    "init_from": lambda path: str(Path(path).expanduser().absolute()),
+    "init_from": lambda path: str(path.absolute()),
 }
 _DEFAULTS = {"keep_checkpoints": 3, "eval_episodes": 32, "tensorboard": False}
 
@@ -53,19 +54,20 @@ class RunOptions:
     def __post_init__(self) -> None:
         for name, parser in _KEPT.items():
             if (value := getattr(self, name)) is not None:
+                value = local_path(value, name) if name == "init_from" else value
                 object.__setattr__(self, name, parse_argument(name, parser, value))
         if self.resume and self.overwrite:
-            raise ValueError("resume continues a run, and overwrite replaces it. Choose one.")
+            raise InputError("resume continues a run, and overwrite replaces it. Choose one.")
         folders = [Folder(path).path.resolve() for path in (self.out, self.init_from) if path]
         if self.overwrite and len(folders) > len(set(folders)):
-            raise ValueError(
+            raise InputError(
                 "overwrite would remove the weights of init_from. Choose another folder."
             )
         if self.callback is not None and not callable(self.callback):
-            raise ValueError(f"callback must be a function of a row; got {self.callback!r}.")
+            raise InputError(f"callback must be a function of a row; got {self.callback!r}.")
         for name in ("resume", "overwrite", "checkpoint_every", "keep_checkpoints", "tensorboard"):
             if self.out is None and getattr(self, name):
-                raise ValueError(f"{name} needs a folder: give --out DIR, or out=.")
+                raise InputError(f"{name} needs a folder: give --out DIR, or out=.")
 
     def kept(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _KEPT}
@@ -75,12 +77,12 @@ class RunOptions:
         given = {name: value for name, value in self.kept().items() if value is not None}
         values = stored | given
         if stored and values["init_from"] != stored["init_from"]:
-            raise ValueError(
+            raise InputError(
                 f"init_from was {stored['init_from']!r}, and is {values['init_from']!r}, but a "
                 "resume continues from its own weights. Leave it out, or choose another folder."
             )
         if values.get("eval_every") is None and (self.eval_episodes or self.eval_env is not None):
-            raise ValueError("eval_episodes and eval_env have no effect without eval_every.")
+            raise InputError("eval_episodes and eval_env have no effect without eval_every.")
         completed = dataclasses.replace(self, **values)
         for name, default in _DEFAULTS.items():  # not checked again, since nobody asked for them
             if getattr(completed, name) is None:

@@ -4,13 +4,14 @@ import io
 import math
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jppo.config.plain import PathLike
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
+from jppo.core.paths import local_path
 from jppo.runs.curves import Curve, group_curves, on_grid
 from jppo.runs.storage import files
 
@@ -35,8 +36,8 @@ def plot(
             of those. Folders that differ only in their seed make one curve, and a sweep makes one
             for each of its settings.
         metrics: What to draw, each in a panel of its own. By default the return.
-        labels: A name for each source, where equal names make one curve. Or, for the result of
-            `make_sweep`, the `labels` of its plan.
+        labels: A name for each source, where equal names make one curve. Or a dict for each run
+            of a sweep, as the `labels` of its plan are.
         diagnostics: Draw every metric.
         out: A file to save to, in the format of its ending.
 
@@ -45,7 +46,7 @@ def plot(
     """
     groups = group_curves(sources, labels)
     if not groups:
-        raise ValueError("There is nothing to plot: give a run's folder or a result.")
+        raise InputError("There is nothing to plot: give a run's folder or a result.")
     names = _choose([c for curves in groups.values() for c in curves], metrics, diagnostics)
     columns = min(len(names), 4 if len(names) > 9 else 3)
     rows = math.ceil(len(names) / columns)
@@ -66,9 +67,12 @@ def plot(
     if title:
         figure.suptitle(title, parse_math=False)
     if out is not None:
-        data = io.BytesIO()
-        figure.savefig(data, format=Path(out).suffix[1:].lower() or "png", dpi=130)
-        files.write_bytes(Path(out), data.getvalue())
+        path, data = local_path(out, "out"), io.BytesIO()
+        ending, known = path.suffix[1:].lower() or "png", figure.canvas.get_supported_filetypes()
+        if ending not in known:
+            raise unknown("file type for a plot", ending, known)
+        figure.savefig(data, format=ending, dpi=130)
+        files.write_bytes(path, data.getvalue())
     return figure
 
 
@@ -78,7 +82,7 @@ def _choose(
     known = sorted({name for curve in curves for name in curve.metrics})
     main = [name for name in _MAIN if name in known] or known[:1]
     if metrics and everything:
-        raise ValueError("diagnostics draws every metric, so leave metrics out.")
+        raise InputError("diagnostics draws every metric, so leave metrics out.")
     if not metrics:
         return main + [name for name in known if name not in main] if everything else main[:1]
     names = [metrics] if isinstance(metrics, str) else list(metrics)
@@ -100,7 +104,7 @@ def _draw(axes: Any, groups: dict[str, list[Curve]], metric: str) -> list[Any]:
             warnings.simplefilter("ignore", RuntimeWarning)  # where no run has a value
             mean, band = np.nanmean(values, axis=0), np.nanpercentile(values, _BAND, axis=0)
         marker = "o" if np.isfinite(mean).sum() == 1 else None
-        style = {"color": f"C{i % 10}", "linestyle": _STYLES[i // 10 % len(_STYLES)]}
+        style = _style(i, len(groups))
         lines += axes.plot(ends, mean, linewidth=1.6, marker=marker, **style)
         if len(curves) > 1:
             axes.fill_between(ends, *band, color=style["color"], alpha=0.18, linewidth=0)
@@ -110,6 +114,16 @@ def _draw(axes: Any, groups: dict[str, list[Curve]], metric: str) -> list[Any]:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return lines
+
+
+def _style(index: int, count: int) -> dict[str, Any]:
+    """No two curves look alike: ten colours in four kinds of line, or else a range of colours."""
+    from matplotlib import colormaps
+
+    if count <= 10 * len(_STYLES):
+        return {"color": colormaps["tab10"](index % 10), "linestyle": _STYLES[index // 10]}
+    color = colormaps["turbo"].resampled(count)(index)
+    return {"color": color, "linestyle": _STYLES[index % len(_STYLES)]}
 
 
 def _label(label: str, runs: int) -> str:

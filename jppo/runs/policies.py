@@ -4,7 +4,6 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,13 +12,17 @@ import numpy as np
 from jppo.agent.policy import Policy
 from jppo.config.parsers import parse_argument, whole
 from jppo.config.plain import PathLike
+from jppo.core.errors import InputError
+from jppo.core.paths import local_path
+from jppo.core.trees import take
 from jppo.evaluation.episodes import Evaluation, played_steps
 from jppo.evaluation.exports import serialize
 from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
 from jppo.evaluation.videos import as_gif
-from jppo.offline.columns import flatten, from_columns
+from jppo.offline.columns import flatten, from_table
 from jppo.offline.dataset import Dataset, Spaces
 from jppo.runs.loading import load_policy
+from jppo.runs.process import environment_variable
 from jppo.runs.storage import files
 
 
@@ -28,12 +31,12 @@ def as_policy(source: Any) -> Policy:
     policy = load_policy(source) if isinstance(source, str | os.PathLike) else source
     policy = getattr(policy, "policy", policy)
     if not isinstance(policy, Policy):
-        raise ValueError(
+        raise InputError(
             "Expected a jppo.Policy, a run's folder or the result of a training; got "
             f"{type(source).__name__}. For a state, use jppo.make_ppo(config).policy(state)."
         )
     if np.ndim(policy.steps.low):
-        raise ValueError(
+        raise InputError(
             "These are a sweep's policies. Take that of run i with "
             "jax.tree.map(lambda x: x[i], policy)."
         )
@@ -58,7 +61,10 @@ def evaluate(
         max_steps: An episode is cut off here, and counts with its return so far.
     """
     with _runner(policy, env, episodes, seed, max_steps) as (runner, policy, seed, limit):
-        found = jax.device_get(runner.score(policy, seed, greedy, limit))
+        found = next(x for x in runner.score(policy, seed, greedy, limit) if x is not None)
+    is_dropped = np.isnan(found.returns)
+    _report_dropped(int(is_dropped.sum()), is_dropped.all())
+    found = take(found, ~is_dropped)
     if cut := int(np.sum(~found.finished)):
         warnings.warn(f"{cut} episodes were cut off at max_steps={limit:,}.", stacklevel=2)
     return found
@@ -76,17 +82,24 @@ def record(
     """Whole episodes as a dataset. The arguments are those of `evaluate`, but it samples."""
     with _runner(policy, env, episodes, seed, max_steps) as (runner, policy, seed, limit):
         steps = played_steps(runner.transitions(policy, seed, greedy, limit))
+    lasts = steps.terminated | steps.truncated | steps.is_cut
+    episode = np.cumsum(lasts) - lasts
+    is_dropped = np.isin(episode, episode[steps.faulty])
+    _report_dropped(int(steps.faulty.sum()), is_dropped.all())
+    steps = take(steps, ~is_dropped)
     named = {
         "observations": steps.obs,
         "actions": steps.action,
         "rewards": steps.reward,
         "terminals": steps.terminated,
         "timeouts": steps.truncated | steps.is_cut,
-        "next_observations": steps.next_obs,
+        # After a termination it may be anything, but a dataset holds only finite numbers.
+        "next_observations": jax.tree.map(
+            lambda x, before: np.where(np.isnan(x), before, x), steps.next_obs, steps.obs
+        ),
     }
-    return from_columns(
-        flatten(named), Spaces(runner.env.observation_space, policy.model.env.action_space)
-    )
+    known = Spaces(runner.env.observation_space, policy.model.env.action_space)
+    return from_table(flatten(named), known, is_exact=True)
 
 
 def save_gif(
@@ -100,15 +113,17 @@ def save_gif(
     fps: int = 25,
 ) -> None:
     """Draw one episode, or its first `max_steps`. The other arguments are those of `evaluate`."""
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # or pygame looks for a sound card each frame
-    fps = parse_argument("fps", whole(1, 50), fps)
-    with _runner(policy, env, 1, seed, max_steps, drawn=True) as (runner, policy, seed, limit):
+    path, fps = local_path(path, "path"), parse_argument("fps", whole(1, 50), fps)
+    with (  # without a driver, pygame looks for a sound card at each frame
+        environment_variable("SDL_AUDIODRIVER", os.environ.get("SDL_AUDIODRIVER", "dummy")),
+        _runner(policy, env, 1, seed, max_steps, drawn=True) as (runner, policy, seed, limit),
+    ):
         transitions = [
             transition
             for transition in runner.transitions(policy, seed, greedy, limit)
             if transition.playing[0]
         ]
-        files.write_bytes(Path(path), as_gif(runner.draw(transitions), fps))
+        files.write_bytes(path, as_gif(runner.draw(transitions), fps))
 
 
 def export(policy: Any, path: PathLike) -> str:
@@ -122,9 +137,18 @@ def export(policy: Any, path: PathLike) -> str:
     Args:
         policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.
     """
-    data, signature = serialize(as_policy(policy), as_onnx=Path(path).suffix.lower() == ".onnx")
-    files.write_bytes(Path(path), data)
+    path = local_path(path, "path")
+    data, signature = serialize(as_policy(policy), as_onnx=path.suffix.lower() == ".onnx")
+    files.write_bytes(path, data)
     return signature
+
+
+def _report_dropped(count: int, is_all: Any) -> None:
+    problem = "had a reward or an observation that is NaN or infinite"
+    if is_all:
+        raise InputError(f"Every episode {problem}. jppo.check_env says more.")
+    if count:
+        warnings.warn(f"{count:,} episodes {problem}, and are left out.", stacklevel=3)
 
 
 @contextlib.contextmanager

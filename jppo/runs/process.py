@@ -1,14 +1,20 @@
 """`setup`: the settings of the whole process that make JAX fast for PPO."""
 
+import contextlib
+import functools
 import math
 import os
 import warnings
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import jax
+from jaxlib import xla_client
 
 from jppo.config.parsers import parse_argument, whole
+from jppo.core.paths import local_path
 
 # XLA ends the process on a flag that it doesn't know, so only releases that were tried get them.
 _TRIED_JAXLIB = ("0.10.", "0.11.")
@@ -30,8 +36,8 @@ def setup(
 
     It makes each core a CPU device, so that `num_devices=None` can spread large runs over them,
     and sets options of the CPU compiler. Accelerators need neither, and are used as they are.
-    Whatever you have set yourself, in `XLA_FLAGS` or JAX's config, is kept. Calling it again
-    with the same arguments does nothing.
+    Whatever you have set before, in `XLA_FLAGS` or JAX's config, is kept. Child processes inherit
+    none of this. Calling it again with the same arguments does nothing.
 
     Args:
         cpu_devices: The number of CPU devices. By default, the cores that this process may use.
@@ -41,21 +47,47 @@ def setup(
     if cpu_devices is not None:
         cpu_devices = parse_argument("cpu_devices", whole(1, 1024), cpu_devices)
     _set_cpu_devices(cpu_devices)
-    if version("jaxlib").startswith(_TRIED_JAXLIB):
-        own = os.environ.get("XLA_FLAGS", "")
-        added = [f"{flag}={value}" for flag, value in _CPU_FLAGS.items() if flag not in own]
-        if not own or own.lstrip().startswith("--"):  # otherwise it names a file of flags
-            os.environ["XLA_FLAGS"] = " ".join([own, *added]).strip()
+    if _is_tried_jaxlib():
+        _set_compiler_flags()
     _set_cache(compilation_cache)
 
 
-def run_inline() -> None:
-    """If JAX has not started yet, have it run CPU programs on the thread that calls them.
+@functools.cache
+def inline_device() -> Any:
+    """On a CPU, a device of jppo's own that runs programs on the thread that calls them.
 
-    Waking another thread takes longer than a small policy's step. It is no part of `setup`, since
-    Ctrl-C can then not interrupt a long call.
+    Waking another thread takes longer than a small policy's step. JAX's own switch for this would
+    last for the whole process, in which Ctrl-C could then not interrupt a long call.
     """
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if jax.default_backend() != "cpu" or not _is_tried_jaxlib():
+        return None
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
+
+
+@contextlib.contextmanager
+def environment_variable(name: str, value: str) -> Iterator[None]:
+    """Set it only for now, so that later child processes don't inherit it."""
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
+
+
+def _is_tried_jaxlib() -> bool:
+    return version("jaxlib").startswith(_TRIED_JAXLIB)
+
+
+def _set_compiler_flags() -> None:
+    """XLA reads its flags once. A child process with another XLA would die on them."""
+    own = os.environ.get("XLA_FLAGS", "")
+    added = [f"{flag}={value}" for flag, value in _CPU_FLAGS.items() if flag not in own]
+    if not own or own.lstrip().startswith("--"):  # otherwise it names a file of flags
+        with environment_variable("XLA_FLAGS", " ".join([own, *added]).strip()):
+            xla_client.CompileOptions()  # which reads them, and starts no backend
 
 
 def _set_cpu_devices(count: int | None) -> None:
@@ -94,7 +126,7 @@ def _set_cache(cache: bool | str | os.PathLike[str]) -> None:
     try:
         if cache is True:
             cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jppo", "xla")
-        folder = Path(cache).expanduser().absolute()
+        folder = local_path(cache, "compilation_cache").absolute()
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError) as error:
         warnings.warn(f"Compiled programs will not be kept: {error}", stacklevel=3)

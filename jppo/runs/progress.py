@@ -1,5 +1,6 @@
 """Showing a run as it learns: a bar in a terminal or a notebook, and plain lines in a pipe."""
 
+import contextlib
 import math
 import sys
 import time
@@ -10,25 +11,38 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jppo.runs import hosts
 from jppo.runs.history import MetricHistory
 from jppo.runs.jobs.base import Job
+from jppo.sweeps.labels import runs_by_setting
 
 _PARTS = 20
 _SECONDS_BETWEEN_LINES = 60
 
 
+def say(*lines: str) -> None:
+    """Print on the first host. A closed pipe or terminal is no reason for a run to end."""
+    if hosts.is_first():
+        with contextlib.suppress(OSError):
+            print(*lines, sep="\n", flush=True)
+
+
 class Progress:
-    """The return shown is over the episodes of the last 5% of the run."""
+    """The return shown is over the episodes of the last 5% of the run, or else the last known.
+
+    In a sweep every run counts alike, and settings are shown as a range, never as one mean.
+    """
 
     def __init__(self, job: Job, *, visible: bool) -> None:
         self._job, self._visible = job, visible
         self._total, self._steps_each = job.config.num_updates, job.steps_per_update
         self.window = math.ceil(self._total / _PARTS)
         self._bar: Any = None
+        self._settings = runs_by_setting(job.labels or [{}])
 
     def say(self, *lines: str) -> None:
         if self._visible:
-            print(*lines, sep="\n", flush=True)
+            say(*lines)
 
     def introduce(self, resumed_after: int | None) -> None:
         job, kind = self._job, jax.devices()[0].device_kind
@@ -77,23 +91,35 @@ class Progress:
         text = f"Reached step {steps:,} after {seconds:.1f} s."
         if "episodes" not in history.columns(0):
             return text
-        mean, episodes = history.recent_return(self.window)
+        returns = self._by_setting(history.recent_returns(self.window))
+        if not (episodes := int(history.columns(self.window)["episodes"].sum())):
+            return f"{text} No episode ended in the last 5%. The last known return: {returns}"
+        if self._job.labels:
+            return f"{text} Mean return in the last 5%, with each run counted alike: {returns}"
         return (
-            f"{text} Mean return of the {episodes:,} episodes that ended in the last 5%: "
-            f"{_short(mean)}"
+            f"{text} Mean return of the {episodes:,} episodes that ended in the last 5%: {returns}"
         )
 
     def _news(self, history: MetricHistory) -> str:
         columns, parts = history.columns(), []
         if "episodes" in columns:
-            parts.append(f"return {_short(history.recent_return(self.window)[0])}")
+            parts.append(f"return {self._by_setting(history.recent_returns(self.window))}")
         else:
             losses = (name for name in columns if name.endswith("loss"))
             parts += [f"{name} {_short(columns[name][-1])}" for name in losses]
         if "eval_return" in columns:
-            means = columns["eval_return"].reshape(len(columns["eval_return"]), -1).mean(axis=1)
-            parts += [f"evaluation {_short(mean)}" for mean in means[~np.isnan(means)][-1:]]
+            rows = columns["eval_return"].reshape(len(history), -1)
+            made = rows[~np.isnan(rows).all(axis=1)]
+            parts += [f"evaluation {self._by_setting(row)}" for row in made[-1:]]
         return ", ".join(parts)
+
+    def _by_setting(self, values: np.ndarray) -> str:
+        """The mean of each run's value, or the range of such means over the settings."""
+        known = (values[runs][~np.isnan(values[runs])] for runs in self._settings.values())
+        means = [x.mean() for x in known if len(x)] or [math.nan]
+        if len(self._settings) == 1 or math.isnan(means[0]):
+            return _short(means[0])
+        return f"{_short(min(means))} to {_short(max(means))} over {len(means):,} settings"
 
 
 def _short(x: float) -> str:

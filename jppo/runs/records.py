@@ -1,22 +1,30 @@
 """A job's record, and whether a job may go on from a stored one."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jppo.agent.parts import Parts
 from jppo.config.plain import to_plain
+from jppo.core.errors import InputError
 from jppo.offline.dataset import Spaces
 from jppo.runs.jobs.base import Job
 from jppo.runs.options import RunOptions
 from jppo.runs.storage import files
-from jppo.runs.storage.folder import Record
+from jppo.runs.storage.checkpoints import Checkpoint
+from jppo.runs.storage.folder import Folder
+from jppo.runs.storage.record import Record
 from jppo.train.algorithm import Algorithm
 
 _LENGTHS = ("total_timesteps", "gradient_steps")
 _WITHOUT_EFFECT_ON_A_RESUME = ("num_devices",)
+_ONLY_LONGER = (
+    "A resume can only make a run longer. To change more, start a new run from its weights with "
+    "--init-from, or init_from=."
+)
 
 
 def record_of(job: Job, seed: int | None, parts: Parts, options: RunOptions) -> Record:
@@ -51,7 +59,7 @@ def _describe(algorithm: Algorithm) -> dict[str, Any]:
 
 def inherit(config: Any, stored: Record) -> Any:
     """`config`, with the choices that it leaves to jppo made as they were, where they can be."""
-    changes = {}
+    config, changes = config.replace(), {}  # which takes back the choices in a result's config
     if getattr(config, "chunk_length", 0) is None and config.memory == stored.config.get("memory"):
         sizes = ("num_envs", "num_steps", "num_minibatches")
         if all(getattr(config, name) == stored.config.get(name) for name in sizes):
@@ -60,13 +68,21 @@ def inherit(config: Any, stored: Record) -> Any:
         before = stored.config.get("num_devices") or 1
         if before <= jax.device_count() and config.num_envs == stored.config.get("num_envs"):
             changes["num_devices"] = before
-    return config.replace(**changes)
+    return with_conventions_of(config, stored).replace(**changes)
+
+
+def with_conventions_of(config: Any, source: Record) -> Any:
+    """`config`, reading its environment and scaling its actions as the weights of `source` need."""
+    theirs = {"scale_actions": False, **source.config}  # offline runs never scale them
+    names = ("env_conventions", "scale_actions")
+    config = config.replace()
+    return config.replace(**{n: theirs[n] for n in names if getattr(config, n, 0) is None})
 
 
 def continued(stored: Record, now: Record, config: Any, folder: object) -> Record:
     """The record to go on with, if `now` is the `stored` run, and no shorter than it first was."""
     if stored.kind != now.kind:
-        raise ValueError(
+        raise InputError(
             f"{folder} holds a run of the kind {stored.kind!r}, so it can't be resumed as "
             f"one of the kind {now.kind!r}."
         )
@@ -81,20 +97,52 @@ def continued(stored: Record, now: Record, config: Any, folder: object) -> Recor
         and not (name in _LENGTHS and now.first_updates >= stored.first_updates)
     ]
     if differing:
-        lines = (
-            f"{name} was {_brief(before.get(name))}, and is {_brief(after.get(name))}"
-            for name in differing
-        )
-        raise ValueError(
-            f"{folder} holds a different run: {'; '.join(lines)}. A resume can only make a run "
-            "longer. To change more, start a new run from its weights with --init-from, or "
-            "init_from=."
+        raise InputError(
+            f"{folder} holds a different run: {_changes(differing, before, after)}. {_ONLY_LONGER}"
         )
     return dataclasses.replace(
         now,
         first_updates=stored.first_updates,
         versions=stored.versions,
         part_names=now.part_names or stored.part_names,
+    )
+
+
+def refuse_edits(
+    folder: Folder, checkpoint: Checkpoint, names: Collection[str] | None = None
+) -> None:
+    """Raise if `run.json` no longer says what `checkpoint` was trained with, in any of `names`."""
+    record = folder.record()
+    after = to_plain(_compared({}, record))
+    if checkpoint.record is not None:
+        before = to_plain(_compared({}, Record(**checkpoint.record)))
+    else:
+        before = _hyperparams_that_differ(record, checkpoint)
+    free = (*_LENGTHS, *_WITHOUT_EFFECT_ON_A_RESUME)
+    checked = [name for name in before if name not in free and (names is None or name in names)]
+    if differing := [name for name in checked if before[name] != after.get(name)]:
+        raise InputError(
+            f"{folder.record_file} has been edited since the checkpoint of step "
+            f"{checkpoint.step:,}: {_changes(differing, before, after)}. Undo that. "
+            f"{_ONLY_LONGER if names is None else ''}".strip()
+        )
+
+
+def _hyperparams_that_differ(record: Record, checkpoint: Checkpoint) -> dict[str, float]:
+    """A checkpoint without a record still has the hyperparameters, which a resume takes from it."""
+    found = {}
+    for name, value in record.config.items():
+        trained = checkpoint.arrays.get(f"learner.hyperparams.{name}")
+        if trained is not None and value is not None and not record.population:
+            asked = [label.get(name, value) for label in record.runs or [{}]]
+            if trained.size != len(asked) or not np.allclose(trained, asked, 1e-6, 0):
+                found[name] = float(str(trained.flat[0]))
+    return found
+
+
+def _changes(names: Iterable[str], before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    return "; ".join(
+        f"{n} was {_brief(before.get(n))}, and is {_brief(after.get(n))}" for n in names
     )
 
 
@@ -110,10 +158,17 @@ def _compared(defaults: Mapping[str, Any], record: Record) -> dict[str, Any]:
         "the population": record.population,
         "seed": record.seed,
         "the list of runs": record.runs,
-        "the spaces": record.spaces,
+        "the spaces": _without_narrow(record.spaces),
         "the objects given": record.parts,
         "the dataset": record.data,
     }
+
+
+def _without_narrow(plain: Any) -> Any:
+    """Older records don't have the integer dtypes, on which no weights depend."""
+    if isinstance(plain, dict):
+        return {name: _without_narrow(x) for name, x in plain.items() if name != "narrow"}
+    return list(map(_without_narrow, plain)) if isinstance(plain, list) else plain
 
 
 def _brief(value: Any) -> str:

@@ -1,12 +1,18 @@
 """`RunWriter`: what a run under way writes to its folder."""
 
 import contextlib
+import dataclasses
+import os
 from collections.abc import Iterator, Sequence
 
 from jppo.runs.options import RunOptions
+from jppo.runs.storage.arrays import Arrays
 from jppo.runs.storage.checkpoints import Checkpoint, Score
 from jppo.runs.storage.folder import Folder
-from jppo.runs.storage.log import Log, Row, TensorBoard
+from jppo.runs.storage.log import Log, Row
+from jppo.runs.storage.record import Record
+from jppo.runs.storage.tensorboard import TensorBoard
+from jppo.sweeps.labels import runs_by_setting
 
 
 class StorageFailure(OSError):
@@ -14,41 +20,86 @@ class StorageFailure(OSError):
 
 
 class RunWriter:
-    """The log is on the disk before each checkpoint, so a resume finds every line up to it."""
+    """The log is on the disk before each checkpoint, so a resume finds every line up to it.
 
-    def __init__(self, folder: Folder, step: int, options: RunOptions) -> None:
-        self._folder, self._keep = folder, options.keep_checkpoints or 1
-        self._logs: list[Log | TensorBoard] = [Log(folder.log)]
-        if options.tensorboard:
-            self._logs.append(TensorBoard(folder.tensorboard, step))
+    The caller holds the folder's lock.
+    """
+
+    def __init__(self, folder: Folder, record: Record, step: int, options: RunOptions) -> None:
+        self._folder, self._record, self._keep = folder, record, options.keep_checkpoints or 1
+        self._checkpoints = dataclasses.replace(folder.checkpoints, check_ours=self._check_ours)
+        self._lock = folder.lock_file.stat()
+        with self._reporting():
+            folder.write_record(record)
+            self._log = Log(folder.log)
+            self._logs: list[Log | TensorBoard] = [self._log]
+            if options.tensorboard:
+                settings = runs_by_setting(record.runs or [{}], bool(record.population))
+                self._logs.append(TensorBoard(folder.tensorboard, step, settings))
 
     def log(self, rows: Sequence[Row]) -> None:
+        self._check_ours()
         with self._reporting():
             for log in self._logs:
                 log.write(rows)
 
-    def save(self, checkpoint: Checkpoint, score: Score | None) -> None:
+    def save(self, step: int, arrays: Arrays, score: Score | None) -> None:
+        checkpoint = Checkpoint(step=step, arrays=arrays, record=vars(self._record))
         with self._reporting():
             for log in self._logs:
                 log.sync()
-            self._folder.checkpoints.save(checkpoint, score, self._keep)
+            self._checkpoints.save(checkpoint, score, self._keep)
+
+    def amend(self, row: Row, score: Score | None) -> None:
+        """Replace the last row, and the score of its checkpoint."""
+        self._check_ours()
+        with self._reporting():
+            self._log.drop_last()
+            self.log([row])
+            self._log.sync()
+            self._checkpoints.set_score(row["step"], score)
+
+    def summarize(self, table: str) -> None:
+        self._check_ours()
+        with self._reporting():
+            self._folder.write_summary(table)
 
     def last_saved(self) -> str:
         """A sentence on what a resume would find."""
-        if steps := self._folder.checkpoints.steps():
-            return f"The checkpoint of step {steps[0]:,} is kept in {self._folder.path}."
-        return f"{self._folder.path} has no checkpoint yet."
+        return last_saved(self._folder)
 
     def close(self) -> None:
         for log in self._logs:
             log.close()
 
+    def _check_ours(self) -> None:
+        """A lock is no protection once its file is deleted, as with the whole folder."""
+        try:
+            is_ours = os.path.samestat(self._lock, self._folder.lock_file.stat())
+        except (FileNotFoundError, NotADirectoryError):  # clusters purge files that look unused
+            is_ours = True
+        if not (is_ours and self._log.is_in_place()):
+            raise StorageFailure(
+                f"{self._folder.path} or its log was deleted, moved or taken over by another run. "
+                "This run has stopped, and has saved nothing more."
+            )
+
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
             yield
+        except StorageFailure:
+            raise
         except OSError as error:
             raise StorageFailure(
                 f"Could not write to {self._folder.path}: {error}. {self.last_saved()} If the disk "
                 "is full, free some space, and then resume."
             ) from error
+
+
+def last_saved(folder: Folder | None) -> str:
+    if folder is None:
+        return "Nothing was saved, since the run has no folder."
+    if steps := folder.checkpoints.steps():
+        return f"The checkpoint of step {steps[0]:,} is kept in {folder.path}."
+    return f"Nothing was saved: {folder.path} has no checkpoint yet."

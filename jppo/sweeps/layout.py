@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jppo.core import footprint
+from jppo.core.errors import InputError
 from jppo.core.trees import merge_leading, split_leading, take
 from jppo.core.types import PyTree
 from jppo.train import sharding
@@ -62,12 +63,11 @@ def _most_that_fit(traced: Any, per_device: int, num_devices: int) -> int:
     if memory is None:
         return per_device
     working = footprint.peak_bytes(traced.jaxpr)
-    results = (
-        2 * per_device * footprint.total_bytes(traced.out_avals)
-    )  # padded, and then cut to size
+    results = 2 * per_device * footprint.total_bytes(traced.out_avals)  # padded, and then cut
     if results > memory:
-        raise ValueError(
+        raise InputError(
             f"The results of {per_device:,} runs on each device need about {results / 1e9:.3g} "
-            f"GB, but it has {memory / 1e9:.3g} GB. Call the sweep on fewer runs at a time."
+            f"GB, but it has {memory / 1e9:.3g} GB. Call the sweep on fewer runs at a time. "
+            f"{footprint.OVERRIDE_ADVICE}"
         )
     return max(1, int(_MEMORY_USED * memory - results) // working)

@@ -6,6 +6,7 @@ environment.
 
 import dataclasses
 import itertools
+import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,9 @@ import numpy as np
 from jppo.config.config import Config
 from jppo.config.fields import FIELDS
 from jppo.config.hyperparams import Hyperparams, as_dict
+from jppo.config.limits import MOST_RUNS
 from jppo.config.parsers import parse_argument, whole
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
 from jppo.envs.make import make_env
@@ -35,6 +38,7 @@ def grid(values: Mapping[str, Iterable[Any]]) -> list[Setting]:
     [{'gamma': 0.9, 'env.gravity': 9.8}, {'gamma': 0.99, 'env.gravity': 9.8}]
     """
     lists = [_listed(name, options) for name, options in values.items()]
+    _check_count("The grid has", math.prod(map(len, lists)), "settings")
     return [dict(zip(values, row, strict=True)) for row in itertools.product(*lists)]
 
 
@@ -53,16 +57,23 @@ def random_search(values: Mapping[str, Any], count: int, *, seed: int = 0) -> li
         options = _listed(name, source)
         return options[rng.integers(len(options))]
 
-    count = parse_argument("count", whole(), count)
+    count = parse_argument("count", whole(1, MOST_RUNS), count)
     return [{name: draw(name, source) for name, source in values.items()} for _ in range(count)]
 
 
 def _listed(name: str, options: Any) -> list[Any]:
     if hasattr(options, "tolist"):
         options = options.tolist()
-    if isinstance(options, str) or not isinstance(options, Iterable) or not (found := [*options]):
-        raise ValueError(f"The values of {name!r} must be a list of one or more; got {options!r}.")
+    is_list = isinstance(options, Iterable) and not isinstance(options, str)
+    if not is_list or not (found := [*itertools.islice(options, MOST_RUNS + 1)]):
+        raise InputError(f"The values of {name!r} must be a list of one or more; got {options!r}.")
+    _check_count(f"{name} has at least", len(found), "values")
     return found
+
+
+def _check_count(subject: str, count: int, things: str) -> None:
+    if count > MOST_RUNS:
+        raise InputError(f"{subject} {count:,} {things}, but a sweep may have {MOST_RUNS:,} runs.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -96,9 +107,10 @@ def plan_sweep(
     if isinstance(seeds, Iterable):
         seeds = [parse_argument("a seed", whole(0, 2**32 - 1), s) for s in _listed("seeds", seeds)]
     else:
-        seeds = range(parse_argument("seeds", whole(), seeds))
+        seeds = range(parse_argument("seeds", whole(1, MOST_RUNS), seeds))
     names = _shared_names(settings)
     rows = dict.fromkeys(tuple(_number(name, s[name]) for name in names) for s in settings)
+    _check_count("The settings and seeds make", len(rows) * len(seeds), "runs")
     labels = [
         dict(zip(names, row, strict=True)) | {"seed": seed}
         for row in rows
@@ -109,7 +121,7 @@ def plan_sweep(
     of_config = {name: columns[name] for name in names if name not in of_env}
     hyperparams = default_hyperparams(config, as_algorithm(algorithm))
     if fixed := [name for name in of_config if name in FIELDS.keys() - as_dict(hyperparams)]:
-        raise ValueError(
+        raise InputError(
             f"{fixed[0]} sets a shape or a branch, so it can't vary within one program. Run a "
             f"sweep for each of its values. These can vary: {', '.join(as_dict(hyperparams))} and "
             "env.NAME."
@@ -124,17 +136,17 @@ def plan_sweep(
 
 def _shared_names(settings: Sequence[Setting]) -> list[str]:
     if isinstance(settings, Mapping) or not settings:
-        raise ValueError("settings must be a list of one or more dicts, such as jppo.grid gives.")
+        raise InputError("settings must be a list of one or more dicts, such as jppo.grid gives.")
     for setting in settings:
         if set(setting) != set(settings[0]):
-            raise ValueError(f"Settings must name the same things: {settings[0]} and {setting}.")
+            raise InputError(f"Settings must name the same things: {settings[0]} and {setting}.")
     return list(settings[0])
 
 
 def _number(name: str, value: Any) -> float | int:
     number = value.item() if getattr(value, "shape", None) == () else value
     if not isinstance(number, numbers.Real) or not np.isfinite(float(number)):
-        raise ValueError(f"Every value of {name!r} must be a finite number; got {value!r}.")
+        raise InputError(f"Every value of {name!r} must be a finite number; got {value!r}.")
     return number if isinstance(number, int) else float(number)
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from jppo.agent.learner import Learner
 from jppo.config.hyperparams import with_values
 from jppo.config.parsers import parse_argument, real, sequence, text, whole
+from jppo.core.errors import InputError
 from jppo.core.trees import take
-from jppo.sweeps.summary import weights_of
+from jppo.sweeps.summary import learned_nothing, weights_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,16 +44,16 @@ class Population:
             value = parse_argument(f"A population's {name}", parser, getattr(self, name))
             object.__setattr__(self, name, value)
         if not self.factors:
-            raise ValueError("A population's factors must hold at least one number.")
+            raise InputError("A population's factors must hold at least one number.")
 
 
 def _parse_ranges(ranges: object) -> dict[str, tuple[float, ...]]:
     problem = "must map names to (lowest, highest), as in {'learning_rate': (1e-5, 1e-2)}"
     if not isinstance(ranges, Mapping):
-        raise ValueError(problem)
+        raise InputError(problem)
     parsed = {name: sequence(real(), "two numbers for each name")(x) for name, x in ranges.items()}
     if not all(len(pair) == 2 and pair[0] < pair[1] for pair in parsed.values()):
-        raise ValueError(problem)
+        raise InputError(problem)
     return parsed
 
 
@@ -66,8 +67,7 @@ def generation_scores(metrics: Mapping[str, np.ndarray], metric: str) -> np.ndar
     weights = weights_of(metric, values, metrics["episodes"], metrics["skipped_updates"])
     with np.errstate(invalid="ignore"):
         scores = (np.where(weights > 0, values, 0) * weights).sum(axis=0) / weights.sum(axis=0)
-    has_diverged = np.isnan(metrics["policy_loss"][-1]) & (metrics["skipped_updates"][-1] > 0)
-    return np.where(has_diverged, -np.inf, scores)
+    return np.where(learned_nothing(metrics)[-1], -np.inf, scores)
 
 
 def choose_parents(scores: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:

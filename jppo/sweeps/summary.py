@@ -11,7 +11,9 @@ import numpy as np
 
 from jppo.config.parsers import parse_argument, real
 from jppo.core.collectives import fetch
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
+from jppo.sweeps.labels import as_text, labels_of
 from jppo.train.result import Result
 
 _RESAMPLES = 2000
@@ -32,9 +34,10 @@ class Summary:
     scores: np.ndarray
 
     def __repr__(self) -> str:
-        table = [[_shown(cell) for cell in row] for row in self._table()]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in table)
+        columns = [_shown(*column) for column in zip(*self._table(), strict=True)]
+        widths = [max(map(len, column)) for column in columns]
+        rows = zip(*columns, strict=True)
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
     def to_csv(self) -> str:
         """The table as CSV, with numbers in full."""
@@ -48,10 +51,17 @@ class Summary:
         return [["rank", *names], *body]
 
 
-def _shown(cell: Any) -> str:
-    if isinstance(cell, float):
-        return f"{cell:.4g}"
-    return str(cell) if str(cell).isprintable() else repr(cell)
+def is_summary_csv(text: str) -> bool:
+    """Whether `text` has the header and the ranks that `Summary.to_csv` writes."""
+    header, *rows = text.splitlines() or [""]
+    has_ranks = all(row.startswith(f"{rank},") for rank, row in enumerate(rows, 1))
+    return header.startswith("rank,") and header.endswith(",".join(_COLUMNS)) and has_ranks
+
+
+def _shown(name: str, *cells: Any) -> list[str]:
+    texts = [f"{x:.4g}" if isinstance(x, float) else str(x) for x in cells]
+    texts = [str(name), *(texts if name in _COLUMNS else as_text(cells))]
+    return [text if text.isprintable() else repr(text) for text in texts]
 
 
 def _inert(cell: Any) -> Any:
@@ -71,22 +81,25 @@ def summarize(
 
     A run's score is the mean of `metric` over the `last` fraction of its updates; for the return
     and the length, over the episodes that ended there. Runs whose labels differ only in `seed`
-    are one setting. A run has diverged if it skipped a gradient step. One with no score counts
-    as the worst rather than being left out, which would flatter its setting.
+    are one setting. Without `labels`, so are those with the same hyperparameters and environment
+    parameters. A run has diverged if it skipped a gradient step, or dropped a whole rollout. One
+    with no score counts as the worst rather than being left out, which would flatter its setting.
     """
     if metric not in result.metrics:
         raise unknown("metric", metric, result.metrics)
-    values, episodes, skipped = fetch(
-        [result.metrics[name] for name in (metric, "episodes", "skipped_updates")]
-    )
+    needed = (metric, "episodes", "skipped_updates", "dropped_episodes", "policy_loss")
+    metrics = fetch({name: result.metrics[name] for name in needed if name in result.metrics})
+    values, episodes, is_lost = metrics[metric], metrics["episodes"], learned_nothing(metrics)
+    skipped = metrics["skipped_updates"] + is_lost
     if values.ndim != 2:
-        raise ValueError(f"summarize needs metrics of [runs, updates]; got {values.shape}.")
-    labels = [{}] * len(values) if labels is None else labels
+        raise InputError(f"summarize needs metrics of [runs, updates]; got {values.shape}.")
+    labels = labels_of(result) if labels is None else labels
     if len(labels) != len(values):
-        raise ValueError(f"There are {len(labels)} labels for {len(values)} runs.")
+        raise InputError(f"There are {len(labels)} labels for {len(values)} runs.")
     window = math.ceil(parse_argument("last", real(0, 1, above=True), last) * values.shape[1])
     weights = weights_of(metric, values, episodes, skipped)
-    scores = np.array([_score(*run, window) for run in zip(values, weights, strict=True)])
+    scores = np.array([recent_mean(*run, window) for run in zip(values, weights, strict=True)])
+    scores[is_lost[:, -1] & (episodes[:, -window:].sum(axis=1) == 0)] = np.nan  # not an earlier one
 
     names = list(dict.fromkeys(name for label in labels for name in label if name != "seed"))
     check_label_names(names)
@@ -104,9 +117,15 @@ def summarize(
     return Summary(rows=sorted(rows, key=lambda row: -row["iqm"]), scores=scores)
 
 
+def learned_nothing(metrics: Mapping[str, np.ndarray]) -> np.ndarray:
+    """For each update, whether all of it was skipped or dropped as not finite."""
+    is_faulty = (metrics["skipped_updates"] > 0) | (metrics.get("dropped_episodes", 0) > 0)
+    return is_faulty & np.isnan(metrics.get("policy_loss", 0.0))
+
+
 def check_label_names(names: Iterable[str]) -> None:
     if taken := {"rank", *_COLUMNS} & set(names):
-        raise ValueError(
+        raise InputError(
             f"The label {min(taken)!r} is a column of the table. Give it another name."
         )
 
@@ -129,12 +148,12 @@ def weights_of(
     return (~np.isnan(values) | is_diverged).astype(int)
 
 
-def _score(values: np.ndarray, weights: np.ndarray, window: int) -> float:
-    """If the window has no value, as when no episode ended in it, the last one before is used."""
-    counted = np.flatnonzero(weights)
-    if not len(counted):
+def recent_mean(values: np.ndarray, weights: np.ndarray, window: int) -> float:
+    """The mean over the last `window`. If that has no value, the last one before it is used."""
+    start = max(0, len(values) - window)
+    recent = start + np.flatnonzero(weights[start:])
+    if not len(recent) and not len(recent := np.flatnonzero(weights)[-1:]):
         return math.nan
-    recent = counted[counted >= min(len(values) - window, counted[-1])]
     return float(np.average(values[recent].astype(float), weights=weights[recent]))
 
 

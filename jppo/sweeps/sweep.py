@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from jppo.agent.parts import PARTS, Parts, takes
 from jppo.config.config import Config
 from jppo.config.hyperparams import Hyperparams
 from jppo.config.parsers import optional, parse_argument, whole
+from jppo.core.errors import InputError
 from jppo.core.keys import is_typed_key
 from jppo.core.trees import take
 from jppo.core.types import PyTree
@@ -41,45 +43,61 @@ def make_sweep(
     """
     runs = Sweep(Config.of(config), Parts.of(parts, PARTS), runs_per_batch)
 
+    @jax.jit
+    def train_all(arguments: Arguments) -> Result:
+        layout, rows = runs.lay_out(arguments)
+        return layout.cut(layout.spread(lambda row: runs.train(*arguments.of_run(row)))(rows))
+
     def sweep(
         keys: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
     ) -> Result:
-        layout, rows, arguments_of = runs.lay_out(keys, hyperparams, env_params)
-        train_all = layout.spread(lambda row: runs.train(*arguments_of(row)))
-        return jax.jit(lambda rows: layout.cut(train_all(rows)))(rows)
+        return train_all(split_arguments(runs.trainer, keys, hyperparams, env_params))
 
     return sweep
 
 
-class Sweep:
-    """The `trainer` and the `train` function of one run, and how to lay many of them out."""
+class Arguments(struct.PyTreeNode):
+    """The leaves of `train`'s arguments, by their index. `shared` ones stay out of the `vmap`."""
 
-    def __init__(self, config: Config, parts: Parts, runs_per_batch: Any) -> None:
+    rows: dict[int, jax.Array]
+    shared: dict[int, Any]
+    tree: Any = struct.field(pytree_node=False)
+
+    def of_run(self, row: dict[int, jax.Array]) -> PyTree:
+        leaves = self.shared | row
+        return jax.tree.unflatten(self.tree, [leaves[i] for i in range(len(leaves))])
+
+
+class Sweep:
+    """The `trainer` and the `train` function of one run, and how to lay many of them out.
+
+    If only so many `updates` are compiled at a time, the layout is for that length.
+    """
+
+    def __init__(
+        self, config: Config, parts: Parts, runs_per_batch: Any, updates: int | None = None
+    ) -> None:
         sharding.check_exist(config.num_devices)
         self._num_devices = config.num_devices
         self._runs_per_batch = parse_argument("runs_per_batch", optional(whole()), runs_per_batch)
-        self.trainer = make_trainer(config.replace(num_devices=1), parts)
-        self.train = whole_run(self.trainer)
+        self.trainer = make_trainer(config._with_choices(num_devices=1), parts)
+        self.train = whole_run(self.trainer, updates)
 
-    def lay_out(
-        self, keys: jax.Array, hyperparams: Hyperparams | None, env_params: PyTree
-    ) -> tuple[Layout, PyTree, Callable[[PyTree], PyTree]]:
-        """The layout, its padded rows, and a function from one row to the arguments of `train`."""
-        runs, rows, arguments_of = _split_arguments(self.trainer, keys, hyperparams, env_params)
-        trace = jax.make_jaxpr(lambda row: self.train(*arguments_of(row)))
+    def lay_out(self, arguments: Arguments) -> tuple[Layout, PyTree]:
+        """The layout, and its padded rows."""
+        rows, trace = arguments.rows, jax.make_jaxpr(lambda row: self.train(*arguments.of_run(row)))
         layout = lay_out(
-            lambda: trace(take(rows, 0)), runs, self._num_devices, self._runs_per_batch
+            lambda: trace(take(rows, 0)), len(rows[0]), self._num_devices, self._runs_per_batch
         )
-        return layout, layout.pad(rows), arguments_of
+        return layout, layout.pad(rows)
 
 
-def _split_arguments(
+def split_arguments(
     trainer: Trainer, keys: jax.Array, hyperparams: Hyperparams | None, env_params: PyTree
-) -> tuple[int, dict[int, jax.Array], Callable[[PyTree], PyTree]]:
-    """The number of runs, the leaves with an axis of runs, and from one row of those to a run's
-    arguments. Shared leaves stay out of the `vmap`."""
+) -> Arguments:
+    """A sweep's checked arguments, split into those with an axis of runs and those without."""
     if not hasattr(keys, "shape") or keys.ndim != (1 if is_typed_key(keys) else 2) or not len(keys):
-        raise ValueError(
+        raise InputError(
             "keys must be an array with one key for each run, such as "
             f"jax.random.split(jax.random.key(0), 8); got shape {getattr(keys, 'shape', ())}."
         )
@@ -92,13 +110,13 @@ def _split_arguments(
         for path, x in jax.tree.leaves_with_path(env_params):
             shape, one = jnp.shape(x), jnp.shape(defaults.get(path, 0))
             if len(shape) != len(one) and shape[:1] != (len(keys),):
-                raise ValueError(
+                raise InputError(
                     f"env_params{jax.tree_util.keystr(path)} has shape {shape}, but must have "
                     f"{one} for all runs or {(len(keys), *one)} for each."
                 )
             differs.append(len(shape) > len(one))
-
-    def arguments_of(own: dict[int, jax.Array]) -> PyTree:
-        return jax.tree.unflatten(tree, [own.get(i, x) for i, x in enumerate(leaves)])
-
-    return len(keys), {i: jnp.asarray(x) for i, x in enumerate(leaves) if differs[i]}, arguments_of
+    return Arguments(
+        rows={i: jnp.asarray(x) for i, x in enumerate(leaves) if differs[i]},
+        shared={i: x for i, x in enumerate(leaves) if not differs[i]},
+        tree=tree,
+    )

@@ -7,6 +7,8 @@ from jppo.agent import acting
 from jppo.agent.acting import Predictions
 from jppo.agent.view import BaseAgent
 from jppo.config.config import Config
+from jppo.core.errors import InputError
+from jppo.core.moments import count_samples
 from jppo.core.types import PyTree
 from jppo.train.rollout import Rollout, replay_inputs
 
@@ -34,7 +36,7 @@ class Agent(BaseAgent):
     def predict(self, params: PyTree, rollout: Rollout) -> Predictions:
         """What the network makes of every step of `rollout` under `params`, as `[T, B, ...]`."""
         if not isinstance(rollout, Rollout):
-            raise ValueError(
+            raise InputError(
                 f"agent.predict takes a jppo.Rollout; got {type(rollout).__name__}. For a loss, "
                 "predict in the stage prepare, and pass the results on in rollout.extras."
             )
@@ -44,4 +46,6 @@ class Agent(BaseAgent):
 
     def _seeing(self, rollout: Rollout) -> "Agent":
         """The agent of a stage that is given `rollout`."""
-        return dataclasses.replace(self, _shape=rollout.rewards.shape, _valid=rollout.valid)
+        shape, valid = rollout.rewards.shape, rollout.valid
+        count = count_samples(shape, valid, self._axis_name)
+        return dataclasses.replace(self, _shape=shape, _valid=valid, _count=count)

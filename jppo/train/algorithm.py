@@ -14,6 +14,7 @@ from jppo.agent.view import Metrics
 from jppo.config import parsers
 from jppo.config.fields import FIELDS
 from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
 from jppo.networks.base import REWARD
@@ -57,12 +58,12 @@ class Stream:
             gamma = parsers.parse_argument("A Stream's gamma", parsers.real(0, 1), self.gamma)
             object.__setattr__(self, "gamma", gamma)
         if not self.episodic and self.finite_horizon is not None:
-            raise ValueError(
+            raise InputError(
                 "A Stream with episodic=False runs on through time limits, so finite_horizon has "
                 "no effect. Leave it out."
             )
         if not callable(self.mix):
-            raise ValueError(f"A Stream's mix must be a function; got {self.mix!r}.")
+            raise InputError(f"A Stream's mix must be a function; got {self.mix!r}.")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -103,7 +104,7 @@ class Algorithm:
     def __post_init__(self) -> None:
         for stage in STAGES:
             if not ((function := getattr(self, stage)) is None or callable(function)):
-                raise ValueError(f"The stage {stage} must be a function; got {function!r}.")
+                raise InputError(f"The stage {stage} must be a function; got {function!r}.")
         needs = (self.needs,) if isinstance(self.needs, str) else tuple(self.needs)
         for need in needs:
             if need not in ("next_obs", "distribution") and not str(need).startswith(_INFO):
@@ -132,7 +133,7 @@ class Algorithm:
                 or name in ("seed", "run", "step", "parent")
                 or hasattr(Hyperparams, name)
             ):
-                raise ValueError(
+                raise InputError(
                     f"The algorithm's hyperparameter {name!r} has a name that jppo uses itself. "
                     "Rename it, or if you mean jppo's, set it in the config."
                 )
@@ -140,16 +141,16 @@ class Algorithm:
             if name not in self.hyperparams:
                 raise unknown("hyperparameter in ranges", name, self.hyperparams)
             if np.shape(self.ranges[name]) != (2,):
-                raise ValueError(f"ranges[{name!r}] must be a pair (lowest, highest).")
+                raise InputError(f"ranges[{name!r}] must be a pair (lowest, highest).")
         return {name: parse_own(self, name, x) for name, x in self.hyperparams.items()}
 
     def _check_streams(self) -> None:
         known = [*HYPERPARAMS, *self.hyperparams]
         for name, stream in self.streams.items():
             if not isinstance(stream, Stream):
-                raise ValueError(f"streams[{name!r}] must be a jppo.Stream; got {stream!r}.")
+                raise InputError(f"streams[{name!r}] must be a jppo.Stream; got {stream!r}.")
             if name in (REWARD, "return", "length"):
-                raise ValueError(f"A stream can't be called {name!r}, which jppo uses itself.")
+                raise InputError(f"A stream can't be called {name!r}, which jppo uses itself.")
             if isinstance(stream.gamma, str) and stream.gamma not in known:
                 raise unknown(f"hyperparameter for the gamma of {name}:", stream.gamma, known)
 
@@ -159,7 +160,7 @@ def parse_own(algorithm: Algorithm, name: str, value: Any) -> float:
     is_discount = any(stream.gamma == name for stream in algorithm.streams.values())
     bounds = algorithm.ranges.get(name, (0, 1) if is_discount else (-math.inf, math.inf))
     if isinstance(value, jax.core.Tracer):
-        raise ValueError(
+        raise InputError(
             f"{name} is traced, but an Algorithm holds plain values. To vary it under jit, vmap or "
             "grad, pass make_ppo(config, algorithm=...).hyperparams.replace(...) to train."
         )
@@ -176,7 +177,7 @@ def as_algorithm(algorithm: Any) -> Algorithm:
     if isinstance(algorithm, Algorithm | None):
         return algorithm or Algorithm()
     advice = "Call it first" if callable(algorithm) else "jppo.algorithms has some"
-    raise ValueError(
+    raise InputError(
         f"algorithm must be a jppo.Algorithm; got {algorithm!r}. {advice}, as in "
         "algorithm=jppo.algorithms.spo()."
     )
@@ -184,7 +185,7 @@ def as_algorithm(algorithm: Any) -> Algorithm:
 
 def _check_names(field: str, entries: Any) -> None:
     if not isinstance(entries, Mapping):
-        raise ValueError(f"The algorithm's {field} must be a mapping from names; got {entries!r}.")
+        raise InputError(f"The algorithm's {field} must be a mapping from names; got {entries!r}.")
     for name in entries:
         if not (isinstance(name, str) and name.isidentifier()):
-            raise ValueError(f"The algorithm's {field} has {name!r}, which is not a Python name.")
+            raise InputError(f"The algorithm's {field} has {name!r}, which is not a Python name.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from jppo.config.base import unused_error
 from jppo.config.config import Config
 from jppo.config.hyperparams import HYPERPARAMS, Hyperparams, as_dict
 from jppo.config.schedules import factor_range
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs.base import Env
@@ -35,12 +37,12 @@ def check_hyperparams(
 ) -> Hyperparams:
     """`hyperparams` as arrays, with the algorithm's defaults for those that it lacks."""
     if not isinstance(hyperparams, Hyperparams):
-        raise ValueError(
+        raise InputError(
             f"hyperparams must come from config.hyperparams.replace(...); got {type(hyperparams)}."
         )
     given = hyperparams.of_algorithm or {}
     if strangers := [name for name in given if name not in algorithm.hyperparams]:
-        raise ValueError(
+        raise InputError(
             f"hyperparams has {strangers[0]}, which this algorithm does not. Give the same "
             "algorithm= here as where they were made."
         )
@@ -58,6 +60,12 @@ def check_hyperparams(
             if name in unused and not np.isclose(parsed, getattr(config, name), 1e-6, 0):
                 raise unused_error(name, unused[name])
     check_schedules(hyperparams, config, algorithm, unused)
+    if config.scale_actions and len(stds := _known_values(hyperparams.init_std)) > 1 and 1 in stds:
+        warnings.warn(
+            "With scale_actions, an init_std of exactly 1 stands for half of the actions' range, "
+            "unlike the other values of this sweep. Use 1.001 for a standard deviation of about 1.",
+            stacklevel=2,
+        )
     return jax.tree.map(lambda x: jnp.asarray(x, float_dtype()), hyperparams)
 
 
@@ -72,14 +80,14 @@ def check_schedules(
         if name in unused:
             raise unused_error(f"The schedule of {name}", unused[name])
         if name == "init_std":
-            raise ValueError("init_std is read only at the start, so it can't have a schedule.")
+            raise InputError("init_std is read only at the start, so it can't have a schedule.")
         if name == "obs_clip" and callable(schedule):
-            raise ValueError(
+            raise InputError(
                 "A saved policy needs the schedule of obs_clip, and a folder holds no code. Give "
                 "points [[progress, factor], ...] in place of the function."
             )
         if values[name] is None:
-            raise ValueError(f"{name} has a schedule, but is None and so is off. Give it a value.")
+            raise InputError(f"{name} has a schedule, but is None and so is off. Give it a value.")
         for value in _known_values(values[name]):
             for factor in factor_range(schedule):
                 _check_scheduled(algorithm, name, value, factor)
@@ -95,9 +103,9 @@ def parse_value(algorithm: Algorithm, name: str, value: Any) -> Any:
 def check_env_params(env: Env, env_params: PyTree) -> PyTree:
     """`env_params`, if they are of the environment's kind."""
     if env_params is not None and env.params is None:
-        raise ValueError(f"{env.name} has no parameters. Set it up through env_kwargs instead.")
+        raise InputError(f"{env.name} has no parameters. Set it up through env_kwargs instead.")
     if env_params is not None and not isinstance(env_params, type(env.params)):
-        raise ValueError(
+        raise InputError(
             f"env_params must be like the default_params of {env.name}, {type(env.params)}; got "
             f"{type(env_params)}."
         )
@@ -116,7 +124,7 @@ def _check_shape(name: str, value: Any, runs: int | None) -> None:
         takes = f"a sweep of {runs} keys takes one value or {runs}"
         if runs is None:
             takes = "one run takes one value. For several, use make_sweep"
-        raise ValueError(f"hyperparams.{name} has shape {jnp.shape(value)}, but {takes}.")
+        raise InputError(f"hyperparams.{name} has shape {jnp.shape(value)}, but {takes}.")
 
 
 def _check_scheduled(algorithm: Algorithm, name: str, value: float, factor: float) -> None:
@@ -127,6 +135,6 @@ def _check_scheduled(algorithm: Algorithm, name: str, value: float, factor: floa
     try:
         parse_value(algorithm, name, value * factor)
     except ValueError as error:
-        raise ValueError(
+        raise InputError(
             f"The schedule of {name} multiplies {value:g} by {factor:g}, but {error}"
         ) from None

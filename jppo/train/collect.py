@@ -11,13 +11,14 @@ from jppo.agent.history import History, first_history
 from jppo.agent.learner import Learner
 from jppo.core.collectives import axis_index, axis_size, varying
 from jppo.core.keys import as_key
-from jppo.core.trees import merge_leading, select, split_leading, take
+from jppo.core.trees import merge_leading, select, split_leading, take, zero_where
 from jppo.core.types import PyTree
+from jppo.envs import faults
 from jppo.envs.base import Env
-from jppo.envs.info import read_info
+from jppo.envs.info import read_info, split_key
 from jppo.networks.base import REWARD, Inputs, Values
 from jppo.train import final_values
-from jppo.train.rollout import Rollout, Totals, add_up, breaks
+from jppo.train.rollout import Rollout, Totals, add_up, breaks, spoiled_steps, sum_info
 from jppo.train.state import Collector, State
 from jppo.train.trainer import Trainer
 
@@ -34,6 +35,7 @@ def start_envs(trainer: Trainer, learner: Learner, key: jax.Array) -> Collector:
     obs, env_state = jax.vmap(model.env.reset, (0, None))(keys[:, 0], env_params)
     history = first_history(model, count)
     totals = Totals.zeros(history.episode_start)
+    summed = [key for key in trainer.info_keys if split_key(key)[1] == "sum"]
     collector = Collector(
         env_state=env_state,
         obs=obs,
@@ -41,12 +43,13 @@ def start_envs(trainer: Trainer, learner: Learner, key: jax.Array) -> Collector:
         totals=totals,
         key=jax.random.key_data(keys[:, 1]),
         stream_totals=dict.fromkeys(trainer.algorithm.streams, totals) or None,
+        info_sums=dict.fromkeys(summed, totals.episode_return) or None,
     )
     return varying(collector, trainer.axis_name)
 
 
 def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
-    """Take `num_steps` steps in every environment, resetting those whose episodes end."""
+    """Take `num_steps` steps in every environment, resetting those that end or blow up."""
     model, axis_name, start = trainer.model, trainer.axis_name, state.collector
     policy, num_steps = trainer.policy(state.learner), trainer.config.num_steps
     key, (action_keys, step_keys, reset_keys) = split_keys(start.key, num_steps)
@@ -60,12 +63,18 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
         step = jax.vmap(model.env.step, (0, 0, 0, None))(
             step_key, now.env_state, decision.env_action, policy.env_params_in_use
         )
-        ended = step.terminated | step.truncated
+        bad = [faults.is_unusable(x, model.allows_inf) for x in (now.obs, step.obs)]
+        faulty = faults.is_faulty(step.reward, step.terminated, *bad)
+        step = step.replace(
+            reward=zero_where(faulty, step.reward), truncated=step.truncated | faulty
+        )
+        ended, fresh = step.terminated | step.truncated, get_reset(reset, resets_used)
         if step.reset_obs is None:
-            obs, env_state = select(ended, get_reset(reset, resets_used), (step.obs, step.state))
+            obs, env_state = select(ended, fresh, (step.obs, step.state))
         else:
-            obs, env_state = step.reset_obs, step.state
+            obs, env_state = select(faulty, fresh, (step.reset_obs, step.state))
         history = decision.history.observe(reward=step.reward, ended=ended)
+        history = history.replace(carry=zero_where(faulty, history.carry))
 
         record = {
             "obs": now.obs,
@@ -74,6 +83,7 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
             "rewards": step.reward,
             "terminated": step.terminated,
             "truncated": step.truncated,
+            "faulty": faulty,
             "info": read_info(step.info, trainer.info_keys),
             "next_obs": step.obs if "next_obs" in trainer.algorithm.needs else None,
         }
@@ -115,7 +125,12 @@ def make_rollout(
     """The rollout of the steps in `record`, which led to `state`, and the state with their totals.
 
     `finals` are the values of the final observations, and need be right only where truncated.
+    Besides the rollout's fields, `record` says which steps were `faulty`.
     """
+    record = dict(record)
+    faulty, ended = record.pop("faulty"), record["terminated"] | record["truncated"]
+    if record.get("next_obs") is not None:  # after a termination it may be anything
+        record["next_obs"] = jax.tree.map(_or_if_nan, record["next_obs"], record["obs"])
     agent, end, streams = trainer.agent(state.learner), state.collector, trainer.algorithm.streams
     last, next_values = values_of(agent._policy, end.obs, end.history), {}
     for name, value in values.items():
@@ -123,8 +138,11 @@ def make_rollout(
         if name == REWARD or streams[name].episodic:
             bootstrap = jnp.where(record["truncated"], finals[name], following)
             following = jnp.where(record["terminated"], 0, bootstrap)
-        elif (valid := record.get("valid")) is not None:  # skip a step that only resets
-            following = following.at[:-1].set(jnp.where(valid[1:], following[:-1], following[1:]))
+        else:
+            if (valid := record.get("valid")) is not None:  # skip a step that only resets
+                later = jnp.where(valid[1:], following[:-1], following[1:])
+                following = following.at[:-1].set(later)
+            following = _or_if_nan(following, value)  # a reset may give NaN
         next_values[name] = following
 
     values_now, stream_values = split_values(values)
@@ -136,11 +154,19 @@ def make_rollout(
         stream_values=stream_values,
         stream_next_values=stream_next_values,
         history=history,
+        dropped=spoiled_steps(faulty, ended),
     )
     totals, each = add_up(end.totals, rollout.rewards, breaks(rollout), agent.hyperparams.gamma)
+    if end.info_sums is not None:
+        sums, running = sum_info(end.info_sums, rollout)
+        end, rollout = end.replace(info_sums=sums), rollout.replace(info=rollout.info | running)
     if "distribution" in trainer.algorithm.needs and not trainer.model.network.has_own_distribution:
         rollout = rollout.replace(distribution=agent.predict(agent.params, rollout).distribution)
     return state.replace(collector=end.replace(totals=totals)), rollout.replace(totals=each)
+
+
+def _or_if_nan(x: jax.Array, other: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(x), other, x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def _is_small(tree: PyTree) -> bool:

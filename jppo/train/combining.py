@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jppo.agent.view import Metrics
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
 from jppo.train import ppo, stages
 from jppo.train.agent import Agent
@@ -79,7 +80,7 @@ def _join(kind: str, mappings: Sequence[Any]) -> dict[str, Any]:
     joined: dict[str, Any] = {}
     for mapping in mappings:
         if both := joined.keys() & mapping.keys():
-            raise ValueError(
+            raise InputError(
                 f"These algorithms can't be combined, since two of them have a {kind} {min(both)}."
             )
         joined |= mapping
@@ -92,7 +93,7 @@ def _keep_both(before: Rollout, after: Rollout) -> Rollout:
     if isinstance(before.extras, dict) and isinstance(extras, dict):
         extras = before.extras | extras
     elif before.extras is not None and extras is not before.extras:
-        raise ValueError(
+        raise InputError(
             "A prepare stage of combined algorithms replaced the rollout.extras that were there "
             "before it. Make them dicts with different keys, which are then joined."
         )

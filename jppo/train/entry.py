@@ -10,14 +10,15 @@ import numpy as np
 from jppo.agent.acting import Decision, decide
 from jppo.agent.history import History
 from jppo.agent.parts import PARTS, Parts, takes
-from jppo.agent.policy import Policy
+from jppo.agent.policy import Policy, checked_obs
 from jppo.agent.view import Metrics
 from jppo.config.config import Config
 from jppo.config.hyperparams import Hyperparams
+from jppo.config.limits import check_scan_length
 from jppo.core.collectives import axis_size
+from jppo.core.errors import InputError
 from jppo.core.keys import check_key
 from jppo.core.types import AxisName, PyTree
-from jppo.envs.arrange import as_observations
 from jppo.train import ppo, sharding
 from jppo.train.arguments import check_env_params, default_hyperparams
 from jppo.train.collect import collect
@@ -43,7 +44,7 @@ class PPO:
 
     @property
     def config(self) -> Config:
-        """The config, with `num_devices`, `finite_horizon` and `chunk_length` resolved."""
+        """The config, with jppo's choices in place of each None that leaves a choice to it."""
         return self._trainer.config
 
     @property
@@ -81,7 +82,7 @@ class PPO:
     def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
         """Run the epochs on a rollout of any size that divides into the minibatches."""
         if not isinstance(rollout, Rollout):
-            raise ValueError(f"learn takes a jppo.Rollout; got {type(rollout).__name__}.")
+            raise InputError(f"learn takes a jppo.Rollout; got {type(rollout).__name__}.")
         # Devices that jppo chose suit the config's rollout. They are no reason to refuse another.
         own_size = np.shape(rollout.rewards) == (self.config.num_steps, self.config.num_envs)
         if self._trainer.devices.is_automatic and not own_size:
@@ -93,9 +94,7 @@ class PPO:
     ) -> Decision:
         """Sample actions for raw observations `[B, ...]`. No `history` starts an episode."""
         first = jax.tree.leaves(obs, is_leaf=lambda x: isinstance(x, list))[0]
-        obs = as_observations(
-            obs, self._trainer.model.env.observation_space, "obs", np.shape(first)[:1] or (1,)
-        )
+        obs = checked_obs(self._trainer.model, obs, np.shape(first)[:1] or (1,))
         return decide(self.policy(state), obs, history, check_key(key))
 
     def policy(self, state: State) -> Policy:
@@ -124,7 +123,7 @@ class PPO:
         except NameError:
             return None
         if self.config.num_devices not in (None, size):
-            raise ValueError(
+            raise InputError(
                 f"num_devices={self.config.num_devices}, but the axis {self._trainer.axis_name!r} "
                 f"has {size} devices. Leave num_devices out."
             )
@@ -136,7 +135,7 @@ class PPO:
         if self._trainer.axis_name in (None, sharding.AXIS):
             return self.config.num_devices or 1, False
         if (size := self._callers_devices()) is None:
-            raise ValueError(
+            raise InputError(
                 f"make_ppo was given axis_name={self._trainer.axis_name!r}, so call this inside a "
                 "shard_map over that axis."
             )
@@ -178,9 +177,10 @@ def make_train(config: Config | Mapping[str, Any], **parts: Any) -> Callable[...
     return whole_run(make_trainer(Config.of(config), Parts.of(parts, PARTS)))
 
 
-def whole_run(trainer: Trainer) -> Callable[..., Result]:
-    """`init`, and then `train_step` for every update of the run."""
-    functions = PPO(trainer)
+def whole_run(trainer: Trainer, updates: int | None = None) -> Callable[..., Result]:
+    """`init`, and then `train_step` for every update of the run, or for its first `updates`."""
+    functions, length = PPO(trainer), updates or trainer.config.num_updates
+    check_scan_length("total_timesteps", trainer.config.total_timesteps, length, "run")
 
     def train(
         key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
@@ -188,7 +188,7 @@ def whole_run(trainer: Trainer) -> Callable[..., Result]:
         return scan_updates(
             functions.train_step,
             functions.init(key, hyperparams, env_params),
-            length=trainer.config.num_updates,
+            length=length,
             model=trainer.model,
             policy_of=trainer.policy,
         )

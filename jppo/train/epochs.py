@@ -19,7 +19,7 @@ from jppo.core.moments import count_samples
 from jppo.core.types import PyTree, float_dtype
 from jppo.networks.base import Inputs
 from jppo.train.agent import Agent
-from jppo.train.minibatches import Gather, Minibatch
+from jppo.train.minibatches import Gather, Minibatch, valid_counts
 from jppo.train.normalizers import normalize_minibatch
 from jppo.train.stages import join_metrics
 from jppo.train.trainer import Trainer
@@ -52,9 +52,9 @@ def run_epochs(
         return hp.target_kl is not None and report["terms"]["approx_kl"] > _KL_MARGIN * hp.target_kl
 
     @jax.jit  # so that it is traced only once
-    def step(carry: PyTree, chunks: jax.Array) -> tuple[PyTree, _Row]:
-        packed, opt_state, _ = carry
-        objective = _objective(trainer, agent, loss, *gather(chunks))
+    def step(carry: PyTree, turn: PyTree) -> tuple[PyTree, _Row]:
+        (packed, opt_state, _), (chunks, count) = carry, turn
+        objective = _objective(trainer, agent, loss, count, *gather(chunks))
         done = trainer.optimizer.guarded_step(
             lambda packed: objective(unpack(packed)),
             packed,
@@ -69,14 +69,14 @@ def run_epochs(
         carry = (done.packed, done.opt_state, counts & passes_kl(done.report))
         return carry, _Row(jnp.stack([x.astype(float_dtype()) for x in row]), tuple(terms))
 
-    def step_unless_stopped(carry: PyTree, chunks: jax.Array) -> tuple[PyTree, _Row]:
-        zeros = optax.tree.zeros_like(step.eval_shape(carry, chunks)[1])
-        return jax.lax.cond(carry[2], lambda: (carry, zeros), lambda: step(carry, chunks))
+    def step_unless_stopped(carry: PyTree, turn: PyTree) -> tuple[PyTree, _Row]:
+        zeros = optax.tree.zeros_like(step.eval_shape(carry, turn)[1])
+        return jax.lax.cond(carry[2], lambda: (carry, zeros), lambda: step(carry, turn))
 
     (packed, opt_state, _), rows = jax.lax.scan(
         step if hp.target_kl is None else step_unless_stopped,
         (packed, learner.opt_state, jnp.array(False)),
-        order,
+        (order, valid_counts(agent, order)),
     )
     *sums, counted, skipped = rows.numbers.sum(axis=0)
     means = dict(zip(rows.names, ratio_or_nan(jnp.stack(sums), counted), strict=True))
@@ -84,11 +84,18 @@ def run_epochs(
 
 
 def _objective(
-    trainer: Trainer, agent: Agent, loss: Loss, carry: PyTree, inputs: Inputs, minibatch: Minibatch
+    trainer: Trainer,
+    agent: Agent,
+    loss: Loss,
+    valid_count: jax.Array | None,
+    carry: PyTree,
+    inputs: Inputs,
+    minibatch: Minibatch,
 ) -> Callable[[PyTree], tuple[jax.Array, dict[str, Any]]]:
     """From parameters to this device's part of the mean loss, and of the mean of each term."""
     before, shape, valid = agent._policy, minibatch.targets.shape, minibatch.valid
-    agent = dataclasses.replace(agent, _shape=shape, _valid=valid)
+    count = count_samples(shape, None, trainer.axis_name) if valid_count is None else valid_count
+    agent = dataclasses.replace(agent, _shape=shape, _valid=valid, _count=count)
     observations = {
         name: normalize_obs(obs, before.obs_moments, before.obs_clip)
         for name in ("obs", "next_obs")
@@ -98,7 +105,6 @@ def _objective(
     minibatch = minibatch.replace(**observations, advantages=advantages)
     if "distribution" in trainer.algorithm.needs and minibatch.distribution is None:
         minibatch = minibatch.replace(distribution=acting.forward(before, carry, inputs)[0])
-    count = count_samples(shape, valid, trainer.axis_name)
 
     def part_of_means(rows: jax.Array) -> jax.Array:
         rows = rows if valid is None else jnp.where(valid[None], rows, 0)

@@ -6,9 +6,10 @@ from jppo.agent.normalization import Statistics, reward_scale
 from jppo.agent.view import Metrics
 from jppo.core.collectives import psum
 from jppo.core.derivatives import ratio_or_nan
-from jppo.core.moments import moments
 from jppo.core.types import float_dtype
+from jppo.envs.info import split_key
 from jppo.networks.base import REWARD, Values
+from jppo.networks.masks import has_no_legal_action
 from jppo.train.agent import Agent
 from jppo.train.normalizers import Scaled
 from jppo.train.rollout import Rollout
@@ -25,9 +26,24 @@ def rollout_metrics(
     }
 
 
+def fault_metrics(agent: Agent, rollout: Rollout) -> Metrics:
+    """How many episodes were dropped, and with a mask, how many steps had no legal action."""
+    dropped = False if rollout.dropped is None else rollout.dropped
+    flags = {"dropped_episodes": rollout.ended & dropped}
+    space, shape = agent._policy.model.env.action_space, rollout.rewards.shape
+    if (is_empty := has_no_legal_action(space, rollout.obs, shape)) is not None:
+        flags["empty_masks"] = is_empty
+    valid = True if rollout.valid is None else rollout.valid
+    counts = {name: (x & valid).sum(dtype=jnp.int32) for name, x in flags.items()}
+    return psum(counts, agent._axis_name)
+
+
 def _episode_metrics(agent: Agent, raw: Rollout, scaled: Scaled) -> Metrics:
     assert raw.totals is not None
     so_far = {"return": raw.totals.episode_return, "length": raw.totals.episode_length}
+    for key, x in raw.info.items():
+        if (split := split_key(key))[1] is not None:
+            so_far[f"{split[1]}/{split[0]}"] = x
     at_ends = {
         name: jnp.where(raw.ended, x, 0).astype(float_dtype()).sum()
         for name, x in (so_far | scaled.episode_sums).items()
@@ -39,14 +55,15 @@ def _episode_metrics(agent: Agent, raw: Rollout, scaled: Scaled) -> Metrics:
 
 def _step_metrics(agent: Agent, raw: Rollout, targets: Values, before: Statistics) -> Metrics:
     values = {REWARD: raw.values, **raw.stream_values}
-    columns = {("value", REWARD): raw.values} | {("info", n): x for n, x in raw.info.items()}
+    per_step = [key for key in raw.info if split_key(key)[1] is None]
+    columns = {("value", REWARD): raw.values} | {("info", key): raw.info[key] for key in per_step}
     for name, target in targets.items():
         columns |= {("error", name): target - values[name], ("target", name): target}
     stacked = jnp.stack([*columns.values()], axis=-1)
-    pooled = moments(stacked, sample_axes=2, mask=agent._valid, axis_name=agent._axis_name)
+    pooled = agent._moments(stacked)
     mean, var = (dict(zip(columns, x, strict=True)) for x in (pooled.mean, pooled.var))
 
-    metrics = {f"info/{name}": mean["info", name] for name in raw.info}
+    metrics = {f"info/{name}": mean["info", name] for name in per_step}
     metrics["value_mean"] = mean["value", REWARD] * reward_scale(before.returns)
     for name in targets:
         unexplained = ratio_or_nan(var["error", name], var["target", name])

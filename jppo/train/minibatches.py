@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from jppo.agent.acting import forward, split_values
-from jppo.config.config import Config
-from jppo.core.collectives import axis_index
+from jppo.core.collectives import axis_index, psum
 from jppo.core.nodes import Node
 from jppo.core.shuffle import random_groups, spread_evenly
 from jppo.core.trees import merge_leading, split_leading
-from jppo.core.types import AxisName, PyTree
+from jppo.core.types import PyTree
 from jppo.networks.base import Inputs, Values
 from jppo.networks.distributions import Distribution
 from jppo.train.agent import Agent
@@ -30,7 +29,7 @@ class Minibatch(Node):
         log_probs: Those of the policy that acted. `values` are the rollout's too.
         advantages: Normalized, and with those of any further streams mixed in.
         targets: What the critic learns.
-        valid: False for padding, or None if every sample is real.
+        valid: False for padding and for a dropped episode. It may be None if there is neither.
         extras: These samples' rows of `rollout.extras`.
         next_obs: With `needs=("next_obs",)`, what each step led to, normalized like `obs`.
         distribution: With `needs=("distribution",)`, the policy that acted.
@@ -56,22 +55,35 @@ class Minibatch(Node):
 Gather = Callable[[jax.Array], tuple[PyTree, Inputs, Minibatch]]
 
 
-def minibatch_order(
-    config: Config, key: jax.Array, rollout: Rollout, axis_name: AxisName
-) -> jax.Array:
+def minibatch_order(agent: Agent, key: jax.Array, rollout: Rollout, is_padded: bool) -> jax.Array:
     """The chunks of each gradient step, as `[num_epochs * num_minibatches, chunks]`.
 
-    Chunk c of environment b has the index `c * B + b`. Each epoch holds each index once, and
-    deals the chunks that hold real steps evenly.
+    Chunk c of environment b has the index `c * B + b`. Each epoch holds each index once. If the
+    rollout `is_padded`, the chunks that hold real steps are dealt evenly.
     """
-    length, (steps, envs) = config.chunk_length or 1, rollout.rewards.shape
-    size = steps // length * envs // config.num_minibatches
-    keys = jax.random.split(jax.random.fold_in(key, axis_index(axis_name)), config.num_epochs)
+    config = agent.config
+    size = rollout.rewards.size // (config.chunk_length or 1) // config.num_minibatches
+    keys = jax.random.split(
+        jax.random.fold_in(key, axis_index(agent._axis_name)), config.num_epochs
+    )
     order = jax.vmap(lambda key: random_groups(key, config.num_minibatches, size))(keys)
-    if rollout.valid is not None:
-        real = rollout.valid.reshape(-1, length, envs).any(axis=1).ravel()
-        order = jax.vmap(spread_evenly, (0, None))(order, real)
+    if is_padded:
+        order = jax.vmap(spread_evenly, (0, None))(order, _valid_steps(agent) > 0)
     return merge_leading(order)
+
+
+def valid_counts(agent: Agent, order: jax.Array) -> jax.Array | None:
+    """The valid samples of each gradient step, over all devices, or None if all are valid."""
+    if agent._valid is None:
+        return None
+    return psum(_rows(_valid_steps(agent), order).sum(axis=1), agent._axis_name)
+
+
+def _valid_steps(agent: Agent) -> jax.Array:
+    """How many each chunk of the rollout has."""
+    assert agent._valid is not None
+    length, envs = agent.config.chunk_length or 1, agent._valid.shape[1]
+    return agent._valid.reshape(-1, length, envs).sum(axis=1).ravel()
 
 
 def make_gather(
@@ -92,9 +104,10 @@ def make_gather(
             "stream_values": rollout.stream_values,
             "stream_advantages": split_values(estimates)[1],
             "stream_targets": stream_targets,
+            "valid": rollout.valid,
         }
     )
-    names = ("actions", "valid", "extras", "next_obs", "distribution")
+    names = ("actions", "extras", "next_obs", "distribution")
     others = {name: getattr(rollout, name) for name in names}
     columns = merge_leading((inputs, jnp.stack(scalars, axis=-1), others))
 
@@ -105,6 +118,7 @@ def make_gather(
             rows = (first[None] + jnp.arange(length)[:, None] * envs).ravel()
         inputs, stacked, others = _rows(columns, rows)
         fields = jax.tree.unflatten(layout, [stacked[:, i] for i in range(len(scalars))])
+        fields["valid"] = None if rollout.valid is None else fields["valid"] > 0
         minibatch = Minibatch(obs=inputs.obs, **fields, **others)
         return _rows(carries, chunks), split_leading(inputs, length), minibatch
 

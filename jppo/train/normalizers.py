@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jppo.agent.normalization import Statistics, empty_obs_moments, reward_scale
+from jppo.agent.normalization import Statistics, empty_obs_moments, reward_scale, without_glitches
 from jppo.core.advantages import follow_moments, standardize
-from jppo.core.moments import Moments, moments
+from jppo.core.moments import Moments
 from jppo.core.trees import all_finite, select, take
-from jppo.core.types import AxisName, Scalar
+from jppo.core.types import PyTree, Scalar
 from jppo.train.agent import Agent
 from jppo.train.algorithm import Stream
 from jppo.train.rollout import Rollout, Totals, add_up, breaks
@@ -46,11 +46,13 @@ def empty_statistics(trainer: Trainer) -> Statistics:
     )
 
 
-def add_observations(statistics: Statistics, rollout: Rollout, axis_name: AxisName) -> Statistics:
+def add_observations(agent: Agent, statistics: Statistics, obs: PyTree) -> Statistics:
+    def add(x: jax.Array, seen: Moments | None) -> Moments | None:
+        return seen and seen.merge(agent._moments(without_glitches(x, seen, agent.mean)))
+
     if statistics.obs is None:
         return statistics
-    obs = jax.tree.map(lambda x, m: _add(m, x, rollout, axis_name), rollout.obs, statistics.obs)
-    return statistics.replace(obs=obs)
+    return statistics.replace(obs=jax.tree.map(add, obs, statistics.obs))
 
 
 def scale_rewards(
@@ -69,7 +71,7 @@ def scale_rewards(
         rewards: jax.Array, start: Totals, ends: jax.Array, gamma: Scalar, seen: Moments | None
     ) -> tuple[jax.Array, Moments | None, Totals]:
         end, each = add_up(start, rewards, ends, gamma)
-        seen = _add(seen, gamma * each.discounted + rewards, rollout, trainer.axis_name)
+        seen = seen and seen.merge(agent._moments(gamma * each.discounted + rewards))
         return rewards / reward_scale(seen), seen, end
 
     assert rollout.totals is not None
@@ -120,7 +122,7 @@ def normalize_rollout(
         return statistics, advantages
     if mode == "none":
         return statistics, _clip(agent, advantages)
-    pooled = moments(advantages, mask=agent._valid, axis_name=agent._axis_name)
+    pooled = agent._moments(advantages)
     if (running := statistics.advantages) is not None:
         assert hp.advantage_momentum is not None
         moved = follow_moments(running, pooled, hp.advantage_momentum)
@@ -133,19 +135,8 @@ def normalize_minibatch(agent: Agent, advantages: jax.Array) -> jax.Array:
     """A minibatch's advantages, as the loss takes them."""
     if agent.config.advantage_norm != "minibatch":
         return advantages
-    pooled = moments(advantages, mask=agent._valid, axis_name=agent._axis_name)
+    pooled = agent._moments(advantages)
     return _normalize(agent, pooled, advantages)
-
-
-def _add(
-    running: Moments | None, x: jax.Array, rollout: Rollout, axis_name: AxisName
-) -> Moments | None:
-    if running is None:
-        return None
-    # An infinite reading, as of a ray that hits nothing, is clipped for the network. Here it
-    # counts as an average one.
-    x = jnp.where(jnp.isinf(x), running.mean[None, None], x)
-    return running.merge(moments(x, sample_axes=2, mask=rollout.valid, axis_name=axis_name))
 
 
 def _normalize(agent: Agent, by: Moments, advantages: jax.Array) -> jax.Array:

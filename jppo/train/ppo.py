@@ -21,7 +21,7 @@ from jppo.train.agent import Agent
 from jppo.train.algorithm import Algorithm
 from jppo.train.collect import collect, start_envs
 from jppo.train.epochs import run_epochs
-from jppo.train.metrics import rollout_metrics
+from jppo.train.metrics import fault_metrics, rollout_metrics
 from jppo.train.minibatches import Minibatch, make_gather, minibatch_order
 from jppo.train.rollout import Rollout, complete
 from jppo.train.state import State
@@ -46,12 +46,16 @@ def train_step(trainer: Trainer, state: State) -> tuple[State, Metrics]:
 def learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, Metrics]:
     learner, algorithm = state.learner, with_ppo_stages(trainer.algorithm)
     agent, is_collected = trainer.agent(learner), rollout.totals is not None
-    raw = complete(trainer.model, rollout, agent.hyperparams.gamma, trainer.axis_name)
+    given, raw = (
+        rollout,
+        complete(trainer.model, rollout, agent.hyperparams.gamma, trainer.axis_name),
+    )
 
     # The algorithm may change the rollout. Its rewards are then scaled.
-    agent, rollout, metrics = stages.prepare(algorithm, agent._seeing(raw), raw, learner.key)
+    seeing_raw = agent._seeing(raw)
+    agent, rollout, metrics = stages.prepare(algorithm, seeing_raw, raw, learner.key)
     scaled = normalizers.scale_rewards(trainer, agent, state, raw, rollout, is_collected)
-    statistics = normalizers.add_observations(scaled.statistics, raw, trainer.axis_name)
+    statistics = normalizers.add_observations(seeing_raw, scaled.statistics, raw.obs)
 
     # Advantages are estimated and normalized once, for the whole rollout.
     estimates, targets = streams.estimate_advantages(algorithm, agent, scaled.rollout)
@@ -61,14 +65,14 @@ def learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, Metr
     # The epochs see observations as the rollout did, under the statistics from before it.
     key, order_key = jax.random.split(as_key(learner.key))
     gather = make_gather(agent, rollout, normalized, estimates, targets)
-    order = minibatch_order(trainer.config, order_key, rollout, trainer.axis_name)
+    order = minibatch_order(agent, order_key, rollout, is_padded=given.valid is not None)
     params, opt_state, report = run_epochs(trainer, agent, learner, _loss, gather, order)
 
     # An update in which a gradient step was not finite leaves the running statistics as they were.
     is_sound = report["skipped_updates"] == 0
     lr_scale = _adapt_learning_rate(learner.lr_scale, agent.hyperparams, report["approx_kl"])
     described = rollout_metrics(agent, raw, scaled, targets, learner.statistics)
-    metrics = stages.join_metrics(described, report, metrics)
+    metrics = stages.join_metrics(described, fault_metrics(agent, given), report, metrics)
     metrics = {name: getattr(agent.hyperparams, name) for name in agent.config.schedules} | metrics
     learner = learner.replace(
         params=params,
@@ -76,7 +80,7 @@ def learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, Metr
         extras=stages.finish(algorithm, agent, params, metrics),
         statistics=normalizers.accept(is_sound, statistics, learner.statistics),
         lr_scale=jnp.where(is_sound, lr_scale, learner.lr_scale),
-        steps=learner.steps.add(count_samples(raw.rewards.shape, raw.valid, trainer.axis_name)),
+        steps=learner.steps.add(count_samples(given.rewards.shape, given.valid, trainer.axis_name)),
         key=jax.random.key_data(key),
     )
     return State(learner=learner, collector=scaled.collector), metrics

@@ -15,6 +15,7 @@ from jppo.agent.model import Model
 from jppo.agent.policy import Policy
 from jppo.agent.view import Metrics
 from jppo.config.plain import to_json
+from jppo.core.errors import InputError
 from jppo.core.nodes import Node, describe
 from jppo.core.types import PyTree
 
@@ -55,7 +56,7 @@ class Result(Node):
         origin, checksum = self._origin, self._checksum
         is_known = checksum is not None and not isinstance(checksum, jax.core.Tracer)
         if origin.policy_of is None or (is_known and np.any(checksum != origin.checksum)):
-            raise ValueError(
+            raise InputError(
                 "This result no longer knows its network, since it was pickled, or was transformed "
                 "together with the result of another network or environment. Use "
                 "jppo.make_ppo(config).policy(result.state)."

@@ -2,12 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
 from jppo.agent.history import History, first_history
 from jppo.agent.model import Model
 from jppo.core.collectives import varying
+from jppo.core.errors import InputError
 from jppo.core.nodes import Node
 from jppo.core.trees import take, zero_where
 from jppo.core.types import AxisName, PyTree, Scalar, float_dtype
@@ -45,10 +47,13 @@ class Rollout(Node):
         next_values: Its values of the observations that the steps really led to: at an episode's
             end the final one, never the reset one. Ignored where `terminated`.
         valid: False for padding, which may hold anything. None if every step is real.
+        dropped: From `collect`, the steps of an episode that ended in NaN or an infinity. It is
+            marked as truncated there, and `learn` treats its steps as not `valid`.
         history: With memory, the `History` before the first step; None if every column begins
             an episode. `collect` gives one for each chunk, as `[T / chunk_length, B, ...]`.
         totals: Each episode's running sums, from `collect`. None starts them at the first step.
-        info: The entries of the environment's info that `info_keys` and `needs` name.
+        info: The entries of the environment's info that `info_keys` and `needs` name. One
+            whose key ends in ":sum" holds the sum over its episode so far.
         extras: Any pytree of yours. Its rows reach the losses as `minibatch.extras`.
         next_obs: With `needs=("next_obs",)`, what each step really led to, not normalized.
         distribution: With `needs=("distribution",)`, the policy that acted. It stays None for a
@@ -75,6 +80,7 @@ class Rollout(Node):
     stream_rewards: dict[str, jax.Array] = struct.field(default_factory=dict)
     stream_values: dict[str, jax.Array] = struct.field(default_factory=dict)
     stream_next_values: dict[str, jax.Array] = struct.field(default_factory=dict)
+    dropped: jax.Array | None = None
     # What a memory was given besides `obs`. It stays as it is when a stage changes the rewards.
     _memory_inputs: Inputs | None = None
 
@@ -87,7 +93,7 @@ class Rollout(Node):
         """This rollout with invalid steps after its own, up to `num_steps`."""
         shape = jnp.shape(self.rewards)
         if num_steps < shape[0]:
-            raise ValueError(f"Can't pad a rollout of {shape[0]} steps to {num_steps}.")
+            raise InputError(f"Can't pad a rollout of {shape[0]} steps to {num_steps}.")
 
         def pad(x: ArrayLike) -> jax.Array:
             return jnp.pad(x, [(0, num_steps - shape[0])] + [(0, 0)] * (jnp.ndim(x) - 1))
@@ -117,13 +123,36 @@ def add_up(
     return jax.lax.scan(step, totals, (rewards, ended))
 
 
+def sum_info(start: dict[str, jax.Array], rollout: Rollout) -> tuple[PyTree, PyTree]:
+    """For some entries of the info, the sums `[B]` to go on from, and those `[T, B]` so far."""
+
+    def step(before: PyTree, now: PyTree) -> tuple[PyTree, PyTree]:
+        after = jax.tree.map(jnp.add, before, now[0])
+        return zero_where(now[1], after), after
+
+    return jax.lax.scan(step, start, ({n: rollout.info[n] for n in start}, breaks(rollout)))
+
+
+def spoiled_steps(faulty: jax.Array, ended: jax.Array) -> jax.Array:
+    """The `faulty` steps, each of which ends an episode, and those before them in that episode."""
+
+    def step(later: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        spoiled = now[0] | (later & ~now[1])
+        return spoiled, spoiled
+
+    return jax.lax.scan(step, jnp.zeros_like(faulty[0]), (faulty, ended), reverse=True)[1]
+
+
 def breaks(rollout: Rollout) -> jax.Array:
     """The steps that the next one does not follow from: an episode's last, and padding."""
     return rollout.ended if rollout.valid is None else rollout.ended | ~rollout.valid
 
 
 def complete(model: Model, rollout: Rollout, gamma: Scalar, axis_name: AxisName) -> Rollout:
-    """A checked rollout with its padding erased, and with all that may have been left out."""
+    """A checked rollout with its padding and its dropped steps erased, and with all it may lack."""
+    if (dropped := rollout.dropped) is not None:
+        valid = ~dropped if rollout.valid is None else rollout.valid & ~dropped
+        rollout = rollout.replace(valid=valid, history=_without_dropped(rollout.history, dropped))
     rollout = erase_padding(rollout, rollout.valid)
     if rollout.totals is None:
         zeros = Totals.zeros(rollout.rewards[0])
@@ -132,6 +161,15 @@ def complete(model: Model, rollout: Rollout, gamma: Scalar, axis_name: AxisName)
         return rollout
     inputs = replay_inputs(model, rollout, axis_name)[1]
     return rollout.replace(_memory_inputs=inputs.replace(obs=None))
+
+
+def _without_dropped(history: History | None, dropped: jax.Array) -> History | None:
+    """The carry of a chunk that starts within a dropped episode may have overflowed."""
+    if history is None:
+        return None
+    chunks = len(history.episode_start)
+    starts = dropped[np.arange(chunks) * len(dropped) // chunks]
+    return history.replace(carry=zero_where(starts, history.carry))
 
 
 def erase_padding(rollout: Rollout, valid: jax.Array | None) -> Rollout:

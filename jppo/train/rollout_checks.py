@@ -7,6 +7,7 @@ from jppo.agent.history import History, first_history
 from jppo.agent.model import Model
 from jppo.config.config import check_normalizable
 from jppo.config.sizes import Sizes
+from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.core.types import float_dtype
 from jppo.envs.arrange import arrange, as_observations
@@ -18,7 +19,7 @@ from jppo.train.trainer import Trainer
 
 _FLOATS = ("log_probs", "rewards", "values", "next_values")
 _STREAMS = ("stream_rewards", "stream_values", "stream_next_values")
-_FLAGS = ("terminated", "truncated", "valid")
+_FLAGS = ("terminated", "truncated", "valid", "dropped")
 
 
 def check_rollout(trainer: Trainer, rollout: Rollout, num_devices: int, is_shard: bool) -> Rollout:
@@ -28,7 +29,7 @@ def check_rollout(trainer: Trainer, rollout: Rollout, num_devices: int, is_shard
     """
     shape, env = jnp.shape(rollout.rewards), trainer.model.env
     if len(shape) != 2 or 0 in shape:
-        raise ValueError(
+        raise InputError(
             f"rollout.rewards has shape {shape}, but must be [steps, envs] and not empty. "
             "One episode is [steps, 1]."
         )
@@ -63,19 +64,19 @@ def check_steps(rollout: Rollout, prefix: str, before: Rollout) -> Rollout:
     for name in ("obs", "actions", "history", "totals", "stream_values", "stream_next_values"):
         now, then = (jax.tree.map(jnp.shape, getattr(x, name)) for x in (rollout, before))
         if now != then:
-            raise ValueError(
+            raise InputError(
                 f"{prefix}{name} has shape {now}, but must keep the shape {then}. Start from "
                 "rollout.replace(...)."
             )
     if before.valid is not None and rollout.valid is None:
-        raise ValueError(f"{prefix}valid is None, but it has padding, which must stay invalid.")
+        raise InputError(f"{prefix}valid is None, but its invalid steps must stay invalid.")
     return rollout
 
 
 def _check_columns(rollout: Rollout, prefix: str, shape: tuple[int, ...]) -> Rollout:
     def column(name: str, x: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
         if jnp.shape(x) != shape:
-            raise ValueError(
+            raise InputError(
                 f"{prefix}{name} has shape {jnp.shape(x)}, but must be [steps, envs] = {shape}."
             )
         return jnp.asarray(x, dtype)
@@ -83,12 +84,12 @@ def _check_columns(rollout: Rollout, prefix: str, shape: tuple[int, ...]) -> Rol
     for name in ("totals", "info", "extras", "distribution"):
         for path, x in jax.tree.leaves_with_path(getattr(rollout, name)):
             if is_distribution(x):
-                raise ValueError(
+                raise InputError(
                     f"{prefix}{name} holds a distribution object of your own, which can't be split "
                     "into minibatches. Store arrays, such as its parameters or log-probabilities."
                 )
             if jnp.shape(x)[:2] != shape:
-                raise ValueError(
+                raise InputError(
                     f"{prefix}{name}{jax.tree_util.keystr(path)} has shape {jnp.shape(x)}, but "
                     f"must start with [steps, envs] = {shape}."
                 )
@@ -112,7 +113,7 @@ def _check_needs(algorithm: Algorithm, rollout: Rollout) -> None:
             f"{field}[{n!r}]" for n in algorithm.streams if n not in getattr(rollout, field)
         ]
     if missing:
-        raise ValueError(f"The algorithm needs rollout.{missing[0]}, which this rollout lacks.")
+        raise InputError(f"The algorithm needs rollout.{missing[0]}, which this rollout lacks.")
 
 
 def _check_history(model: Model, history: History | None, envs: int) -> History | None:
@@ -123,5 +124,5 @@ def _check_history(model: Model, history: History | None, envs: int) -> History 
     expected = jax.eval_shape(lambda: first_history(model, envs))
     found = jax.eval_shape(lambda: take(history, 0))
     if jax.tree.map(jnp.shape, found) != jax.tree.map(jnp.shape, expected):
-        raise ValueError(f"rollout.history is not one of this network for {envs} envs.")
+        raise InputError(f"rollout.history is not one of this network for {envs} envs.")
     return history

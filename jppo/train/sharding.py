@@ -10,6 +10,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jppo.config.config import Config
 from jppo.config.sizes import Sizes
+from jppo.core.collectives import check_hosts_alike
+from jppo.core.errors import InputError
 from jppo.core.types import AxisName
 from jppo.train.state import State
 
@@ -66,18 +68,21 @@ def most_devices(parts: int) -> int:
 
 def check_exist(num_devices: int | None) -> None:
     """Raise unless there are `num_devices`. On several hosts, none may be left without work."""
-    if num_devices is None or num_devices == 1:
+    if num_devices == 1:
+        return
+    check_hosts_alike()
+    if num_devices is None:
         return
     available, backend = jax.device_count(), jax.default_backend()
     if num_devices > available:
         advice = "Lower it"
         if backend == "cpu":
             advice += f", or call jppo.setup(cpu_devices={num_devices}) before any use of JAX"
-        raise ValueError(
+        raise InputError(
             f"num_devices={num_devices}, but JAX has only {available} ({backend}). {advice}."
         )
     if jax.process_count() > 1 and num_devices != available:
-        raise ValueError(
+        raise InputError(
             f"num_devices={num_devices}, but the {jax.process_count()} hosts have {available} "
             "devices, and a run over several hosts takes them all. Leave num_devices out."
         )
@@ -121,7 +126,7 @@ def shard(
 
     def call(*args: Any) -> Any:
         if inside_shard_map():
-            raise ValueError(
+            raise InputError(
                 f"jppo would split its work over {num_devices} devices, but is already inside a "
                 "shard_map. Set num_devices=1, or give make_ppo that shard_map's axis_name."
             )

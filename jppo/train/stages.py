@@ -12,6 +12,7 @@ from jppo.agent.learner import Learner
 from jppo.agent.view import Metrics, split_metrics
 from jppo.core.collectives import axis_index, psum
 from jppo.core.derivatives import one_seed_at_a_time
+from jppo.core.errors import InputError
 from jppo.core.keys import as_key, is_typed_key
 from jppo.core.nodes import describe
 from jppo.core.trees import take
@@ -113,10 +114,10 @@ def call(name: str, stage: Any, *args: Any) -> Any:
         raise
 
 
-def misfit(stage: str, expected: str, found: Any) -> ValueError:
+def misfit(stage: str, expected: str, found: Any) -> InputError:
     parts = found if isinstance(found, tuple | list) else [found]
     shown = ", ".join(describe(x) if hasattr(x, "dtype") else type(x).__name__ for x in parts)
-    return ValueError(f"The stage {stage} must return {expected}. It returned ({shown}).")
+    return InputError(f"The stage {stage} must return {expected}. It returned ({shown}).")
 
 
 def unpack_prepared(found: Any) -> tuple[Rollout, PyTree, Metrics]:
@@ -134,7 +135,7 @@ def unpack_prepared(found: Any) -> tuple[Rollout, PyTree, Metrics]:
 
 def per_sample(what: str, x: Any, like: jax.Array) -> jax.Array:
     if _shape(x) not in ((), like.shape):
-        raise ValueError(
+        raise InputError(
             f"{what} must be one number, or one for each of the {len(like)} samples; got "
             f"{describe(x)}."
         )
@@ -151,8 +152,8 @@ def join_metrics(*groups: Metrics) -> Metrics:
     return joined
 
 
-def _name_taken(name: str) -> ValueError:
-    return ValueError(
+def _name_taken(name: str) -> InputError:
+    return InputError(
         f"A stage returns a metric {name!r}, but jppo or another stage already reports one of that "
         "name. Rename it."
     )
@@ -161,7 +162,7 @@ def _name_taken(name: str) -> ValueError:
 def _named(stage: str, metrics: Mapping[Any, Any]) -> Metrics:
     for name in metrics:
         if not isinstance(name, str):
-            raise ValueError(f"The stage {stage} must name its metrics by text; got {name!r}.")
+            raise InputError(f"The stage {stage} must name its metrics by text; got {name!r}.")
         if name in _RESERVED or (name == "skipped_updates" and stage != "prepare"):
             raise _name_taken(name)
     return dict(metrics)
@@ -174,7 +175,7 @@ def _shape(x: Any) -> tuple[int, ...] | None:
 def _pooled(agent: Agent, name: str, x: Any) -> jax.Array:
     """A metric of `prepare`, as one number that is the same on every device."""
     if _shape(x) not in ((), agent._shape):
-        raise ValueError(
+        raise InputError(
             f"The metric {name!r} of the stage prepare must be one number, or one for each step, "
             f"[T, B] = {list(agent._shape or ())}; got {describe(x)}."
         )
@@ -184,7 +185,7 @@ def _pooled(agent: Agent, name: str, x: Any) -> jax.Array:
 
 def _with_streams(algorithm: Algorithm, rollout: Rollout) -> Rollout:
     if rollout.stream_rewards.keys() != algorithm.streams.keys():
-        raise ValueError(
+        raise InputError(
             f"The algorithm has the streams {list(algorithm.streams)}, so the stage prepare must "
             "return rollout.replace(stream_rewards={name: rewards[T, B]}) with exactly those "
             f"names. The rollout has {list(rollout.stream_rewards)}."
@@ -195,7 +196,7 @@ def _with_streams(algorithm: Algorithm, rollout: Rollout) -> Rollout:
 def _as_arrays(stage: str, extras: PyTree) -> PyTree:
     def convert(path: Any, x: Any) -> jax.Array:
         if not (hasattr(x, "dtype") or isinstance(x, int | float)):
-            raise ValueError(
+            raise InputError(
                 f"The stage {stage} must return extras that are a pytree of arrays and numbers, "
                 f"but extras{jax.tree_util.keystr(path)} is a {type(x).__name__}."
             )
@@ -209,7 +210,7 @@ def _like_extras(stage: str, extras: PyTree, before: PyTree) -> PyTree:
     """`extras` in the dtypes of those `before`, if they have the same structure and shapes."""
     extras, rule = _as_arrays(stage, extras), f"The stage {stage} must return extras like init's"
     if len({jax.tree.structure(extras), jax.tree.structure(before)}) > 1:
-        raise ValueError(
+        raise InputError(
             f"{rule}, {jax.tree.structure(before)}; it returned {jax.tree.structure(extras)}. To "
             "change nothing, return agent.extras."
         )
@@ -217,7 +218,7 @@ def _like_extras(stage: str, extras: PyTree, before: PyTree) -> PyTree:
     def cast(path: Any, new: jax.Array, old: jax.Array) -> jax.Array:
         is_float, was_float = (jnp.issubdtype(x.dtype, jnp.floating) for x in (new, old))
         if new.shape != old.shape or (is_float and not was_float):
-            raise ValueError(
+            raise InputError(
                 f"{rule}, where extras{jax.tree_util.keystr(path)} is {describe(old)}; it returned "
                 f"{describe(new)}."
             )
@@ -248,7 +249,7 @@ def _check_same_on_all_devices(
     except ValueError as error:
         if "out_axes" not in str(error):
             raise
-        raise ValueError(
+        raise InputError(
             "The stage prepare returned extras that differ from device to device, since each has "
             "its own part of the rollout and its own key. Reduce over steps with agent.mean and "
             "agent.minimize, and keep a key for the extras in the extras. Or set num_devices=1."

@@ -13,7 +13,8 @@ class Collector(Node):
     """The half of the state that is split over devices: every leaf is `[num_envs, ...]`.
 
     Each environment has its own key, so its random numbers don't depend on the device it is on.
-    `stream_totals` are like `totals`, for the algorithm's further reward streams.
+    `stream_totals` are like `totals`, for the algorithm's further reward streams. `info_sums` are
+    the episode's sums so far, for the `info_keys` that end in ":sum".
     """
 
     env_state: PyTree
@@ -22,6 +23,7 @@ class Collector(Node):
     totals: Totals
     key: jax.Array
     stream_totals: dict[str, Totals] | None = None
+    info_sums: dict[str, jax.Array] | None = None
 
 
 class State(Node):

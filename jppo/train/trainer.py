@@ -1,6 +1,7 @@
 """`Trainer`: a config and the user's parts, checked and put together. It is fixed during a run."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +14,12 @@ from jppo.agent.policy import Policy
 from jppo.config.config import Config
 from jppo.config.hyperparams import Hyperparams, scheduled
 from jppo.config.schedules import with_annealing
+from jppo.core.errors import InputError
 from jppo.core.types import AxisName
 from jppo.envs.base import Env
 from jppo.envs.info import check_info
 from jppo.envs.make import make_env
+from jppo.networks.actions import needs_scaling
 from jppo.train.agent import Agent
 from jppo.train.algorithm import Algorithm, as_algorithm, info_needs
 from jppo.train.arguments import check_hyperparams, check_schedules, default_hyperparams
@@ -91,7 +94,7 @@ def make_trainer(
     """Raises for every mistake that shows without tracing an update. `env` is an adapted one."""
     algorithm = as_algorithm(parts.algorithm)
     if parts.extra_loss is not None and not callable(parts.extra_loss):
-        raise ValueError("extra_loss must be a function of (params, minibatch, predictions).")
+        raise InputError("extra_loss must be a function of (params, minibatch, predictions).")
     env = env or make_env(config.env, config.env_kwargs, parts.env)
     check_info(env, info_keys(config, algorithm))
     model = make_model(config.model, env, parts, tuple(algorithm.streams))
@@ -101,13 +104,15 @@ def make_trainer(
         unused["adam_eps"] = "the default optimizer"
     config.refuse_changed(unused)
 
-    config = config.replace(memory=model.config.memory, critic_keys=model.config.critic_keys)
+    _warn_of_action_range(config, model)
+    chosen = ("memory", "critic_keys", "scale_actions", "env_conventions")
+    config = config._with_choices(**{name: getattr(model.config, name) for name in chosen})
     devices = choose_devices(config, axis_name)
     sizes = sizes_on(config, devices.count or 1)
     sizes.check()
     is_finite = env.finite_horizon if config.finite_horizon is None else config.finite_horizon
     trainer = Trainer(
-        config=config.replace(
+        config=config._with_choices(
             num_devices=devices.count,
             finite_horizon=is_finite,
             chunk_length=sizes.chunk_length if model.has_memory else None,
@@ -121,6 +126,17 @@ def make_trainer(
     )
     check_schedules(default_hyperparams(config, algorithm), config, algorithm, unused)
     return trainer
+
+
+def _warn_of_action_range(config: Config, model: Model) -> None:
+    is_left_to_jppo = config.scale_actions is None and not config.squash_actions
+    if is_left_to_jppo and not model.config.scale_actions and needs_scaling(model.env.action_space):
+        warnings.warn(
+            "The action bounds are far from -1 and 1, and jppo scales only its own policy head to "
+            "them. Make sure that yours starts within them, and then set scale_actions=False. Or "
+            "set squash_actions=True.",
+            stacklevel=4,
+        )
 
 
 def info_keys(config: Config, algorithm: Algorithm) -> tuple[str, ...]:

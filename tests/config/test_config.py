@@ -11,7 +11,8 @@ from gymnax.environments import spaces
 
 import jppo
 from jppo import Config
-from jppo.config import presets
+from jppo.config import foreign, presets
+from jppo.config.fields import FIELDS
 from jppo.config.sizes import Sizes
 from tests.toys import TWO, Toy
 
@@ -101,7 +102,7 @@ def test_mistakes_in_the_config(fields, message):
         ({"num_devices": 16}, {}, "JAX has only 8 (cpu)"),
         ({"num_devices": 3}, {}, "num_envs=15 or 18; num_devices=2 or 4"),
         ({"init_std": 0.5}, {}, "init_std has no effect here: it needs Box actions"),
-        ({"encoder": "cnn"}, {}, "needs an observation with two or three axes"),
+        ({"encoder": "cnn"}, {}, "needs an observation with two to four axes"),
         ({"critic_keys": "a"}, {}, "it needs a dict observation"),
         ({"info_keys": "cost"}, {}, "Unknown entry in info_keys 'cost'"),
         ({"memory": "custom"}, {}, "go together"),
@@ -172,3 +173,42 @@ def test_every_preset_suits_its_environment(name):
         name, **({"env": "CartPole-v1"} if name == "torch_dual_clip" else {})
     )
     assert jppo.make_ppo(config).config.num_updates > 1
+
+
+def test_replace_chooses_anew_what_jppo_had_chosen():
+    assert jppo.OfflineConfig().replace(algorithm="td3bc") == jppo.OfflineConfig(algorithm="td3bc")
+    own = jppo.OfflineConfig(activation="tanh").replace(algorithm="td3bc")
+    assert (own.activation, own.hidden_sizes) == ("tanh", (128, 128))
+
+    asked = jppo.Config(env="MetaMaze-misc", memory="gru")
+    resolved = pickle.loads(pickle.dumps(jppo.make_ppo(asked).config))
+    assert (resolved.chunk_length, resolved.finite_horizon) == (16, True)
+    changes = {"memory": "none", "env": "CartPole-v1"}
+    assert resolved.replace(**changes) == asked.replace(**changes)
+    assert jppo.Config(**vars(resolved)) == resolved
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("lr", "Did you mean 'learning_rate'"),
+        ("num_timesteps", "Did you mean 'total_timesteps'"),
+        ("LAYER_SIZE", "Did you mean 'hidden_sizes'"),
+        ("agent_kwargs", "Did you mean 'hidden_sizes'"),
+        ("clip_coef", "Did you mean 'clip_eps'"),
+        ("vf_coef", "'value_coef'.+Stable-Baselines3's is the whole, so double"),
+        ("batch_size", "'num_minibatches'.+CleanRL.+Stable-Baselines3.+Brax"),
+        ("num_evals", r"'num_evals'. Evaluation is set by"),
+    ],
+)
+def test_another_librarys_name_leads_to_the_right_field(name, message):
+    with pytest.raises(ValueError, match=message):
+        jppo.Config(**{name: 1})
+
+
+def test_each_foreign_name_is_foreign_and_leads_to_a_field():
+    table = foreign._table()
+    assert not table.keys() & FIELDS.keys()
+    assert {field for field, _ in table.values()} <= {"", *FIELDS}
+    with pytest.raises(ValueError, match="Did you mean 'gamma'"):
+        jppo.Config().hyperparams.replace(discounting=0.9)

@@ -51,6 +51,29 @@ def test_what_people_type(tmp_path, name, encoding, newline):
     assert jppo.load_config(tmp_path / name, lr=1).learning_rate == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("a.yaml", "032", 32),
+        ("a.yaml", "010", 10),
+        ("a.yaml", "1:30", "1:30"),
+        ("a.yaml", "off", False),
+        ("a.yaml", "'off'", "off"),
+        ("a.yaml", "!!str 5", "5"),
+        ("a.yaml", "[&t true, *t, 64,128]", (True, True, 64, 128)),
+        ("a.yaml", "{<<: {a: 1, b: 2}, b: 3}", {"a": 1, "b": 3}),
+        ("a.json", "-Infinity", -float("inf")),
+        ("a.json", '"NaN \\ud83d\\ude00 \\/"', "NaN \N{GRINNING FACE} /"),
+        ("a.json", '\t{"a":\t1E3,"b":null}', {"a": 1000, "b": None}),
+    ],
+)
+def test_a_value_is_read_as_it_was_meant(tmp_path, name, text, value):
+    (tmp_path / name).write_text(f'{{\n\t"env_kwargs": {{"x": {text}}}\n}}\n')
+    found = jppo.load_config(tmp_path / name).env_kwargs["x"]
+    assert found == value
+    assert type(found) is type(value) or isinstance(value, dict)
+
+
 def test_an_omegaconf_mapping():
     text = TEXTS["a.YAML"].replace("tau: 1e-2", "tau: ${LR}\n  limits: [1, 2]")
     text = text.replace("\N{NO-BREAK SPACE}", " ")
@@ -93,6 +116,9 @@ ALIASES = "a0: &a0 [1, 1]\n" + "".join(
 MERGES = "a0: &a0 {x: 1}\n" + "".join(
     f"a{i + 1}: &a{i + 1} {{<<: [{f'*a{i},' * 9}]}}\n" for i in range(12)
 )
+OMAPS = "a0: &a0 [1, 1]\n" + "".join(
+    f"a{i + 1}: &a{i + 1} !!omap [{','.join(f'k{j}: *a{i}' for j in range(9))}]\n" for i in range(9)
+)
 MISTAKES = {
     "large.toml": ("#" * 1_000_001, "has 1,000,001 bytes, but a config may have 1,000,000"),
     "deep.json": ("[" * 100_000, "nested more than 20 levels"),
@@ -101,7 +127,12 @@ MISTAKES = {
     "deeper.yaml": ("a: " + "[" * 500_000, "nested more than 20 levels"),
     "loop.yaml": ("a: &a [*a]", "nested more than 20 levels"),
     "aliases.yaml": (ALIASES, "expand to more than 500,000 values"),
-    "merges.yaml": (MERGES, "5,000 entries|Unknown config field"),  # by the version of PyYAML
+    "merges.yaml": (MERGES, "expand to more than 500,000 values"),
+    "omap.yaml": (OMAPS, "expand to more than 500,000 values"),
+    "thousands.yaml": ("hidden_sizes: [1,024]", "commas between thousands"),
+    "thousands.json": ('{"hidden_sizes": [2,048, 1,000]}', "commas between thousands"),
+    "thousands.toml": ('hidden_sizes = "1,024"', "commas between thousands"),
+    "broken.json": ('{"gamma": 0.9', "line 1"),
     "twice.yaml": ("gamma: 0.9\ngamma: 0.8", "sets 'gamma' twice"),
     "twice.json": ('{"LR": 1, "learning_rate": 2}', "sets learning_rate twice"),
     "code.yaml": ("env: !!python/object/apply:os.getcwd []", "could not determine a constructor"),

@@ -65,20 +65,68 @@ def test_a_true_end_at_the_limit_is_a_termination():
     assert_same(steps.truncated, obs["action_mask"])
 
 
-def test_every_one_player_task_of_jumanji_fits():
-    refused = []
-    for name in catalog.SUITES["jumanji"].adapter.names():
-        if name.startswith("Sokoban"):  # a download
-            continue
-        try:
-            jax.eval_shape(jppo.make_train(tiny(env=f"jumanji/{name}")), KEY)
-        except ValueError as error:
-            refused.append((name, "players" in str(error)))
-    assert refused == [
-        ("Connector-v3", True),
-        ("LevelBasedForaging-v0", True),
-        ("SearchAndRescue-v0", True),
-    ]
+@pytest.mark.parametrize("suite", ["brax", "jumanji", "pgx"])
+def test_every_listed_name_can_be_made_or_is_marked_with_the_reason(suite):
+    suite = catalog.SUITES[suite]
+    for name in suite.adapter.names():
+        if (reason := suite.obstacle(name)) is None:
+            jppo.make_ppo(tiny(env=suite.full_name(name)))
+        elif "download" not in reason:
+            with pytest.raises(ValueError, match=reason.split()[-1]):
+                jppo.make_ppo(tiny(env=suite.full_name(name)))
+
+
+def test_a_task_that_is_broken_under_these_versions_is_marked_and_explained():
+    assert "find_body" in catalog.SUITES["playground"].obstacle("ReacherEasy")
+    with pytest.raises(ValueError, match=r"can't be made: its code calls MjSpec.find_body"):
+        jppo.make_ppo(tiny(env="playground/ReacherEasy"))
+
+
+def test_the_marks_of_host_suites_say_what_is_in_the_way(capsys, monkeypatch):
+    monkeypatch.setattr(cli, "setup", lambda: None)
+    cli.main(["envs", "gymnasium"])
+    lines = capsys.readouterr().out.splitlines()
+    assert {"gymnasium/Hopper-v5", "gymnasium/ALE/Pong-v5"} <= set(lines)
+    assert any(line.startswith("gymnasium/Hopper-v2 (The mujoco v2") for line in lines)
+    pools = catalog.SUITES["envpool"]
+    assert pools.obstacle("Pong-v5") is None
+    assert "players" in pools.obstacle("IntersectionMultiAgent-v0")
+    assert "Box of int32" in pools.obstacle("BinPack-v2")
+
+
+@pytest.mark.parametrize("name", ["hopper", "Snake-v1", "2048", "CartpoleBalance", "Pong-v5"])
+def test_a_bare_name_points_to_its_suite(name):
+    with pytest.raises(ValueError, match=f"Did you mean .*/{name}'"):
+        jppo.make_ppo(tiny(env=name))
+
+
+def test_a_time_out_is_a_truncation_but_a_fallen_pole_is_not():
+    from brax.envs import fast
+
+    class Timed(fast.Fast):
+        def reset(self, rng):
+            return super().reset(rng).replace(info={"time": 0, "time_out": 0.0})
+
+        def step(self, state, action):
+            time = state.info["time"] + 1
+            done = jnp.float32(time == 3)
+            return state.replace(done=done, info={"time": time, "time_out": done})
+
+    ppo = jppo.make_ppo(tiny(), env=Timed())
+    _, rollout = ppo.collect(ppo.init(KEY))
+    assert np.flatnonzero(rollout.truncated.all(axis=1)).tolist() == [2, 5]
+    assert not rollout.terminated.any()
+
+    ppo = jppo.make_ppo(tiny(env="brax/inverted_pendulum", num_steps=32))
+    _, rollout = ppo.collect(ppo.init(KEY))
+    assert rollout.terminated.any()
+    assert not rollout.truncated.any()
+
+
+def test_craftaxs_achievements_as_means_over_steps_get_a_warning():
+    config = tiny(env="craftax/Craftax-Classic-Symbolic-v1", info_keys="Achievements/collect_wood")
+    with pytest.warns(UserWarning, match="Write 'Achievements/collect_wood:last'"):
+        jppo.make_ppo(config)
 
 
 def test_brax_wrappers_give_their_timing_and_are_taken_off():

@@ -71,7 +71,7 @@ def test_a_minari_dataset_by_object_id_and_folder(tmp_path, monkeypatch):
         obs = np.float32(np.arange(steps + 1) + 10 * steps)[:, None]
         ends = [False] * (steps - 1)
         return EpisodeBuffer(
-            observations={"x": obs},
+            observations={"x": obs, "mission": ["go" * steps] * (steps + 1)},
             actions=np.arange(steps) % 2,
             rewards=[1.0] * steps,
             terminations=[*ends, terminated],
@@ -82,11 +82,15 @@ def test_a_minari_dataset_by_object_id_and_folder(tmp_path, monkeypatch):
     made = minari.create_dataset_from_buffers(
         "toy/walk-v0",
         [episode(2, True), episode(3, False)],
-        observation_space=gymnasium.spaces.Dict(x=gymnasium.spaces.Box(0, 99, (1,))),
+        observation_space=gymnasium.spaces.Dict(
+            x=gymnasium.spaces.Box(0, 99, (1,)), mission=gymnasium.spaces.Text(9)
+        ),
         action_space=gymnasium.spaces.Discrete(4),
     )
     for source in (made, "toy/walk-v0", tmp_path / "toy/walk-v0"):
-        data = jppo.load_dataset(source)
+        with pytest.warns(UserWarning, match="'mission' of the observations is text"):
+            data = jppo.load_dataset(source)
+        assert bytes(data.extras["text/observations/mission"][-1]) == b"gogogo"
         assert data.obs["x"].ravel().tolist() == [20, 21, 30, 31, 32]
         assert data.next_obs["x"].ravel().tolist() == [21, 22, 31, 32, 33]
         assert (np.flatnonzero(data.terminated), np.flatnonzero(data.truncated)) == ([1], [4])
@@ -108,9 +112,12 @@ PENDULUM = {"actions": np.zeros((60, 1))}
 @pytest.mark.parametrize(
     ("source", "env", "message"),
     [
-        (columns(rewards=None, reward=np.zeros(60)), None, "no column 'rewards'. Rename 'reward'"),
-        (columns(timeouts=None, truncations=np.zeros(60)), None, "Rename 'truncations'"),
-        (columns(timeouts=None, dones=np.zeros(60)), None, "Rename 'dones'"),
+        (
+            columns(rewards=None, Rewardz=np.zeros(60)),
+            None,
+            "no column 'rewards'. Rename 'Rewardz'",
+        ),
+        (columns(timeouts=None, was_truncated=np.zeros(60)), None, "Rename 'was_truncated'"),
         (columns(actions=np.zeros(59)), None, "'actions' has 59 rows, but 'observations' has 60"),
         (columns(weight=np.zeros(3)), None, "'weight' has 3 rows"),
         (columns(0), None, "empty"),

@@ -130,7 +130,8 @@ def test_six_steps(x64, n_step, tolerance):
         noises = [np.array(jax.random.normal(key, (BATCH, 2))) for key in keys]
 
     targets, expected = in_torch(live, data, config, rows, noises)
-    assert_close(losses, expected, tolerance)
+    assert np.isnan(losses).tolist() == [[False, True], [False, False]] * 3  # the actor waits
+    assert_close(losses, expected, tolerance, nan_ok=True)
     assert_close(
         weights(networks(state.learner.params, state.extras["critics"])), weights(live), tolerance
     )

@@ -25,7 +25,7 @@ def test_any_tree_comes_back_whatever_its_keys_are_called(tmp_path):
     checkpoints.save(Checkpoint(step=1, arrays=to_arrays(tree)), None, 1)
     found = from_arrays(checkpoints.load().arrays, tree)
     assert (found.pop("key") == tree.pop("key")).all()
-    assert_same(*jax.tree.map(np.float32, (found, tree)))
+    assert_same(*jax.tree.map(np.float32, (found, tree)), nan_ok=True)
     assert [p.name for p in tmp_path.iterdir()] == ["checkpoints"]
 
 

@@ -26,12 +26,14 @@ def launch(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
-    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XDG_CACHE_HOME": str(tmp_path)}
+    env = dict(os.environ)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     processes = []
 
-    def start(arguments):
+    def start(arguments, devices=(1, 1)):
         for index in (0, 1):
+            env["JAX_NUM_CPU_DEVICES"] = str(devices[index])
+            env["XDG_CACHE_HOME"] = str(tmp_path / f"cache {index}")  # so none is shared
             command = [sys.executable, "-m", *map(str, arguments(coordinator, index))]
             processes.append(
                 subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2], **pipes)
@@ -102,6 +104,23 @@ def test_when_a_peer_dies_the_other_ends_and_says_why(launch, victim, fate):
     # JAX itself ends the process, if its own watch on the peers is the first to notice.
     assert "lost contact with another host" in errors or "another task died" in errors, errors
     assert "Traceback" not in errors
+
+
+@pytest.mark.slow
+def test_a_signal_while_the_hosts_compile_ends_both(launch, tmp_path):
+    first, second = launch(train(64 * 2000, "--out", tmp_path / "run"))
+    assert any(line.startswith("Compiling") for line in first.stdout)
+    second.send_signal(signal.SIGINT)
+    assert [process.wait(PATIENCE) for process in (first, second)] == [130, 130]
+    assert "Interrupted. Nothing was saved" in first.stdout.read()
+
+
+@pytest.mark.slow
+def test_hosts_with_unequal_numbers_of_devices_are_refused(launch):
+    processes = launch(train(64), devices=(1, 2))
+    errors = [process.communicate(timeout=PATIENCE)[1] for process in processes]
+    assert [process.returncode for process in processes] == [2, 2], errors
+    assert all("The hosts have 1, 2 devices" in text for text in errors)
 
 
 def test_a_cluster_is_left_to_jax_to_detect(monkeypatch):

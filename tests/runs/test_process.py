@@ -21,7 +21,7 @@ def run(code, **env):
 
 def test_importing_changes_nothing_and_setup_then_does(tmp_path):
     code = """
-        import os, sys, jax
+        import os, sys, jax, jaxlib.xla_client
         before = dict(jax.config.values), dict(os.environ)
         import jppo
         jppo.Config(env="CartPole-v1").hyperparams
@@ -29,19 +29,52 @@ def test_importing_changes_nothing_and_setup_then_does(tmp_path):
         assert dict(os.environ) == before[1]
         assert not {"gymnax", "torch"} & set(sys.modules)
 
-        jppo.setup(cpu_devices=3)  # which would raise, had a backend started
-        print(jax.device_count(), os.environ["XLA_FLAGS"], jax.config.jax_compilation_cache_dir)
-        jppo.setup(cpu_devices=3)
+        for _ in range(2):
+            jppo.setup(cpu_devices=3)  # which would raise, had a backend started
         jppo.setup()
-        print(jax.device_count(), os.environ["XLA_FLAGS"], jax.config.jax_compilation_cache_dir)
+        assert dict(os.environ) == before[1]  # which child processes inherit
+        options = jaxlib.xla_client.CompileOptions().SerializeAsString()
+        assert b"cpu-parallel-task-assigner" in options
+        print(jax.device_count(), jax.config.jax_compilation_cache_dir)
     """
     done = run(code, XDG_CACHE_HOME=str(tmp_path), XLA_FLAGS="--xla_cpu_prefer_vector_width=128")
-    first, second = done.stdout.splitlines()
-    assert first == second
-    assert first.startswith("3 --xla_cpu_prefer_vector_width=128 --xla_cpu_scheduler_type=")
-    assert "=512" not in first
-    assert first.endswith(str(tmp_path / "jppo" / "xla"))
+    assert done.stdout.strip() == f"3 {tmp_path / 'jppo' / 'xla'}"
     assert "Warning" not in done.stderr
+
+
+def test_the_users_own_flags_are_kept(monkeypatch):
+    seen = []
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_prefer_vector_width=128")
+    monkeypatch.setattr(
+        process.xla_client, "CompileOptions", lambda: seen.append(os.environ["XLA_FLAGS"])
+    )
+    process._set_compiler_flags()
+    assert seen[0].startswith("--xla_cpu_prefer_vector_width=128 --xla_cpu_scheduler_type=")
+    assert "=512" not in seen[0]
+
+
+@pytest.mark.slow
+def test_no_library_call_changes_the_process_for_good(tmp_path):
+    code = f"""
+        import logging, os, signal, jax, jppo
+
+        def surroundings():
+            loggers = [logging.root, logging.getLogger("absl"), logging.getLogger("jax")]
+            handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+            logs = [(x.level, list(x.handlers), list(x.filters)) for x in loggers]
+            return dict(jax.config.values) | dict(os.environ) | dict(logs=logs, handlers=handlers)
+
+        import absl.logging, gymnax
+        before = surroundings()
+        config = dict(env="gymnasium/CartPole-v1", num_envs=2, total_timesteps=256)
+        jppo.run(config, out={str(tmp_path)!r}, tensorboard=True, eval_every=256)
+        jppo.save_gif({str(tmp_path)!r}, {str(tmp_path / "a.gif")!r}, max_steps=2)
+        after = surroundings()
+        changed = {{name for name in before if before[name] != after[name]}}
+        added = {{name for name in os.environ if name not in before}}
+        assert not changed | added, changed | added
+    """
+    run(code)
 
 
 def test_setup_after_jax_has_started():

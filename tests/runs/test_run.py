@@ -26,7 +26,9 @@ def test_the_log_has_a_line_of_strict_json_for_each_update(unbroken):
     assert [row["step"] for row in rows] == list(range(32, 385, 32))
     assert rows[0]["episode_return"] is None  # no episode is that short
     for name, column in result.metrics.items():
-        assert_same(np.array([row[name] for row in rows], float), column)
+        assert_same(
+            np.array([row[name] for row in rows], float), column, nan_ok=name.startswith("episode_")
+        )
 
 
 def test_the_record_has_every_resolved_field_the_seed_and_the_versions(unbroken):
@@ -57,11 +59,13 @@ def test_watching_changes_nothing_and_the_update_compiles_once(unbroken, tmp_pat
         row.get("eval_return") for row in log_of(tmp_path)
     ]
     assert np.flatnonzero(~np.isnan(result.metrics["eval_return"])).tolist() == [4, 9, 11]
-    assert _scalars(tmp_path, "entropy") == [(row["step"], row["entropy"]) for row in rows]
+    assert scalars(tmp_path / "tensorboard", "entropy") == [
+        (row["step"], row["entropy"]) for row in rows
+    ]
 
 
-def _scalars(folder, tag):
-    (path,) = (folder / "tensorboard").iterdir()
+def scalars(folder, tag):
+    (path,) = folder.iterdir()
     data, found = path.read_bytes(), []
     while data:  # a length, its checksum, an event, and its checksum
         size = int.from_bytes(data[:8], "little")
@@ -93,7 +97,7 @@ def test_a_callback_that_raises_loses_nothing(tmp_path):
 
 
 class Fading(Walk):
-    """Its rewards turn to NaN for good after 20 steps. Its state holds a typed key, too."""
+    """After 20 steps its rewards overflow the loss, for good. Its state holds a typed key, too."""
 
     max_episode_steps = None
 
@@ -101,14 +105,8 @@ class Fading(Walk):
         return jnp.zeros(2), (0, key)
 
     def step(self, key, state, action):
-        return (
-            jnp.zeros(2),
-            (state[0] + 1, key),
-            jnp.where(state[0] < 20, 1.0 * action, jnp.nan),
-            False,
-            False,
-            {},
-        )
+        reward = jnp.where(state[0] < 20, 1.0 * action, 3e38)
+        return jnp.zeros(2), (state[0] + 1, key), reward, False, False, {}
 
 
 def test_a_run_that_stays_non_finite_ends_and_keeps_its_last_good_checkpoint(tmp_path):

@@ -31,7 +31,9 @@ def test_a_score_is_a_mean_over_episodes_and_a_diverged_run_is_the_worst():
         "policy_loss": np.array([[0, 0, 0], [0, 0, np.nan]]),
         "skipped_updates": np.array([[0, 0, 0], [1, 0, 4]]),
     }
-    assert_same(generation_scores(metrics, "episode_return"), np.array([2, np.nan, -np.inf]))
+    assert_same(
+        generation_scores(metrics, "episode_return"), np.array([2, np.nan, -np.inf]), nan_ok=True
+    )
 
 
 def test_a_copy_takes_the_learner_and_keeps_its_own_key_and_environment():

@@ -47,7 +47,11 @@ def test_a_diverging_run_leaves_the_others_alone_and_new_values_cause_no_trace()
 
     healthy = run(KEYS, RATES, np.ones(5))
     sick = run(KEYS, RATES * [1, 1e35, 1, 1, 1], np.array([1, 1, 1, np.nan, 1]))
-    assert np.any(sick.metrics["skipped_updates"], axis=1).tolist() == [0, 1, 0, 1, 0]
+    assert np.any(sick.metrics["skipped_updates"], axis=1).tolist() == [0, 1, 0, 0, 0]
+    assert sick.metrics["dropped_episodes"][3].all()
+    rows = jppo.summarize(sick, [{"run": i} for i in range(5)]).rows
+    assert {row["run"] for row in rows if row["diverged"]} == {1, 3}
+    assert rows[-1]["iqm"] == -np.inf
     assert_same(run_of(sick, [0, 2, 4]), run_of(healthy, [0, 2, 4]))
     run(jax.random.split(jax.random.key(1), 5), RATES[::-1], np.zeros(5))
     assert len(traces) == 1

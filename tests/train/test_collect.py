@@ -56,8 +56,8 @@ def test_episodes_are_counted_across_rollouts_and_stay_raw():
     toy = Toy(limit=12, reward=lambda s, action: 100.0 * s.time)
     metrics = jax.jit(jppo.make_train(config, env=toy))(jax.random.key(0)).metrics
     assert_same(metrics["episodes"], np.array([0, 4, 4, 0]))
-    assert_same(metrics["episode_length"], np.array([np.nan, 12, 12, np.nan]))
-    assert_same(metrics["episode_return"], np.array([np.nan, 7800, 7800, np.nan]))
+    assert_same(metrics["episode_length"], np.array([np.nan, 12, 12, np.nan]), nan_ok=True)
+    assert_same(metrics["episode_return"], np.array([np.nan, 7800, 7800, np.nan]), nan_ok=True)
 
 
 @pytest.mark.parametrize("squash", [False, True])

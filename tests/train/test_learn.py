@@ -145,7 +145,7 @@ def test_an_infinite_observation_neither_spoils_nor_freezes_the_statistics(full)
     assert_close(
         after.learner.statistics.obs.mean, np.nan_to_num(rollout.obs, posinf=0).mean((0, 1))
     )
-    rollout.obs[0, 0, 0] = 1e30  # its square overflows
+    rollout.obs[:4, :, 0] = 1e30  # too many to be glitches, and their squares overflow
     statistics = ppo.learn(state, rollout)[0].learner.statistics
     assert (int(statistics.obs.count), int(statistics.returns.count)) == (0, 32)
 
@@ -274,3 +274,24 @@ def test_a_malformed_rollout_is_refused(full, change, message):
     ppo, state = full
     with pytest.raises(ValueError, match=re.escape(message)):
         ppo.learn(state, change(random_rollout(8, 4)))
+
+
+def test_injected_hyperparameters_follow_the_users_function_of_the_rate():
+    def learn(optimizer, rate):
+        ppo = jppo.make_ppo(tiny(), env=Toy(), optimizer=optimizer)
+        state = with_hyperparams(ppo.init(jax.random.key(0)), learning_rate=rate)
+        return state.learner, ppo.learn(state, random_rollout(8, 4))[0].learner
+
+    before, after = learn(lambda r: optax.inject_hyperparams(optax.sgd)(0 * r), 0.1)
+    assert_same(after.params, before.params)
+
+    def two_rates(wrap):
+        return lambda r: optax.chain(
+            wrap(optax.scale)(r), wrap(optax.sgd)(3 * r), wrap(optax.sgd)(-2.0)
+        )
+
+    injected, plain = (
+        learn(two_rates(wrap), 0.1)[1] for wrap in (optax.inject_hyperparams, lambda f: f)
+    )
+    assert_close(injected.params, plain.params, 1e-7)
+    assert differ(plain.params, before.params)

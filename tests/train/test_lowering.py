@@ -45,9 +45,9 @@ def test_eight_devices_exchange_one_gradient_and_a_few_statistics(platform, memo
     assert set(found) == {"all_reduce"}
     shapes = re.findall(r"stablehlo\.all_reduce.*?\}\) : \(tensor<([\dx]*)[a-z]\d+>\)", text, re.S)
     *statistics, gradient = sorted(math.prod(map(int, re.findall(r"\d+", s))) for s in shapes)
-    assert len(shapes) == len(found) == 10
+    assert len(shapes) == len(found) == 14
     assert gradient == parameters + 7  # with the loss and the diagnostics
-    assert max(statistics) <= 8
+    assert max(statistics) <= max(8, CONFIG.num_epochs * CONFIG.num_minibatches)  # a count for each
 
 
 def test_ten_times_the_steps_is_the_same_program_to_compile():

@@ -88,7 +88,9 @@ def test_sums_and_scales_go_on_from_rollout_to_rollout():
     )
     result = jax.jit(train)(KEY)
     for name in streams:
-        assert_close(result.metrics[f"episode_{name}"], np.array([np.nan, 36, 36, np.nan]))
+        assert_close(
+            result.metrics[f"episode_{name}"], np.array([np.nan, 36, 36, np.nan]), nan_ok=True
+        )
     discounted = 3 * np.cumsum(0.5 ** np.arange(32))
     seen = result.state.learner.statistics.streams
     assert_close(seen["endless"].var, discounted.var())

@@ -10,7 +10,7 @@ from tests.toys import Toy, ToyParams, assert_close, assert_same, differ, tiny
 METRICS = {
     *("episode_return", "episode_length", "episodes", "policy_loss", "value_loss", "entropy"),
     *("approx_kl", "clip_fraction", "value_mean", "explained_variance", "grad_norm"),
-    *("learning_rate", "skipped_updates"),
+    *("learning_rate", "skipped_updates", "dropped_episodes"),
 }
 CONFIG = tiny(total_timesteps=150, target_kl=0.01)
 TOY = Toy(limit=5, reward=lambda s, action: action * s.secret)

@@ -3,15 +3,36 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
-from jppo.envs.host.vector import HostEnvs
-from jppo.envs.suites.parts import multi_player, refuse_kwargs
+from jppo.core.trees import take
+from jppo.envs import spaces
+from jppo.envs.boundary import check_action_space
+from jppo.envs.host.vector import HostEnvs, Info
+from jppo.envs.spaces import ACTION_MASK, privileged_keys
+from jppo.envs.suites.parts import SEVERAL_PLAYERS, multi_player, refuse_kwargs
 
 
 def names() -> list[str]:
     import envpool
 
     return sorted(envpool.list_all_envs())
+
+
+def obstacle(name: str) -> str | None:
+    import envpool
+
+    try:
+        spec = envpool.make_spec(name)
+        if spec.config.max_num_players > 1:
+            return SEVERAL_PLAYERS
+        spaces.from_gym(spec.gymnasium_observation_space)
+        check_action_space(spaces.from_gym(spec.gymnasium_action_space))
+    except (ImportError, RuntimeError, InputError) as error:
+        return str(error)
+    return None
 
 
 def by_name(name: str, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
@@ -25,14 +46,16 @@ def by_name(name: str, kwargs: Mapping[str, Any], count: int, info_keys: Sequenc
 
     try:
         return _Pool(f"envpool/{name}", make(0), info_keys, make)
-    except (TypeError, AssertionError) as error:
-        raise ValueError(f"Environment envpool/{name} refused {kwargs}: {error}") from error
+    except ImportError as error:
+        raise InputError(f"Environment envpool/{name} could not be made: {error}") from error
+    except (TypeError, AssertionError, RuntimeError) as error:
+        raise InputError(f"Environment envpool/{name} refused {kwargs}: {error}") from error
 
 
 def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
     refuse_kwargs(kwargs)
     if not hasattr(env, "single_action_space"):
-        raise ValueError("Make the pool with env_type='gymnasium'.")
+        raise InputError("Make the pool with env_type='gymnasium'.")
     return _Pool(type(env).__name__, env, info_keys, None)
 
 
@@ -43,12 +66,30 @@ class _Pool(HostEnvs):
         if pool.config["max_num_players"] > 1:
             raise multi_player(name, pool.config["max_num_players"])
         if pool.config["batch_size"] != pool.config["num_envs"]:
-            raise ValueError(f"{name} must step all its envs together. Leave batch_size out.")
-        self._remake = remake
+            raise InputError(f"{name} must step all its envs together. Leave batch_size out.")
+        self._remake, self.has_games = remake, "episodic_life" in pool.config
         super().__init__(name, pool, info_keys, is_ours=remake is not None)
 
-    def _reset(self, seed: int) -> tuple[Any, Mapping[str, Any]]:
+    def inspect(self, conventions: int) -> None:
+        super().inspect(conventions)
+        if conventions > 1:
+            self.spec = self.spec.replace(privileged=privileged_keys(self.spec.observation_space))
+
+    def _reset(self, seed: int) -> tuple[Any, Info]:
         if self._remake is not None:
             self._envs.close()
             self._envs = self._remake(seed)
-        return self._envs.reset()
+        raw, info = self._envs.reset()
+        self._lives = info.get("lives")
+        return raw, info
+
+    def _reset_some(self, which: np.ndarray) -> tuple[Any, Info, np.ndarray]:
+        rows = np.maximum(np.cumsum(which) - 1, 0)  # it returns only those that it resets
+        raw, info = self._envs.reset(env_id=np.flatnonzero(which).astype(np.int32))
+        masks = {name: x for name, x in info.items() if name == ACTION_MASK}
+        return take(raw, rows), take(masks, rows), which
+
+    def _game(self, info: Info, valid: np.ndarray, ended: np.ndarray) -> tuple[Any, Any]:
+        lost_life, self._lives = info["lives"] < self._lives, info["lives"]
+        goes_on = lost_life & (info["terminated"] == 0) & self._envs.config["episodic_life"]
+        return info["reward"].astype(float), ended & ~goes_on

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jppo.envs.info import split_key
 from jppo.envs.spaces import ACTION_MASK
 
 
@@ -16,7 +17,8 @@ def keep(info: Any, names: Sequence[str]) -> dict[str, Any]:
     """Of one environment's info, only the mask and the `names`, in forms that always batch."""
     if not isinstance(info, Mapping):
         return {}
-    kept: dict[str, Any] = {name: _mean(_find(info, name)[0]) for name in names}
+    entries = (split_key(name)[0] for name in names)
+    kept: dict[str, Any] = {name: _mean(_find(info, name)[0]) for name in entries}
     if info.get(ACTION_MASK) is not None:
         kept[ACTION_MASK] = _flat(info[ACTION_MASK])
     return kept
@@ -26,7 +28,7 @@ def read(info: Mapping[str, Any], name: str, count: int) -> np.ndarray:
     """An entry as `[count]` numbers: that of the step and not of a reset, or NaN if it has none."""
     values = np.full(count, np.nan)
     for source in (info, info.get("final_info", {})):
-        column, present = _find(source, name)
+        column, present = _find(source, split_key(name)[0])
         if np.shape(column)[:1] == (count,):
             rows = range(count) if present is None else np.flatnonzero(present)
             values[rows] = [_mean(column[i]) for i in rows]

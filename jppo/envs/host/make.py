@@ -3,21 +3,40 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jppo.config.limits import MOST_HOST_ENVS
+from jppo.config.model import NEWEST_CONVENTIONS
+from jppo.config.parsers import parse_argument, whole
 from jppo.envs import catalog
 from jppo.envs.host.vector import HostEnvs
 
 
 def open_envs(
-    name: str | None, kwargs: Mapping[str, Any], env: Any, count: int, info_keys: Sequence[str] = ()
+    name: str | None,
+    kwargs: Mapping[str, Any],
+    env: Any,
+    count: int,
+    info_keys: Sequence[str] = (),
+    conventions: int | None = None,
 ) -> HostEnvs:
-    """`count` environments called `name`, or made by the function `env`, or else those of `env`."""
+    """`count` environments called `name`, or made by the function `env`, or else those of `env`.
+
+    `conventions` is the config's `env_conventions`.
+    """
+    parse_argument("With a host environment, num_envs", whole(1, MOST_HOST_ENVS), count)
     if env is not None:
         suite = catalog.suite_of(env)
         assert suite is not None
-        return suite.adapter.adapt(env, kwargs, count, info_keys)
-    assert name is not None
-    suite, own_name = catalog.split_name(name)
-    return suite.adapter.by_name(own_name, kwargs, count, info_keys)
+        envs = suite.adapter.adapt(env, kwargs, count, info_keys)
+    else:
+        assert name is not None
+        suite, own_name = catalog.split_name(name)
+        envs = suite.adapter.by_name(own_name, kwargs, count, info_keys)
+    try:
+        envs.inspect(conventions or NEWEST_CONVENTIONS)
+    except BaseException:
+        envs.close()
+        raise
+    return envs
 
 
 def can_open_more(env: Any) -> bool:

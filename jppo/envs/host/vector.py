@@ -1,6 +1,7 @@
 """`HostEnvs`: a Gymnasium vector environment, in either auto-reset mode, as plain arrays."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jppo.core.errors import InputError
+from jppo.core.trees import take
 from jppo.core.types import PyTree
-from jppo.envs import spaces
+from jppo.envs import faults, spaces
+from jppo.envs.arrange import as_number, as_observations
 from jppo.envs.base import detached
 from jppo.envs.boundary import check_action_space
 from jppo.envs.host import infos
 from jppo.envs.spaces import ACTION_MASK
+
+Info = Mapping[str, Any]
 
 
 class EnvironmentFailure(RuntimeError):
@@ -28,7 +34,10 @@ class HostStep:
         obs: What to act on next.
         final_obs: What the action really led to, also at the end of an episode.
         valid: False where the environment only reset itself, and ignored the action.
+        faulty: The step was not finite. Its episode has ended, as `truncated` if not by itself.
         info: The entries asked for, as `[B]` numbers, and NaN where one was absent.
+        score: The reward to report. In Atari it is the game's own, whatever training clips.
+        game_over: Whether the episode to report has ended. In Atari a lost life is no such end.
     """
 
     obs: PyTree
@@ -37,58 +46,81 @@ class HostStep:
     terminated: np.ndarray
     truncated: np.ndarray
     valid: np.ndarray
+    faulty: np.ndarray
     info: dict[str, np.ndarray]
+    score: np.ndarray
+    game_over: np.ndarray
 
 
 class HostEnvs:
-    """`spec` holds the spaces. A mask in the info becomes part of the observation."""
+    """`inspect` sets `spec`, which holds the spaces. A mask becomes part of the observation.
+
+    `has_games` says whether a step's `score` and `game_over` may differ from its reward and end.
+    """
+
+    has_games = False
 
     def __init__(self, name: str, envs: Any, info_keys: Sequence[str], *, is_ours: bool) -> None:
         self.name, self.num_envs = name, int(envs.num_envs)
         self._envs, self._info_keys, self._is_ours = envs, info_keys, is_ours
         self._has_failed = False
-        self.resets_late = _resets_late(envs)
-        self._raw_space = spaces.from_gym(envs.single_observation_space)
-        action_space = spaces.from_gym(envs.single_action_space)
-        check_action_space(action_space)
+
+    def inspect(self, conventions: int) -> None:
+        """Reset once, to learn what the environments give. `conventions` is as in the config."""
         with self._reporting():
-            _, info = self._reset(0)
-        has_own_mask = isinstance(self._raw_space, dict) and ACTION_MASK in self._raw_space
-        self._mask_size = None if has_own_mask else infos.mask_size(info)
-        space = self._raw_space
+            self.resets_late = _resets_late(self._envs)
+            self._raw_space = space = spaces.from_gym(self._envs.single_observation_space)
+            check_action_space(action_space := spaces.from_gym(self._envs.single_action_space))
+            raw, info = self._reset(0)
+            self._mask_size = None
+            if not (isinstance(space, dict) and ACTION_MASK in space):
+                self._mask_size = infos.mask_size(self._with_masks(info))
+            self._observe(raw, self._with_masks(info))
         if self._mask_size is not None:
             space = _with_mask(space, spaces.MultiBinary((self._mask_size,)))
-        self.spec = detached(name, space, action_space)
+        self.spec = detached(self.name, space, action_space)
 
     def reset(self, seed: int) -> PyTree:
         with self._reporting():
-            obs, info = self._reset(seed)
+            raw, info = self._reset(seed)
             self._is_due = np.zeros(self.num_envs, bool)
-            return self._observe(obs, info)
+            self._obs = self._observe(raw, self._with_masks(info))
+            return self._obs
 
-    def step(self, action: PyTree) -> HostStep:
+    def step(self, action: PyTree, allows_inf: bool) -> HostStep:
+        """`allows_inf` says whether the policy can take infinite observations."""
         with self._reporting():
-            own = jax.tree.map(np.array, action)  # some write into it
+            own = as_declared(self._envs.single_action_space, action, clip=True)
             raw, reward, terminated, truncated, info = self._envs.step(own)
             valid = ~self._is_due
-            terminated = np.logical_and(terminated, valid)
-            truncated = np.logical_and(truncated, valid)
-            ended, obs = terminated | truncated, self._observe(raw, info)
-            final_obs = obs
+            reward = np.where(valid, self._column("reward", reward), 0).astype(float, copy=False)
+            terminated = np.logical_and(self._column("terminated", terminated), valid)
+            truncated = np.logical_and(self._column("truncated", truncated), valid)
+            ended = terminated | truncated
+            obs = final_obs = self._observe(raw, self._with_masks(info))
             if self.resets_late:
                 self._is_due = ended
             elif ended.any():
-                final_obs = self._observe(
-                    self._finals(raw, info, ended), info.get("final_info", {})
-                )
+                final_obs = self._finals(raw, info, ended)
+            bad = (faults.is_unusable(x, allows_inf) for x in (self._obs, final_obs))
+            faulty = valid & faults.is_faulty(reward, terminated, *bad)
+            score, game_over = self._game(info, valid, ended) if self.has_games else (reward, ended)
+            entries = {name: infos.read(info, name, self.num_envs) for name in self._info_keys}
+            if (going_on := faulty & ~ended).any():
+                obs, going_on = self._restart(obs, going_on)
+                faulty, truncated = faulty | (going_on & valid), truncated | (going_on & valid)
+            self._obs = obs
             return HostStep(
                 obs=obs,
                 final_obs=final_obs,
-                reward=np.where(valid, reward, 0).astype(float, copy=False),
+                reward=reward,
                 terminated=terminated,
                 truncated=truncated,
                 valid=valid,
-                info={name: infos.read(info, name, self.num_envs) for name in self._info_keys},
+                faulty=faulty,
+                info=entries,
+                score=score,
+                game_over=game_over | faulty,
             )
 
     def draw(self) -> np.ndarray | None:
@@ -100,33 +132,57 @@ class HostEnvs:
 
     def close(self) -> None:
         """Close the environments, unless they are the user's."""
-        if not self._is_ours:
-            return
-        if self._has_failed and hasattr(self._envs, "processes"):
-            # Its own `close` would wait for replies that have been read already, or never come.
-            for process in self._envs.processes:
-                process.terminate()
-            self._envs.closed = True
-        self._envs.close()
+        if self._is_ours:
+            self._envs.close()
 
-    def _reset(self, seed: int) -> tuple[Any, Mapping[str, Any]]:
+    def _reset(self, seed: int) -> tuple[Any, Info]:
         return self._envs.reset(seed=seed)
 
-    def _observe(self, raw: Any, info: Mapping[str, Any]) -> PyTree:
-        obs = _copy(self._raw_space, raw, (self.num_envs,))
+    def _reset_some(self, which: np.ndarray) -> tuple[Any, Info, np.ndarray]:
+        """Reset at least `which`. Returns a row for every environment, and those that did reset."""
+        raw, info = self._envs.reset()
+        return raw, info, np.ones_like(which)
+
+    def _with_masks(self, info: Info) -> Info:
+        """`info`, with the masks of environments that give theirs in another way."""
+        return info
+
+    def _game(self, info: Info, valid: np.ndarray, ended: np.ndarray) -> tuple[Any, Any]:
+        """If `has_games`, a step's `score` and `game_over`."""
+        raise NotImplementedError
+
+    def _restart(self, obs: PyTree, which: np.ndarray) -> tuple[PyTree, np.ndarray]:
+        raw, info, which = self._reset_some(which)
+        self._is_due = self._is_due & ~which
+        obs, fresh = jax.tree.map(np.array, obs), self._observe(raw, self._with_masks(info))
+        _put_rows(obs, which, take(fresh, which))
+        return obs, which
+
+    def _column(self, name: str, values: Any) -> np.ndarray:
+        if np.shape(values) == (self.num_envs,):
+            return values
+        return np.array([as_number(name, value, np) for value in values])
+
+    def _observe(self, raw: Any, info: Info) -> PyTree:
+        obs = self._copy(raw, (self.num_envs,))
         if self._mask_size is None:
             return obs
         return _with_mask(obs, infos.masks(info, self.num_envs, self._mask_size))
 
-    def _finals(self, raw: Any, info: Mapping[str, Any], ended: np.ndarray) -> PyTree:
+    def _copy(self, raw: Any, leading: tuple[int, ...]) -> PyTree:
+        """Environments may write into the arrays that they returned before."""
+        space = self._raw_space
+        if is_exactly(raw, space, leading):
+            return raw.astype(spaces.dtype(space))
+        return as_observations(declared_part(raw, space), space, "its observation", leading, np)
+
+    def _finals(self, raw: Any, info: Info, ended: np.ndarray) -> PyTree:
         if "final_obs" not in info:
-            raise ValueError("it resets in the same step, but its info has no 'final_obs'")
-        finals = _copy(self._raw_space, raw, (self.num_envs,))
+            raise InputError("it resets in the same step, but its info has no 'final_obs'.")
+        finals = self._copy(raw, (self.num_envs,))
         for i in np.flatnonzero(ended):
-            final = _copy(self._raw_space, info["final_obs"][i], ())
-            for column, value in zip(jax.tree.leaves(finals), jax.tree.leaves(final), strict=True):
-                column[i] = value
-        return finals
+            _put_rows(finals, i, self._copy(info["final_obs"][i], ()))
+        return self._observe(finals, info.get("final_info", {}))
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -134,6 +190,8 @@ class HostEnvs:
         try:
             yield
             self._has_failed = failed_before
+        except InputError as error:
+            raise InputError(f"Environment {self.name}: {error}") from error
         except (EOFError, ConnectionError) as error:
             raise EnvironmentFailure(
                 f"Environment {self.name} lost a connection ({error!r}). One of its worker "
@@ -145,23 +203,53 @@ class HostEnvs:
             ) from error
 
 
+def is_exactly(value: Any, space: PyTree, leading: tuple[int, ...] = ()) -> bool:
+    """Whether `value` is one array that needs no checks. Those take longer than a cheap step."""
+    return (
+        type(value) is np.ndarray
+        and not isinstance(space, dict | tuple)
+        and value.shape == leading + space.shape
+        and (value.dtype.kind in "biu" or value.dtype.kind == spaces.dtype(space).kind)
+    )
+
+
+def declared_part(value: Any, space: PyTree) -> Any:
+    """`value` without the keys that its space lacks, which Gymnasium's vector envs drop too."""
+    if not (isinstance(space, dict) and isinstance(value, Mapping)):
+        return value
+    if extra := [name for name in value if name not in space]:
+        warnings.warn(
+            f"An observation has the keys {extra}, which its space lacks. They are ignored.",
+            stacklevel=2,
+        )
+    return {name: declared_part(x, space[name]) for name, x in value.items() if name in space}
+
+
 def _resets_late(envs: Any) -> bool:
     """Whether an episode's end is followed by a step that only resets."""
     # Vector envs of one class share their metadata, so the last one made would speak for all.
     mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
     mode = getattr(mode, "value", mode) or "NextStep"
     if mode not in ("NextStep", "SameStep"):
-        raise ValueError(f"A vector env must reset itself, but its autoreset_mode is {mode!r}.")
+        raise InputError(f"A vector env must reset itself, but its autoreset_mode is {mode!r}.")
     return mode == "NextStep"
 
 
-def _copy(space: PyTree, value: Any, leading: tuple[int, ...]) -> PyTree:
-    """Environments may write into the arrays that they returned before."""
-    if isinstance(space, dict):
-        return {name: _copy(part, value[name], leading) for name, part in space.items()}
-    if isinstance(space, tuple):
-        return tuple(_copy(part, value[i], leading) for i, part in enumerate(space))
-    return np.array(value, spaces.dtype(space)).reshape(leading + space.shape)
+def as_declared(space: Any, value: PyTree, *, clip: bool = False) -> PyTree:
+    """`value` in the dtypes of the Gymnasium `space`, as a copy, since some envs write into it."""
+    if isinstance(value, dict):
+        return {name: as_declared(space[name], x, clip=clip) for name, x in value.items()}
+    if isinstance(value, tuple):
+        return tuple(as_declared(space[i], x, clip=clip) for i, x in enumerate(value))
+    declared = np.array(value, space.dtype)
+    if clip and declared.dtype == np.float64:  # its bounds may have no float32 between them
+        return declared.clip(space.low, space.high)
+    return declared
+
+
+def _put_rows(tree: PyTree, rows: Any, values: PyTree) -> None:
+    for column, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values), strict=True):
+        column[rows] = value
 
 
 def _with_mask(obs: PyTree, mask: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import Box, Discrete
@@ -27,7 +28,7 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
 
 def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
     if not hasattr(type(env), "step_env"):
-        raise ValueError(f"jppo does the resets and the batching itself. Unwrap {env!r}.")
+        raise InputError(f"jppo does the resets and the batching itself. Unwrap {env!r}.")
     params = override(env.default_params, kwargs)
     actions = Discrete(int(env.action_space(params).n))
     obs, _ = jax.eval_shape(lambda: env.reset_env(jax.random.key(0), params))
@@ -54,4 +55,5 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
         action_space_for=lambda _: actions,
         params=params,
         steps_per_reset=32,
+        sparse_info=("Achievements/", "score"),
     )

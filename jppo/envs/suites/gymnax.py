@@ -1,18 +1,20 @@
 """The adapter for gymnax. Importing gymnax starts a JAX backend, so that happens on use."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.optional import require
 from jppo.core.trees import select
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.base import Env, Step
-from jppo.envs.suites.parts import override
+from jppo.envs.suites.parts import DOWNLOAD, override
 
 # These report the end of their task as a truncation.
 _FINITE_HORIZON = {
@@ -37,6 +39,10 @@ def names() -> list[str]:
     return sorted(gymnax.registered_envs)
 
 
+def obstacle(name: str) -> str | None:
+    return DOWNLOAD if name == "MNISTBandit-bsuite" else None
+
+
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     """A registered environment. Each of `kwargs` sets a parameter or goes to the constructor."""
     import gymnax
@@ -53,7 +59,7 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
 def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()) -> Env:
     """A gymnax `Environment`, or a wrapper around one. `kwargs` set its parameters."""
     if absent := [name for name in _REQUIRED if not hasattr(env, name)]:
-        raise ValueError(
+        raise InputError(
             f"{env!r} looks like a gymnax environment, but has no {', '.join(absent)}."
         )
     name = str(getattr(env, "name", type(env).__name__))
@@ -75,9 +81,17 @@ def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
 
     # A wrapper forwards `step_env` to what it wraps, so calling that would bypass the wrapper.
     def own_step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Step:
-        outputs = env.step(key, state, action, params)
+        try:
+            outputs = env.step(key, state, action, params)
+        except ValueError as error:
+            if "too many values to unpack (expected 5" not in str(error):
+                raise
+            raise InputError(
+                "a wrapper unpacks the five values of gymnax 0 from a step. In gymnax 1 there are "
+                "six: (obs, state, reward, terminated, truncated, info). Unpack and return those."
+            ) from error
         if len(outputs) != 6 or "final_observation" not in outputs[-1]:
-            raise ValueError(
+            raise InputError(
                 "its step must return (obs, state, reward, terminated, truncated, info) with "
                 "info['final_observation'], as in gymnax 1. The five values of gymnax 0 can't "
                 "tell a time limit from a termination."
@@ -85,7 +99,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
         obs, state, reward, terminated, truncated, info = outputs
         final = info["final_observation"]
         if jax.tree.map(jax.numpy.shape, final) != jax.tree.map(jax.numpy.shape, obs):
-            raise ValueError(
+            raise InputError(
                 "its info['final_observation'] is not shaped like its observation. A wrapper "
                 "that changes observations must change that one in the same way."
             )
@@ -100,6 +114,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
             info=info,
         )
 
+    shortest = _SHORTEST_MINATAR if name.endswith("-MinAtar") else None
     return Env(
         name=name,
         reset=env.reset_env if is_raw else env.reset,
@@ -109,7 +124,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
         action_space_for=lambda params: spaces.from_gym(env.action_space(params)),
         params=params,
         finite_horizon=name in _FINITE_HORIZON,
-        steps_per_reset=_SHORTEST_MINATAR if is_raw and name.endswith("-MinAtar") else None,
+        steps_per_reset=shortest if is_raw else sys.maxsize,  # it needs one only if it blows up
         draw=_drawer(env, name),
     )
 
@@ -171,7 +186,7 @@ def _refuse_old_api(env: Any, name: str, params: PyTree) -> None:
     while hasattr(inner, "_env"):
         inner = inner._env
     if _inherits(inner, "is_terminated") and not _inherits(inner, "is_terminal"):
-        raise ValueError(
+        raise InputError(
             f"Environment {name} defines is_terminal but not is_terminated, as in gymnax 0, "
             "where a time limit counted as a termination. Rename it to is_terminated, take the "
             "time limit out of it, and set max_steps_in_episode in the parameters."
@@ -179,7 +194,7 @@ def _refuse_old_api(env: Any, name: str, params: PyTree) -> None:
     if _inherits(inner, "step") and _inherits(inner, "is_truncated"):
         _, state = jax.eval_shape(lambda: inner.reset_env(jax.random.key(0), params))
         if not (hasattr(state, "time") and hasattr(params, "max_steps_in_episode")):
-            raise ValueError(
+            raise InputError(
                 f"Environment {name} has no time limit that gymnax can read. Give its state a "
                 "`time` and its parameters a `max_steps_in_episode`, or define is_truncated."
             )

@@ -9,17 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
 from jppo.envs.arrange import as_containers
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import ACTION_MASK, Box, Discrete, Leaf, MultiDiscrete
-from jppo.envs.suites.parts import multi_player, plain_env, refuse_kwargs
+from jppo.envs.suites.parts import DOWNLOAD, SEVERAL_PLAYERS, multi_player, plain_env, refuse_kwargs
 
 
 def names() -> list[str]:
     import jumanji
 
     return sorted(jumanji.registered_environments())
+
+
+def obstacle(name: str) -> str | None:
+    if name.startswith(("Connector", "LevelBasedForaging", "SearchAndRescue")):
+        return SEVERAL_PLAYERS
+    return DOWNLOAD if name.startswith("Sokoban") else None
 
 
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
@@ -79,7 +86,7 @@ def _action_space(spec: Any, mask_shape: tuple[int, ...] | None) -> Leaf:
 
 def _one_step_longer(env: Any) -> Any:
     if "AutoReset" in type(env).__name__ or "Vmap" in type(env).__name__:
-        raise ValueError(
+        raise InputError(
             f"jppo does the resets and the batching itself. Leave out the {type(env).__name__}."
         )
     longer = copy.copy(env)

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
 from jppo.envs import spaces
+from jppo.envs.arrange import unpack
 from jppo.envs.base import Env, Step
 from jppo.envs.suites.parts import count, refuse_kwargs, with_time_limit
 
@@ -17,7 +19,7 @@ _REQUIRED = ("observation_space", "action_space", "reset", "step")
 
 def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
     if absent := [name for name in _REQUIRED if not hasattr(env, name)]:
-        raise ValueError(
+        raise InputError(
             f"env is of no suite that jppo knows, and has no {', '.join(absent)}; got {env!r}. An "
             "environment of your own needs observation_space, action_space, reset(key) and "
             "step(key, state, action)."
@@ -25,7 +27,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
     try:
         inspect.signature(env.step).bind("key", "state", "action")
     except TypeError:
-        raise ValueError(
+        raise InputError(
             f"The step of {type(env).__name__} does not take (key, state, action). If it keeps its "
             "state itself, Python must step it. Subclass gymnasium.Env, or pass a Gymnasium vector "
             "env, and use jppo.run."
@@ -35,11 +37,11 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
     action_space = spaces.from_gym(env.action_space)
 
     def reset(key: jax.Array, _: None) -> tuple[PyTree, PyTree]:
-        return _unpack(env.reset(key), "reset", ("obs", "state"))
+        return unpack(env.reset(key), "reset", ("obs", "state"))
 
     def step(key: jax.Array, state: PyTree, action: PyTree, _: None) -> Step:
         names = ("obs", "state", "reward", "terminated", "truncated", "info")
-        outputs = _unpack(env.step(key, state, action), "step", names)
+        outputs = unpack(env.step(key, state, action), "step", names)
         return Step(**dict(zip(names, outputs, strict=True)))
 
     def draw(states: Any, _: None) -> list[np.ndarray]:
@@ -56,10 +58,3 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
         draw=draw if hasattr(env, "render") else None,
     )
     return with_time_limit(adapted, None if limit is None else count("max_episode_steps", limit))
-
-
-def _unpack(outputs: Any, method: str, names: tuple[str, ...]) -> Any:
-    if not isinstance(outputs, tuple) or len(outputs) != len(names):
-        found = f"{len(outputs)} values" if isinstance(outputs, tuple) else type(outputs).__name__
-        raise ValueError(f"its {method} must return ({', '.join(names)}), but returned {found}.")
-    return outputs

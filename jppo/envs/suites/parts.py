@@ -9,11 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
 from jppo.envs.arrange import as_containers
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import Box
+
+# Reasons that an adapter's `obstacle` gives.
+SEVERAL_PLAYERS = "a game of several players"
+DOWNLOAD = "needs a download at its first use"
 
 
 def plain_env(
@@ -67,7 +72,7 @@ def with_time_limit(env: Env, limit: int | None) -> Env:
 def count(name: str, value: Any) -> int:
     """`value`, which is a number of steps."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 1 or value % 1:
-        raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}.")
+        raise InputError(f"{name} must be a whole number of at least 1; got {value!r}.")
     return int(float(value))
 
 
@@ -91,14 +96,14 @@ def override(
             try:
                 changes[name] = jnp.asarray(value)
             except (TypeError, ValueError):
-                raise ValueError(
+                raise InputError(
                     f"env_kwargs[{name!r}] must be a number, or an array of them; got {value!r}."
                 ) from None
     return dataclasses.replace(params, **changes) if changes else params
 
 
-def multi_player(name: str, players: int) -> ValueError:
-    return ValueError(
+def multi_player(name: str, players: int) -> InputError:
+    return InputError(
         f"{name} is a game of {players} players, each with a reward of its own. PPO here trains "
         "one agent on one reward, and has no opponents or self-play. Choose a one-player game, or "
         "wrap this one so that its step also moves the other players."

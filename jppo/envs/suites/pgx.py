@@ -8,7 +8,14 @@ import jax
 from jppo.core.types import PyTree
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import ACTION_MASK, Discrete
-from jppo.envs.suites.parts import count, multi_player, plain_env, refuse_kwargs, with_time_limit
+from jppo.envs.suites.parts import (
+    SEVERAL_PLAYERS,
+    count,
+    multi_player,
+    plain_env,
+    refuse_kwargs,
+    with_time_limit,
+)
 
 _LIMIT = "max_episode_steps"
 
@@ -19,9 +26,15 @@ def names() -> list[str]:
     return sorted(pgx.available_envs())
 
 
+def obstacle(name: str) -> str | None:
+    return None if name == "2048" or name.startswith("minatar-") else SEVERAL_PLAYERS
+
+
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     import pgx
 
+    if name == "bridge_bidding":  # which would first ask for a download
+        raise multi_player(f"pgx/{name}", 4)
     env = pgx.make(name)
     if arguments := {k: v for k, v in kwargs.items() if k != _LIMIT}:
         env = type(env)(**arguments)

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jppo.core.errors import InputError
 from jppo.envs.base import Env
-from jppo.envs.suites.brax import adapt_physics
+from jppo.envs.suites.brax import OLD_JAX, adapt_physics
+from jppo.envs.suites.parts import DOWNLOAD
 
 
 def names() -> list[str]:
@@ -13,11 +15,23 @@ def names() -> list[str]:
     return sorted(registry.ALL_ENVS)
 
 
+def obstacle(name: str) -> str | None:
+    import mujoco
+    from mujoco_playground import dm_control_suite
+
+    if name in ("LeapCubeReorient", "PandaRobotiqPushCube"):
+        return OLD_JAX
+    if name.startswith("Reacher") and not hasattr(mujoco.MjSpec, "find_body"):
+        return "its code calls MjSpec.find_body, which this version of MuJoCo no longer has"
+    return None if name in dm_control_suite.ALL_ENVS else DOWNLOAD
+
+
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     from mujoco_playground import registry
 
     # Its default, Warp, shares buffers among the envs, so they can't be reset one by one.
-    env = registry.load(name, config_overrides={"impl": "jax", **kwargs})
+    impl = {"impl": "jax"} if "impl" in registry.get_default_config(name) else {}
+    env = registry.load(name, config_overrides={**impl, **kwargs})
     return _adapt(f"playground/{name}", env, {})
 
 
@@ -28,7 +42,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
 def _adapt(name: str, env: Any, kwargs: Mapping[str, Any]) -> Env:
     config = env.unwrapped._config
     if config.get("impl", "jax") != "jax":
-        raise ValueError(
+        raise InputError(
             f"{name} uses impl={config.impl!r}, whose states can't be reset one by one. Load it "
             "with config_overrides={'impl': 'jax'}."
         )

@@ -11,10 +11,11 @@ from jppo.agent.model import Model
 from jppo.agent.policy import Policy
 from jppo.core.collectives import fetch
 from jppo.core.types import PyTree
-from jppo.evaluation.episodes import Evaluation
+from jppo.evaluation.episodes import Pieces
 from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
 from jppo.runs.history import MetricHistory
 from jppo.sweeps.population import Population
+from jppo.sweeps.summary import learned_nothing
 
 # Each metric as `[updates]`, or in a sweep as `[updates, runs]`.
 Metrics = dict[str, np.ndarray]
@@ -97,13 +98,13 @@ class Job(abc.ABC):
         """Prepare to evaluate in `env`, or for None in the environment of the run."""
         self._runner = open_runner(self.model, env, episodes, trained_in=self.env)
 
-    def evaluate(self, state: PyTree) -> Evaluation:
+    def evaluate(self, state: PyTree) -> Pieces:
         assert self._runner is not None
         return self._runner.score(self.policy(state), EVALUATION_SEED, True, MAX_STEPS)
 
     def learned_nothing(self, metrics: Mapping[str, np.ndarray]) -> np.ndarray:
-        """For each update, whether all its gradient steps were skipped as not finite."""
-        return np.isnan(metrics["policy_loss"]) & (metrics["skipped_updates"] > 0)
+        """For each update, whether all of it was skipped or dropped as not finite."""
+        return learned_nothing(metrics)
 
     def describe(self) -> list[str]:
         config, name = self.config, self.trainer.algorithm.name

@@ -8,11 +8,14 @@ import numpy as np
 
 from jppo.agent import acting
 from jppo.agent.history import History, first_history
-from jppo.core.trees import take
+from jppo.core.errors import InputError
+from jppo.core.trees import take, zero_where
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.envs.host.vector import HostEnvs, HostStep
+from jppo.envs.info import split_key
 from jppo.networks.base import REWARD
+from jppo.runs.process import inline_device
 from jppo.train.algorithm import info_needs
 from jppo.train.collect import make_rollout, split_keys
 from jppo.train.rollout import Rollout
@@ -29,12 +32,16 @@ class HostCollector:
         self._values = jax.jit(acting.values_of)
         self._make_rollout = jax.jit(functools.partial(make_rollout, trainer))
         self._has_valued = False
+        # For Atari: the score and the length of each game under way, and of those that have ended.
+        self._games, self._finished = np.zeros((2, envs.num_envs)), list[np.ndarray]()
 
     def collect(self, state: State) -> tuple[State, Rollout]:
         trainer, start, has_memory = self._trainer, state.collector, self._trainer.model.has_memory
         policy, rewards = trainer.policy(state.learner), (REWARD, *trainer.algorithm.streams)
         key, noises = jax.device_get(self._draw(start.key))
         weights, layout = jax.tree.flatten(policy.replace(steps=None))
+        if (device := inline_device()) is not None:
+            weights = jax.device_put(jax.device_get(weights), device)
         noises, noise_layout = jax.tree.flatten(noises)
         obs, history = jax.device_get((start.obs, start.history))
         zeros = dict.fromkeys(rewards, np.zeros(self._envs.num_envs, float_dtype()))
@@ -43,15 +50,19 @@ class HostCollector:
             memory = history if has_memory else None
             outputs, memory = _act((layout, noise_layout), weights, obs, memory, noise)
             action, env_action, estimates = jax.tree.map(np.asarray, outputs)
-            step, finals = self._envs.step(action if env_action is None else env_action), zeros
+            step = self._step(action if env_action is None else env_action)
+            finals = zeros
             if has_memory:
                 history = _observe(memory, step)
             if step.truncated.any() or not self._has_valued:  # so that it compiles at the start
                 before_reset = history.replace(episode_start=np.zeros_like(step.valid))
-                finals = jax.device_get(self._values(policy, step.final_obs, before_reset))
+                finals = jax.device_get(
+                    self._values(policy, step.final_obs, jax.device_get(before_reset))
+                )
                 self._has_valued = True
             record = {"obs": obs, "actions": action, "rewards": step.reward, "info": step.info}
             record |= {"terminated": step.terminated, "truncated": step.truncated}
+            record["faulty"] = step.faulty
             if "next_obs" in trainer.algorithm.needs:
                 record["next_obs"] = step.final_obs
             rows.append((record, estimates, finals, step.valid))
@@ -59,19 +70,42 @@ class HostCollector:
 
         record, estimates, finals, valid = jax.tree.map(lambda *column: np.array(column), *rows)
         record["log_probs"], *values = estimates.swapaxes(0, 1)
-        record["info"] = {name: self._info(name, x, valid) for name, x in record["info"].items()}
+        ended, counted = record["terminated"] | record["truncated"], valid & ~record["faulty"]
+        record["info"] = {k: self._info(k, x, counted, ended) for k, x in record["info"].items()}
         record["valid"] = valid if self._envs.resets_late else None
         first = take(jax.device_get(start.history), None) if has_memory else None
-        end = start.replace(obs=obs, history=_observe(history, step), key=key)
+        end = start.replace(obs=obs, history=jax.device_get(_observe(history, step)), key=key)
         by_name = dict(zip(rewards, values, strict=True))
         return self._make_rollout(state.replace(collector=end), record, by_name, finals, first)
 
-    def _info(self, name: str, values: np.ndarray, valid: np.ndarray) -> np.ndarray:
-        """An info entry whose mean over all steps is its mean over the steps that had it."""
-        values = values.astype(float_dtype())
-        present = ~np.isnan(values) & valid
+    def game_metrics(self) -> dict[str, np.ndarray]:
+        """For Atari, the metrics of the whole games that have ended since the last call."""
+        if not self._envs.has_games:
+            return {}
+        games, self._finished = self._finished, []
+        means = np.mean(games, axis=0) if games else np.full(2, np.nan)
+        score, length = means.astype(float_dtype())
+        return {"episode_return": score, "episode_length": length, "episodes": np.int32(len(games))}
+
+    def _step(self, action: PyTree) -> HostStep:
+        step = self._envs.step(action, self._trainer.model.allows_inf)
+        step.reward = np.where(step.faulty, 0, step.reward)
+        if self._envs.has_games:
+            self._games += step.score, step.valid
+            self._finished += list(self._games.T[step.game_over & ~step.faulty])
+            self._games[:, step.game_over] = 0
+        return step
+
+    def _info(
+        self, name: str, values: np.ndarray, valid: np.ndarray, ended: np.ndarray
+    ) -> np.ndarray:
+        """An info entry, filled in where it was absent so that this changes no metric."""
+        values, how = values.astype(float_dtype()), split_key(name)[1]
+        if how == "sum":
+            return np.where(np.isnan(values) | ~valid, 0, values)
+        present = ~np.isnan(values) & valid & (ended if how == "last" else True)
         if name in info_needs(self._trainer.algorithm) and (present != valid).any():
-            raise ValueError(
+            raise InputError(
                 f"The algorithm needs info[{name!r}] as a number at every step, but "
                 f"{self._envs.name} gave it at only {present.sum():,} of {valid.sum():,} steps."
             )
@@ -103,4 +137,7 @@ def _observe(history: Any, step: HostStep) -> History:
     """`History.observe`, without a trip to the device."""
     reward = None if history.last_reward is None else step.reward.astype(float_dtype())
     starts = step.terminated | step.truncated | ~step.valid
+    if step.faulty.any():
+        carry = zero_where(jax.numpy.asarray(step.faulty), jax.device_get(history.carry))
+        history = history.replace(carry=jax.device_get(carry))
     return history.replace(episode_start=starts, last_reward=reward)

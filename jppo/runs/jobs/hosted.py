@@ -10,6 +10,7 @@ import numpy as np
 from jppo.agent.parts import Parts
 from jppo.config.config import Config
 from jppo.core import footprint
+from jppo.core.errors import InputError
 from jppo.core.keys import check_key
 from jppo.core.trees import take
 from jppo.core.types import PyTree
@@ -33,21 +34,22 @@ class HostJob(Job):
 
     def __init__(self, config: Config, seed: int, parts: Parts) -> None:
         if (config.num_devices or 1) > 1 or jax.process_count() > 1:
-            raise ValueError(
+            raise InputError(
                 "An environment that Python steps trains on one device of one machine. Leave "
                 "num_devices out."
             )
         self.env, self._seed = parts.env, seed
         keys = info_keys(config, as_algorithm(parts.algorithm))
-        envs = open_envs(config.env, config.env_kwargs, self.env, config.num_envs, keys)
-        self._envs = envs
+        self._envs = envs = open_envs(
+            config.env, config.env_kwargs, self.env, config.num_envs, keys, config.env_conventions
+        )
         try:
             if envs.num_envs != config.num_envs:
-                raise ValueError(
+                raise InputError(
                     f"env holds {envs.num_envs} environment(s), but num_envs={config.num_envs}. "
                     f"Set num_envs={envs.num_envs}, or pass a function that makes one environment."
                 )
-            self.use(make_trainer(config.replace(num_devices=1), parts, env=envs.spec))
+            self.use(make_trainer(config._with_choices(num_devices=1), parts, env=envs.spec))
             self._collector = HostCollector(self.trainer, envs)
             self._init = jax.jit(functools.partial(_init, self.trainer))
             self._learn = jax.jit(functools.partial(_learn, self.trainer))
@@ -55,9 +57,14 @@ class HostJob(Job):
             if parts.algorithm is not None:
                 _check_stages(self.trainer, self.like)
             obs = footprint.total_bytes(jax.tree.leaves(self.like.collector.obs))
-            # The steps, the rollout that is made of them, and its copy on the device.
-            needed = 3 * config.num_steps * obs + footprint.total_bytes(jax.tree.leaves(self.like))
-            footprint.check_fits(needed, 1, "Lower num_envs or num_steps.")
+            rollout, held = (
+                config.num_steps * obs,
+                footprint.total_bytes(jax.tree.leaves(self.like)),
+            )
+            # The host holds the steps, and the rollout that is made of them.
+            footprint.check_fits(
+                rollout + held, 1, "Lower num_envs or num_steps.", on_host=2 * rollout
+            )
         except BaseException:
             envs.close()
             raise
@@ -67,7 +74,7 @@ class HostJob(Job):
 
     def advance(self, state: State, updates: int, past: Past) -> tuple[State, Metrics]:
         state, metrics = self._learn(*self._collector.collect(state))
-        return state, take(jax.device_get(metrics), None)
+        return state, take(jax.device_get(metrics) | self._collector.game_metrics(), None)
 
     def adopt(self, exported: State, updates: int) -> State:
         fresh = self._init(np.uint32(self._seed)).collector.replace(key=exported.collector.key)

@@ -63,7 +63,8 @@ class Program:
         )
         self._compiled: Any = None
         self.metric_names = list(self._traced.out_info[1])
-        held = footprint.total_bytes(jax.tree.leaves((self.like, shared))) // num_devices
+        shards = jax.tree.map(_shard_of, self.like, self._shardings)
+        held = footprint.total_bytes(jax.tree.leaves((shards, shared)))
         working = footprint.peak_bytes(self._traced.jaxpr.jaxpr, fused=True)
         footprint.check_fits(held + working, num_devices, advice)
 
@@ -86,3 +87,7 @@ class Program:
         if self._compiled is None:
             self._compiled = self._traced.lower().compile()
         return self._compiled
+
+
+def _shard_of(x: jax.ShapeDtypeStruct, where: NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(where.shard_shape(x.shape), x.dtype)

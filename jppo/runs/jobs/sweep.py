@@ -12,6 +12,7 @@ from jppo.agent.policy import Policy
 from jppo.config.config import Config
 from jppo.config.hyperparams import as_dict, with_values
 from jppo.core.collectives import fetch
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.trees import take
 from jppo.core.types import PyTree
@@ -19,10 +20,10 @@ from jppo.evaluation import episodes
 from jppo.evaluation.runners import MAX_STEPS
 from jppo.runs.jobs.base import EVALUATION_SEED, Metrics, Past
 from jppo.runs.jobs.compiled import SMALLER, CompiledJob
-from jppo.runs.jobs.program import Program, repeat
+from jppo.runs.jobs.program import CAPACITY, Program, repeat
 from jppo.sweeps.plans import Plan
 from jppo.sweeps.population import Population, choose_parents, generation_scores, next_generation
-from jppo.sweeps.sweep import Sweep
+from jppo.sweeps.sweep import Sweep, split_arguments
 from jppo.train import sharding
 from jppo.train.entry import PPO
 
@@ -31,16 +32,15 @@ class SweepJob(CompiledJob):
     """Its states are padded to fill the devices. What it exports has just the real runs."""
 
     def __init__(self, config: Config, plan: Plan, runs_per_batch: Any, parts: Parts) -> None:
-        sweep = Sweep(config, parts, runs_per_batch)
-        self._layout, self._rows, arguments_of = sweep.lay_out(
-            plan.keys, plan.hyperparams, plan.env_params
-        )
+        sweep = Sweep(config, parts, runs_per_batch, min(config.num_updates, CAPACITY))
+        arguments = split_arguments(sweep.trainer, plan.keys, plan.hyperparams, plan.env_params)
+        self._layout, self._rows = sweep.lay_out(arguments)
         layout, ppo = self._layout, PPO(sweep.trainer)
         self.use(sweep.trainer)
         self.labels, self.num_devices = plan.labels, layout.num_devices
-        self.config = self.config.replace(num_devices=layout.num_devices)
+        self.config = self.config._with_choices(num_devices=layout.num_devices)
         self._program = Program(
-            layout.spread(lambda row: ppo.init(*arguments_of(row))),
+            layout.spread(lambda row: ppo.init(*arguments.of_run(row))),
             (self._rows,),
             layout.spread(repeat(ppo.train_step)),
             num_devices=layout.num_devices,
@@ -70,18 +70,25 @@ class SweepJob(CompiledJob):
 
     def open_evaluation(self, env: Any, count: int) -> None:
         if env is not None:
-            raise ValueError(
+            raise InputError(
                 "Each run of a sweep is evaluated in its own environment. Leave eval_env out."
             )
 
-        def score(learner: PyTree) -> episodes.Evaluation:
+        def start(learner: PyTree) -> episodes.Tally:
             key = jax.random.key(EVALUATION_SEED)
-            return episodes.score(self.trainer.policy(learner), key, count, True, MAX_STEPS)
+            return episodes.start_tally(self.trainer.policy(learner), key, count)
 
-        self._score = jax.jit(self._layout.spread(score))
+        def score(row: PyTree, limit: int) -> episodes.Tally:
+            return episodes.score(self.trainer.policy(row[0]), row[1], limit, greedy=True)
 
-    def evaluate(self, state: PyTree) -> episodes.Evaluation:
-        return self.export(self._score(state.learner))
+        self._start_tally, self._score = (jax.jit(self._layout.spread(f)) for f in (start, score))
+
+    def evaluate(self, state: PyTree) -> episodes.Pieces:
+        def play(tally: episodes.Tally, limit: int) -> episodes.Tally:
+            return self._score((state.learner, tally), limit)
+
+        for found in episodes.in_pieces(play, self._start_tally(state.learner), MAX_STEPS):
+            yield self._layout.cut(found)
 
     def learned_nothing(self, metrics: Mapping[str, np.ndarray]) -> np.ndarray:
         return super().learned_nothing(metrics).all(axis=1)  # type: ignore[return-value]
@@ -159,9 +166,9 @@ class PopulationJob(SweepJob):
     def _check(self, plan: Plan) -> None:
         population, values = self.population, as_dict(plan.hyperparams)
         if len(self._runs) < 2:
-            raise ValueError("A population needs at least 2 runs. Give more seeds or settings.")
+            raise InputError("A population needs at least 2 runs. Give more seeds or settings.")
         if self.pause_every >= self.config.num_updates:
-            raise ValueError(
+            raise InputError(
                 f"A population with every={population.every:,} would never copy a run within "
                 f"total_timesteps={self.config.total_timesteps:,}. Lower every."
             )
@@ -169,7 +176,7 @@ class PopulationJob(SweepJob):
             if name not in values:
                 raise unknown("hyperparameter in the population's ranges", name, values)
             if name == "init_std" or values[name] is None or not np.all(values[name]):
-                raise ValueError(
+                raise InputError(
                     f"The population changes {name} by a factor, which has no effect if it is off, "
                     "0, or read only at the start. Give it a value, or leave it out of the ranges."
                 )

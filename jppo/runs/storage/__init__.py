@@ -1,1 +1,1 @@
-"""Files: a run's folder with its record, log and checkpoints, and config files."""
+"""Files: a run's folder with its record, log and checkpoints."""

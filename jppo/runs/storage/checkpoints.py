@@ -1,14 +1,20 @@
 """The checkpoints of a run: one folder each, named by its step, which is whole or absent."""
 
 import contextlib
+import itertools
+import os
+import re
 import shutil
-import tempfile
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from jppo.core.errors import InputError
 from jppo.runs.storage import files
-from jppo.runs.storage.arrays import Arrays, read_arrays, write_arrays
+from jppo.runs.storage.arrays import Arrays
+from jppo.runs.storage.orbax import checksums, first_cause, read_arrays, write_arrays
 
 _MANIFEST, _STATE, _DRAFT = "checkpoint.json", "state", ".draft-"
 # An evaluation's return outranks any training return: (is it one, the return).
@@ -17,22 +23,27 @@ Score = tuple[bool, float]
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """`record` is what `run.json` held when this was saved. Older checkpoints have none."""
+
     step: int
     arrays: Arrays
+    record: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """`check_ours` raises if the folder is no longer this run's. It comes before each change."""
+
     path: Path
+    check_ours: Callable[[], None] = lambda: None
 
     def steps(self) -> list[int]:
         """Newest first."""
-        names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
-        return sorted((int(n) for n in names if n.isdecimal() and n == str(int(n))), reverse=True)
+        return sorted(int(n) for n in self._names() if re.fullmatch("0|[1-9][0-9]*", n))[::-1]
 
     def score(self, step: int) -> Score | None:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            manifest = files.read_json(self.path / str(step) / _MANIFEST)
+            manifest = self._manifest(step)
             return bool(manifest["evaluated"]), float(manifest["score"])
         return None
 
@@ -43,6 +54,7 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint, score: Score | None, keep: int) -> None:
         """Add `checkpoint`, and then drop all but the last `keep` and the best."""
+        self.check_ours()
         self.path.mkdir(exist_ok=True)
         draft = self.path / f"{_DRAFT}{checkpoint.step}"
         try:
@@ -50,29 +62,39 @@ class Checkpoints:
             manifest = {
                 "format": files.FORMAT,
                 "step": checkpoint.step,
-                "score": score and score[1],
-                "evaluated": bool(score and score[0]),
+                **_as_entries(score),
                 "versions": files.versions(),
                 "state": write_arrays(draft / _STATE, checkpoint.arrays),
+                "record": checkpoint.record,
             }
             files.write_json(draft / _MANIFEST, manifest)
+            self.check_ours()
             files.rename(draft, self.path / str(checkpoint.step))
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         for step in set(self.steps()[keep:]) - {self.best()}:
-            (self.path / str(step)).rename(self.path / f"{_DRAFT}{step}")
-        self.drop_drafts()
+            self._remove(step)
+
+    def set_score(self, step: int, score: Score | None) -> None:
+        self.check_ours()
+        path = self.path / str(step) / _MANIFEST
+        files.write_json(path, self._manifest(step) | _as_entries(score))
 
     def load(self, which: str | int = "last") -> Checkpoint | None:
         """The "last", the "best" or that of a step. A damaged last one gives way to the next."""
+        if self.path.is_symlink() and not self.path.exists():
+            raise InputError(
+                f"{self.path} is a link to {os.readlink(self.path)}, which does not exist. Mount "
+                "or restore that, or remove the link."
+            )
         steps = self.steps()
         if not steps:
             return None
         if which == "best" and (which := self.best() or "best") == "best":
-            raise ValueError(f"No checkpoint in {self.path} has a score, so none is the best.")
+            raise InputError(f"No checkpoint in {self.path} has a score, so none is the best.")
         if which != "last":
             if str(which) not in map(str, steps):
-                raise ValueError(
+                raise InputError(
                     f"{self.path} has no checkpoint {which!r}: give last, best or one of {steps}."
                 )
             steps = [int(which)]
@@ -83,29 +105,74 @@ class Checkpoints:
             except (files.NewerFormat, MemoryError, PermissionError):
                 raise
             except Exception as error:  # Orbax raises all kinds
-                cause = str(error).partition(" [")[0].partition("\n")[0][:200]
-                problems.append(f"{self.path / str(step)} is damaged ({cause}).")
+                problems.append(f"{self.path / str(step)} is damaged ({first_cause(error)}).")
                 continue
             if problems:
                 warnings.warn(f"{' '.join(problems)} Using that of step {step:,}.", stacklevel=2)
             return found
-        raise ValueError(f"No checkpoint can be read. {' '.join(problems)}")
+        raise InputError(f"No checkpoint can be read. {' '.join(problems)}")
 
     def set_aside_after(self, step: int) -> None:
         """Before going on from `step`: later ones are damaged, and are kept under another name."""
-        self.drop_drafts()
+        self._drop_drafts()
         for later in (s for s in self.steps() if s > step):
-            aside = Path(tempfile.mkdtemp(prefix=f"damaged-{later}-", dir=self.path))
-            (self.path / str(later)).rename(aside / str(later))
+            self._set_aside(later)
 
-    def drop_drafts(self) -> None:
-        for draft in self.path.glob(f"{_DRAFT}*"):
+    def clear(self) -> None:
+        """Remove every checkpoint. Whatever else the folder holds stays."""
+        self._drop_drafts()
+        for step in self.steps():
+            self._remove(step)
+
+    def _remove(self, step: int) -> None:
+        """Delete a checkpoint that is exactly as it was written, and set any other aside."""
+        self.check_ours()
+        if self._is_untouched(step):
+            draft = (self.path / str(step)).rename(self.path / f"{_DRAFT}{step}")
             shutil.rmtree(draft)
+            return
+        warnings.warn(
+            f"{self.path / str(step)} is not as jppo wrote it, so it was not deleted. It is now "
+            f"{self._set_aside(step)}.",
+            stacklevel=2,
+        )
 
-    def _read(self, step: int) -> Checkpoint:
+    def _is_untouched(self, step: int) -> bool:
         folder = self.path / str(step)
-        manifest = files.read_json(folder / _MANIFEST)
-        files.check_format(manifest["format"], folder)
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return (
+                not folder.is_symlink()
+                and {path.name for path in folder.iterdir()} == {_MANIFEST, _STATE}
+                and checksums(folder / _STATE) == self._manifest(step)["state"]["crc32"]
+            )
+        return False
+
+    def _set_aside(self, step: int) -> Path:
+        folders = (self.path / f"damaged-{step}-{n}" for n in itertools.count(1))
+        aside = next(folder for folder in folders if not os.path.lexists(folder))
+        aside.mkdir()
+        return (self.path / str(step)).rename(aside / str(step))
+
+    def _drop_drafts(self) -> None:
+        for name in self._names():
+            if re.fullmatch(f"{re.escape(_DRAFT)}[0-9]+", name):
+                shutil.rmtree(self.path / name)
+
+    def _names(self) -> list[str]:
+        return os.listdir(self.path) if self.path.is_dir() else []
+
+    def _manifest(self, step: int) -> dict[str, Any]:
+        manifest = files.read_json(self.path / str(step) / _MANIFEST)
+        files.check_format(manifest["format"], self.path / str(step))
         if manifest["step"] != step:
             raise ValueError(f"it is the checkpoint of step {manifest['step']}")
-        return Checkpoint(step=step, arrays=read_arrays(folder / _STATE, manifest["state"]))
+        return manifest
+
+    def _read(self, step: int) -> Checkpoint:
+        manifest = self._manifest(step)
+        arrays = read_arrays(self.path / str(step) / _STATE, manifest["state"])
+        return Checkpoint(step=step, arrays=arrays, record=manifest.get("record"))
+
+
+def _as_entries(score: Score | None) -> dict[str, Any]:
+    return {"score": score and score[1], "evaluated": bool(score and score[0])}

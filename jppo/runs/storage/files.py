@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jppo.config.plain import from_json, to_json
+from jppo.core.errors import InputError
 
 # The format of a run's record and of its checkpoints. `docs/runs.md` describes it.
 FORMAT = 1
@@ -13,7 +14,7 @@ _PACKAGES = ("jppo", "jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoin
 _SUITES = ("gymnasium", "brax", "playground", "jumanji", "pgx", "navix", "craftax", "envpool")
 
 
-class NewerFormat(ValueError):
+class NewerFormat(InputError):
     """A later release wrote this."""
 
 

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, with a line for each update, and its copy for TensorBoard."""
+"""`metrics.jsonl`, with a line for each update."""
 
 import json
 import math
@@ -7,49 +7,68 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from jppo.core.optional import require
+from jppo.core.errors import InputError
 
 # One update's `step` and metrics. In a sweep each metric is a list with a value for each run.
 Row = dict[str, Any]
 
+# The metrics that are whole numbers. Any other is a float, or null if it is not finite.
+COUNTS = ("episodes", "dropped_episodes", "empty_masks", "skipped_updates", "parent")
 
-def read_rows(path: Path) -> Iterator[tuple[Row, int]]:
-    """Each row, with the offset of its end. A line that is still being written is left out."""
+
+def read_rows(path: Path, until: float = math.inf) -> Iterator[tuple[Row, int]]:
+    """Each row up to the step `until`, with the offset of its end.
+
+    A line that is still being written is left out.
+    """
     if not path.exists():
         return
+    step, shapes = 0, set[int | None]()
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
+            if step >= until:  # a power cut may have left anything after that row
                 return
+            if line.isspace():
+                continue
             try:
                 row = json.loads(line)
-                int(row["step"])
-            except (ValueError, TypeError, KeyError):
-                raise ValueError(
+                shapes |= {_length(name, x) for name, x in row.items() if name != "step"}
+                if len(shapes) != 1 or not isinstance(row["step"], int) or row["step"] <= step:
+                    raise ValueError(line)
+            except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+                if not line.endswith(b"\n"):
+                    return
+                raise InputError(
                     f"Line {number} of {path} is damaged. Correct or remove it."
                 ) from None
-            yield row, file.tell()
+            if (step := row["step"]) <= until:
+                yield row, file.tell()
 
 
-def rows_until(path: Path, step: int) -> Iterator[Row]:
-    """The rows up to `step`. Once they are read, what follows is cut off, to be written again."""
-    end = 0
-    for row, offset in read_rows(path) if step else ():
-        if row["step"] > step:
-            break
-        end = offset
-        yield row
-        if row["step"] == step:  # a power cut may have left anything after it
-            break
-    if path.exists():
-        os.truncate(path, end)
+def _length(name: str, value: Any) -> int | None:
+    """The number of runs that a metric has a value for, or None outside a sweep."""
+    for x in value if isinstance(value, list) else [value]:
+        is_count = isinstance(x, int) and 0 <= x < 2**31
+        if not (is_count if name in COUNTS else isinstance(x, int | float | None)):
+            raise ValueError(name)
+    return len(value) if isinstance(value, list) else None
 
 
 class Log:
     def __init__(self, path: Path) -> None:
-        self._file = path.open("ab", buffering=0)
+        self._path, self._file = path, path.open("ab", buffering=0)
+
+    def is_in_place(self) -> bool:
+        """Whether its path still leads to this file."""
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def drop_last(self) -> None:
+        """Remove the last row, which is about to be written again."""
+        *_, end, _ = 0, *(end for _, end in read_rows(self._path))
+        self._file.seek(self._file.truncate(end))
 
     def write(self, rows: Sequence[Row]) -> None:
         lines = (json.dumps({k: _strict(v) for k, v in row.items()}) + "\n" for row in rows)
@@ -72,27 +91,3 @@ def _strict(value: Any) -> Any:
     if isinstance(value, list):
         return [x if math.isfinite(x) else None for x in value]
     return value if math.isfinite(value) else None
-
-
-def tensorboard_module() -> Any:
-    return require("tensorboardX", "Logging to TensorBoard", "tensorboard")
-
-
-class TensorBoard:
-    """Takes the same rows, and for a sweep writes the mean over its runs."""
-
-    def __init__(self, path: Path, step: int) -> None:
-        purge = step + 1 if path.exists() else None  # hides what is about to be written again
-        self._writer = tensorboard_module().SummaryWriter(str(path.absolute()), purge_step=purge)
-
-    def write(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            for name in (name for name in row if name != "step"):
-                if finite := [x for x in np.ravel(row[name]) if math.isfinite(x)]:
-                    self._writer.add_scalar(name, sum(finite) / len(finite), row["step"])
-
-    def sync(self) -> None:
-        self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()

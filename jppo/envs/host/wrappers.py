@@ -1,0 +1,92 @@
+"""The wrappers that jppo puts around each Gymnasium environment that it vectorizes."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from jppo.core.errors import InputError
+from jppo.envs import spaces
+from jppo.envs.arrange import as_number, as_observations, unpack
+from jppo.envs.host import infos
+from jppo.envs.host.vector import as_declared, declared_part, is_exactly
+
+# Entries of the info of an Atari game: its own reward, and whether a reset has begun a new game.
+SCORE, NEW_GAME = "jppo_score", "jppo_new_game"
+_NUMBERS = (float, int, bool, np.generic)
+_Wrapper = gymnasium.Wrapper[Any, Any, Any, Any]
+
+
+def is_atari(env: Any) -> bool:
+    return any(cls.__module__.startswith("ale_py") for cls in type(env.unwrapped).__mro__)
+
+
+class Tidy(_Wrapper):
+    """The boundary that JAX environments pass too, before a vector env can choke on a quirk.
+
+    It also keeps the vector env safe from infos that don't batch, and from reused observations.
+    """
+
+    def __init__(self, env: Any, info_keys: Sequence[str]) -> None:
+        if not isinstance(env, gymnasium.Env):
+            raise InputError(f"A function given as env must return a gymnasium.Env; got {env!r}.")
+        super().__init__(env)
+        self._info_keys, self._space = info_keys, spaces.from_gym(env.observation_space)
+        self._game = _tap(env) if is_atari(env) and env is not env.unwrapped else None
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = unpack(self.env.reset(**options), "reset", ("obs", "info"))
+        kept = infos.keep(info, ())
+        if self._game is not None:
+            kept[NEW_GAME], self._game.is_new = self._game.is_new, False
+        return self._fit(obs), kept
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        names = ("obs", "reward", "terminated", "truncated", "info")
+        obs, *numbers, info = unpack(self.env.step(action), "step", names)
+        reward, terminated, truncated = (
+            x if isinstance(x, _NUMBERS) else as_number(name, x, np).item()
+            for name, x in zip(names[1:4], numbers, strict=True)
+        )
+        if terminated or truncated:  # the reset comes before anything reads it
+            obs = copy.deepcopy(obs)
+        kept = infos.keep(info, self._info_keys)
+        if self._game is not None:
+            kept[SCORE], self._game.score, self._game.is_new = self._game.score, 0.0, False
+        return self._fit(obs), reward, bool(terminated), bool(truncated), kept
+
+    def _fit(self, obs: Any) -> Any:
+        space = self._space
+        if is_exactly(obs, space) and obs.dtype == self.observation_space.dtype:
+            return obs
+        if isinstance(space, spaces.Discrete) and isinstance(obs, int | np.integer):
+            return obs
+        fitted = as_observations(declared_part(obs, space), space, "its observation", (), np)
+        return as_declared(self.observation_space, fitted)
+
+
+class _Game(_Wrapper):
+    """Sits below all other wrappers, which may clip the reward and end episodes at lost lives."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.score, self.is_new = 0.0, False
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self.score, self.is_new = 0.0, True
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        outputs = self.env.step(action)
+        self.score += float(outputs[1])
+        return outputs
+
+
+def _tap(wrapped: Any) -> _Game:
+    while isinstance(wrapped.env, gymnasium.Wrapper) and not isinstance(wrapped.env, _Game):
+        wrapped = wrapped.env
+    if not isinstance(wrapped.env, _Game):
+        wrapped.env = _Game(wrapped.env)
+    return wrapped.env

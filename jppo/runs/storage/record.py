@@ -1,0 +1,89 @@
+"""`Record`: what `run.json` says about the run in its folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jppo.config.config import Config
+from jppo.config.offline import OfflineConfig
+from jppo.config.stored import upgraded
+from jppo.core.errors import InputError
+from jppo.offline.dataset import Spaces
+from jppo.runs.storage import files
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """The content of `run.json`.
+
+    Attributes:
+        kind: "ppo" or "offline".
+        config: Every field, resolved.
+        seed: The seed, or in a sweep None.
+        runs: In a sweep, each run's setting and `seed`.
+        spaces: Those of the observation and the action, so that a policy loads without its env.
+        parts: The arguments, such as `network`, that the user gave objects for.
+        data: The size and the checksum of an offline run's dataset.
+        first_updates: The run's length before any resume made it longer.
+        options: How the run is saved and evaluated, and what it started from.
+        algorithm: The `name`, `hyperparams`, `needs` and `streams` of any `Algorithm`.
+        population: The fields of a `Population`, if there is one.
+        part_names: How the command line named the parts. This is only ever shown and compared.
+    """
+
+    format: int = files.FORMAT
+    kind: str
+    config: dict[str, Any]
+    seed: int | None
+    runs: list[dict[str, Any]] | None
+    spaces: dict[str, Any]
+    parts: list[str]
+    data: dict[str, int] | None
+    first_updates: int
+    options: dict[str, Any]
+    versions: dict[str, str]
+    algorithm: dict[str, Any] | None = None
+    population: dict[str, Any] | None = None
+    part_names: dict[str, str] | None = None
+
+    def checked_config(self) -> Config | OfflineConfig:
+        """The config without its schedules, which may have been Python functions."""
+        fields = {name: x for name, x in self.config.items() if name != "schedules"}
+        return OfflineConfig(**fields) if self.kind == "offline" else Config(**fields)
+
+
+def read_record(path: Path) -> Record:
+    """The record in the file `path`, with all that its readers rely on checked."""
+    try:
+        entries = files.read_json(path)
+        files.check_format(entries["format"], path)
+        record = Record(**entries | {"config": upgraded(entries["config"], entries["kind"])})
+        _check(record)
+    except files.NewerFormat:
+        raise
+    except KeyError as error:
+        raise InputError(f"{path} is damaged: it lacks the entry {error}.") from error
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    return record
+
+
+def _check(record: Record) -> None:
+    runs, algorithm = record.runs, record.algorithm
+    is_sound = {
+        "kind": record.kind in ("ppo", "offline"),
+        "seed": isinstance(record.seed, int) or runs is not None,
+        "runs": runs is None or (bool(runs) and all(isinstance(x["seed"], int) for x in runs)),
+        "parts": isinstance(record.parts, list) and all(isinstance(x, str) for x in record.parts),
+        "first_updates": isinstance(record.first_updates, int),
+        "options": isinstance(record.options, dict) and "init_from" in record.options,
+        "algorithm": algorithm is None
+        or all(isinstance(algorithm[name], dict) for name in ("hyperparams", "streams")),
+        "population": isinstance(record.population, dict | None),
+        "part_names": all(isinstance(x, str) for x in (record.part_names or {}).values()),
+        "config": isinstance(record.config.get("schedules", {}), dict),
+    }
+    if bad := [name for name, holds in is_sound.items() if not holds]:
+        raise ValueError(f"its entry {bad[0]!r} can't be {getattr(record, bad[0])!r:.100}.")
+    Spaces.from_plain(record.spaces)
+    record.checked_config()

@@ -1,0 +1,286 @@
+"""An environment gets what it declared, and is read as it meant, whoever steps it."""
+
+import collections
+import subprocess
+import sys
+
+import gymnasium
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import jppo
+from jppo.envs.host.make import open_envs
+from jppo.envs.make import make_env
+from jppo.envs.spaces import Box
+from jppo.networks.encoders import as_parts
+from tests.runs.test_hosted import collect_on_host
+from tests.toys import Toy, Walk, assert_close, assert_same, tiny
+
+KEY = jax.random.key(0)
+PAIR = spaces.Box(-1, 1, (2,))
+
+
+class Fixed(gymnasium.Env):
+    """It returns what it was given, and remembers its actions."""
+
+    def __init__(self, obs=(0.0, 0.0), observations=PAIR, actions=None, reward=1.0):
+        self.observation_space, self.action_space = observations, actions or spaces.Discrete(2)
+        self._obs, self._reward, self.seen = obs, reward, []
+
+    def reset(self, *, seed=None, options=None):
+        return self._obs, {}
+
+    def step(self, action):
+        self.seen.append(action)
+        return self._obs, self._reward, np.array([0]), 0, {}
+
+
+class InJax:
+    def __init__(self, host):
+        self._host = host
+        self.observation_space, self.action_space = host.observation_space, host.action_space
+
+    def reset(self, key):
+        return self._host.reset()[0], 0
+
+    def step(self, key, state, action):
+        obs, *rest = self._host.step(action)
+        return obs, state, *rest
+
+
+def first_step(env, on_host):
+    if not on_host:
+        adapted = make_env(None, {}, InJax(env))
+        step = adapted.step(KEY, adapted.reset(KEY, None)[1], 0, None)
+        return step.obs, step.reward
+    envs = open_envs(None, {}, lambda: env, 1)
+    envs.reset(0)
+    step = envs.step(np.zeros(1, np.int32), False)
+    return jax.tree.map(lambda x: x[0], (step.obs, step.reward))
+
+
+GRID, POINT = spaces.Box(0, 9, (2, 3)), collections.namedtuple("Point", "x")
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize(
+    ("quirks", "obs"),
+    [
+        ({"obs": np.ones((1, 2))}, np.ones(2)),
+        ({"obs": np.arange(6), "observations": GRID}, np.arange(6).reshape(2, 3)),
+        ({"obs": [True, False], "reward": np.array([[1]])}, np.array([1, 0])),
+        ({"obs": POINT([1, 1]), "observations": spaces.Dict(x=PAIR)}, {"x": np.ones(2)}),
+        ({"obs": np.array([2]), "observations": spaces.Discrete(3)}, 2),
+    ],
+)
+def test_the_same_quirks_are_absorbed(quirks, obs, on_host):
+    assert_same(first_step(Fixed(**quirks), on_host), (obs, 1.0))
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        ({"obs": np.ones((3, 2)), "observations": GRID}, r"has shape \(3, 2\), but .+ \(2, 3\)"),
+        ({"obs": 0.5, "observations": spaces.Discrete(3)}, "Discrete, which holds integers"),
+        ({"obs": {}, "observations": spaces.Dict(x=PAIR)}, r"its space has the keys \['x'\]"),
+        ({"obs": None}, "must be an array of numbers"),
+        ({"reward": np.ones(2)}, "its reward has shape"),
+    ],
+)
+def test_the_same_faults_are_explained(faults, message, on_host):
+    with pytest.raises(ValueError, match=f"Environment .+{message}"):
+        first_step(Fixed(**faults), on_host)
+
+
+def test_every_action_is_a_member_of_the_environments_own_space(tmp_path):
+    space = spaces.Dict(
+        nudge=spaces.Box(-0.1, 0.1, (2,), np.float64),
+        half=spaces.Box(np.float16(-0.3), np.float16(0.3), (1,), np.float16),
+        choices=spaces.MultiDiscrete([2, 3], np.int8),
+        both=spaces.Tuple([spaces.Discrete(3), spaces.MultiBinary(2)]),
+    )
+    env = Fixed(actions=space)
+    jppo.run(tiny(total_timesteps=32), out=tmp_path, env=lambda: env, progress=False)
+    policy = jppo.load_policy(tmp_path)
+    acted = [policy.act(np.zeros(2), key=jax.random.key(i))[0] for i in range(12)]
+    for actions in (env.seen, acted):
+        assert all(map(space.contains, actions))
+        assert max(abs(action["nudge"]).max() for action in actions) > 0.0999999
+    assert {acted[0]["both"][0]: "as a key of a table of moves"}
+    assert isinstance(policy.act(jnp.zeros(2))[0]["nudge"], jax.Array)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "fields", "mean", "std"),
+    [
+        (16, 26, {}, 21, 5),
+        (-1000, 1000, {}, 0, 1000),
+        (5, np.inf, {}, 6, 1),
+        (16, 26, {"init_std": 0.2}, 21, 0.2),
+        (16, 26, {"scale_actions": False}, 0, 1),
+        (-2, 2, {}, 0, 1),
+    ],
+)
+def test_a_policy_starts_in_the_middle_of_its_range_at_a_fitting_scale(
+    low, high, fields, mean, std
+):
+    env = Toy(actions=spaces.Box(low, high, (1,)))
+    ppo = jppo.make_ppo(tiny(hidden_sizes=(), **fields), env=env)
+    decision = ppo.act(ppo.init(KEY), np.zeros((4000, 2)), KEY)
+    assert_close((decision.action - mean).mean() / std, 0, 0.05)
+    assert_close(decision.action.std() / std, 1, 0.05)
+    z = (decision.action[:, 0] - mean) / std
+    assert_close(decision.log_prob, -(z**2) / 2 - np.log(std * np.sqrt(2 * np.pi)), 1e-4)
+
+
+def test_what_scaling_can_not_do_or_may_surprise_in_is_said():
+    env = Toy(actions=spaces.Box(16, 26, (1,)))
+    head = (lambda key, x: {}, lambda params, x: (x[:, :1], jnp.zeros(1)))
+    with pytest.warns(UserWarning, match="bounds are far from -1 and 1, and jppo scales only"):
+        jppo.make_ppo(tiny(), env=env, policy_head=head)
+    with pytest.warns(UserWarning, match="init_std of exactly 1 stands for half"):
+        jppo.make_ppo(tiny(), env=env)._trainer.check_hyperparams(
+            tiny().hyperparams.replace(init_std=[1, 2]), runs=2
+        )
+    with pytest.raises(ValueError, match="scale_actions has no effect"):
+        jppo.make_ppo(tiny(scale_actions=True, squash_actions=True), env=env)
+
+
+class Doors(Fixed):
+    """Written for MaskablePPO. The two legal actions of four change with each step."""
+
+    def __init__(self):
+        super().__init__(actions=spaces.Discrete(4))
+
+    def action_masks(self):
+        return np.arange(4) // 2 == len(self.seen) % 2
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_a_method_action_masks_is_obeyed(is_vector):
+    env = gymnasium.vector.SyncVectorEnv([Doors] * 4) if is_vector else Doors
+    actions = np.asarray(collect_on_host(tiny(), env)[2].actions)
+    assert (actions // 2 == np.arange(8)[:, None] % 2).all()
+    assert len(np.unique(actions)) == 4
+
+
+def test_a_mask_that_a_jax_environment_gives_elsewhere_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"has info\['action_mask'\], which jppo can't read"):
+        make_env(None, {}, Toy(info=lambda s, action: {"action_mask": jnp.ones(2)}))
+    with pytest.warns(UserWarning, match="has a method action_masks"):
+        make_env(None, {}, type("Masked", (Walk,), {"action_masks": lambda self: None})())
+
+
+class NormalizeVecObservation:
+    def __init__(self, env):
+        self._env = env
+
+    def __getattr__(self, name):
+        return getattr(self._env, name)
+
+
+def test_wrappers_with_running_statistics_get_a_warning():
+    wrappers, vector = gymnasium.wrappers, gymnasium.make_vec("CartPole-v1", 2, "sync")
+    for env, what in (
+        (lambda: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")), "observations"),
+        (wrappers.vector.NormalizeObservation(vector), "observations"),
+        (lambda: wrappers.NormalizeReward(gymnasium.make("CartPole-v1")), "rewards"),
+    ):
+        with pytest.warns(UserWarning, match=f"normalizes {what} by running statistics"):
+            open_envs(None, {}, env, 2).close()
+    with pytest.warns(UserWarning, match="normalizes observations"):
+        make_env(None, {}, NormalizeVecObservation(Toy()))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "first_axes"),
+    [
+        ((84, 84, 4), (0, 1), (0, 1)),
+        ((4, 84, 84), (1, 2), (1, 2)),
+        ((12, 84, 84), (1, 2), (0, 1)),
+        ((6, 72, 128), (1, 2), (0, 1)),
+        ((7, 10, 10), (1, 2), (0, 1)),
+        ((10, 10, 10), (0, 1), (0, 1)),
+        ((19, 19, 17), (0, 1), (0, 1)),
+        ((4, 84, 80, 3), (1, 2), None),
+        ((4, 3, 84, 80), (2, 3), None),
+    ],
+)
+def test_images_are_convolved_over_their_height_and_width(shape, axes, first_axes):
+    for conventions, expected in ((2, axes), (1, first_axes)):
+        height, width = expected or (0, 1)
+        position = np.float32(1000 * np.indices(shape)[height] + np.indices(shape)[width])
+        (part,) = as_parts(Box(0, 1, shape, np.dtype("f")), position[None], "auto", conventions)
+        if expected is None:
+            assert part.shape == (1, position.size)
+        else:
+            rows, columns = np.indices((shape[height], shape[width]))
+            assert (part[0] == (1000 * rows + columns)[..., None]).all()
+            assert part.size == position.size
+
+
+def test_a_run_from_before_these_rules_acts_and_resumes_as_it_did(tmp_path):
+    class Old(Doors):
+        def __init__(self):
+            Fixed.__init__(self, np.ones((6, 20, 20)), spaces.Box(0, 1, (6, 20, 20)))
+            self.action_space = spaces.Box(16, 26, (1,))
+
+    config = tiny(total_timesteps=32, hidden_sizes=(4,))
+    before = jppo.run(config.replace(env_conventions=1, scale_actions=False), 0, tmp_path, env=Old)
+    for path in (tmp_path / "run.json", tmp_path / "checkpoints/32/checkpoint.json"):
+        lines = path.read_text().splitlines(keepends=True)
+        path.write_text("".join(x for x in lines if not ("_conventions" in x or "scale_act" in x)))
+    assert jppo.load_policy(tmp_path).act(np.ones((6, 20, 20)))[0] == 16
+    longer = jppo.run(config.replace(total_timesteps=64), out=tmp_path, env=Old, resume=True)
+    assert longer.config == before.config.replace(total_timesteps=64)._with_choices(
+        num_devices=1, finite_horizon=False
+    )
+    assert jppo.load_config(tmp_path / "run.json").env_conventions == 1
+
+
+def test_a_wrapper_that_unpacks_five_values_is_told_of_the_six():
+    class Halved(NormalizeVecObservation):
+        def step(self, key, state, action, params=None):
+            obs, state, reward, done, info = self._env.step(key, state, action, params)
+            return obs, state, reward / 2, done, info
+
+    with pytest.raises(ValueError, match=r"five values of gymnax 0.+there are six"):
+        make_env(None, {}, Halved(gymnax.make("CartPole-v1")[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("Navix-DoorKey-5x5-v0", "'navix/Navix-DoorKey-5x5-v0'"),
+        ("Craftax-Symbolic-v1", "'craftax/Craftax-Symbolic-v1'"),
+        ("ALE/Pong-v5", "'gymnasium/ALE/Pong-v5'"),
+        ("Go1JoystickFlatTerrain", "playground/"),
+    ],
+)
+def test_a_bare_name_points_to_its_suite(name, hint):
+    with pytest.raises(ValueError, match=hint):
+        jppo.make_ppo({"env": name})
+
+
+@pytest.mark.slow
+def test_async_environments_without_a_main_guard_get_one_error(tmp_path):
+    config = {"env": "gymnasium/CartPole-v1", "env_kwargs": {"vectorization_mode": "async"}}
+    (tmp_path / "a.py").write_text(f"import jppo\njppo.run({config | {'num_envs': 2}})\n")
+    done = subprocess.run(
+        [sys.executable, tmp_path / "a.py"], capture_output=True, text=True, timeout=200
+    )
+    assert done.stderr.count("Traceback") == 1
+    assert "if __name__ == '__main__':" in done.stderr.splitlines()[-1]
+
+
+def test_a_float64_run_loads_without_x64_and_without_a_warning(tmp_path, recwarn):
+    with jax.enable_x64():
+        jppo.run(tiny(total_timesteps=32), out=tmp_path, env=Toy(), progress=False)
+    recwarn.clear()
+    assert jppo.load_policy(tmp_path).act(np.zeros(2))[0] in (0, 1)
+    assert list(recwarn) == []
