@@ -105,10 +105,9 @@ def checked_obs(model: Model, obs: PyTree, leading: tuple[int, ...]) -> PyTree:
     obs = as_observations(obs, env.observation_space, "obs", leading, xp)
     if xp is jnp:
         return obs
-    rows = obs if leading else take(obs, None)
-    if np.any(faults.is_unusable(rows, allows_inf=True)):
+    if faults.is_unusable(obs, allows_inf=True):
         raise InputError("obs holds NaN, so the policy has no action for it.")
-    if np.any(faults.is_unusable(rows, model.allows_inf)):
+    if faults.is_unusable(obs, model.allows_inf):
         warnings.warn("obs holds an infinity, so the action may mean nothing.", stacklevel=3)
     with jax.core.eval_context():
         if np.any(has_no_legal_action(env.action_space, obs, leading)):

@@ -80,7 +80,7 @@ def as_observations(
 
 def unpack(outputs: Any, method: str, names: tuple[str, ...]) -> Any:
     """What an environment's `method` returned, if that is one value for each of `names`."""
-    if not isinstance(outputs, tuple | list) or len(outputs) != len(names):
+    if not isinstance(outputs, (tuple, list)) or len(outputs) != len(names):
         found = f"{len(outputs)} values" if isinstance(outputs, tuple) else type(outputs).__name__
         raise InputError(f"its {method} must return ({', '.join(names)}), but returned {found}.")
     return outputs

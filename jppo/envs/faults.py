@@ -10,19 +10,24 @@ import jax.numpy as jnp
 from jppo.core.types import PyTree
 
 
-def is_unusable(obs: PyTree, allows_inf: bool) -> Any:
-    """For each of B observations, whether it holds NaN, or an infinity unless `allows_inf`.
-
-    It is just False if no part of the observation could.
-    """
-    flags = [
-        (x != x if allows_inf else ~(abs(x) < jnp.inf)).reshape(len(x), -1).any(axis=1)
-        for x in jax.tree.leaves(obs)
-        if x.size and x.dtype.kind not in "biu"
-    ]
-    return functools.reduce(operator.or_, flags) if flags else False
+def is_unusable(obs: PyTree, allows_inf: bool) -> bool:
+    """Whether `obs` holds NaN anywhere, or an infinity unless `allows_inf`."""
+    return any(_is_bad(x, allows_inf).any() for x in jax.tree.leaves(obs) if _can_be_bad(x))
 
 
-def is_faulty(reward: Any, terminated: Any, obs_is_bad: Any, next_obs_is_bad: Any) -> Any:
-    """Whether each step spoils its episode. Nothing reads the observation after a termination."""
-    return ~(abs(reward) < jnp.inf) | obs_is_bad | (~terminated & next_obs_is_bad)
+def is_faulty(obs: PyTree, reward: Any, terminated: Any, next_obs: PyTree, allows_inf: bool) -> Any:
+    """Whether each of B steps spoils its episode. Nothing reads what follows a termination."""
+    flags = [_is_bad(reward, allows_inf=False)]
+    for now, after in zip(jax.tree.leaves(obs), jax.tree.leaves(next_obs), strict=True):
+        if _can_be_bad(now):
+            now, after = (_is_bad(x.reshape(len(x), -1), allows_inf) for x in (now, after))
+            flags.append((now | (after & ~terminated[:, None])).any(axis=1))
+    return functools.reduce(operator.or_, flags)
+
+
+def _can_be_bad(x: Any) -> bool:
+    return x.size > 0 and x.dtype.kind not in "biu"
+
+
+def _is_bad(x: Any, allows_inf: bool) -> Any:
+    return x != x if allows_inf else ~(abs(x) < jnp.inf)

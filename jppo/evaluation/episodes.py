@@ -112,8 +112,7 @@ def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, 
         keys[2:], running.env_state, decision.env_action, policy.env_params_in_use
     )
     # Some environments break if stepped after their end, so the last one is taken again.
-    bad = (faults.is_unusable(x, model.allows_inf) for x in (running.obs, step.obs))
-    faulty = faults.is_faulty(step.reward, step.terminated, *bad)
+    faulty = faults.is_faulty(running.obs, step.reward, step.terminated, step.obs, model.allows_inf)
     playing = running.playing & ~(step.terminated | step.truncated | faulty)
     obs, env_state = select(playing, (step.obs, step.state), (running.obs, running.env_state))
     history = decision.history.observe(reward=step.reward, ended=~playing)

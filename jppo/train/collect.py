@@ -63,8 +63,7 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
         step = jax.vmap(model.env.step, (0, 0, 0, None))(
             step_key, now.env_state, decision.env_action, policy.env_params_in_use
         )
-        bad = [faults.is_unusable(x, model.allows_inf) for x in (now.obs, step.obs)]
-        faulty = faults.is_faulty(step.reward, step.terminated, *bad)
+        faulty = faults.is_faulty(now.obs, step.reward, step.terminated, step.obs, model.allows_inf)
         step = step.replace(
             reward=zero_where(faulty, step.reward), truncated=step.truncated | faulty
         )
@@ -81,9 +80,7 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
             "actions": decision.action,
             "log_probs": decision.log_prob,
             "rewards": step.reward,
-            "terminated": step.terminated,
-            "truncated": step.truncated,
-            "faulty": faulty,
+            "flags": step.terminated + 2 * step.truncated + 4 * faulty,  # one store, and not three
             "info": read_info(step.info, trainer.info_keys),
             "next_obs": step.obs if "next_obs" in trainer.algorithm.needs else None,
         }
@@ -104,6 +101,8 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
     first = varying((start, jnp.zeros_like(start.totals.episode_length)), axis_name)
     (end, _), (steps, histories) = jax.lax.scan(chunk, first, draws)
     record, values, finals = merge_leading(steps)
+    flags = record.pop("flags")
+    record |= {"terminated": flags & 1 > 0, "truncated": flags & 2 > 0, "faulty": flags & 4 > 0}
 
     if not model.has_memory:
         inputs = Inputs(obs=record["obs"], episode_start=record["truncated"])  # flags are unread

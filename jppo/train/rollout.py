@@ -135,12 +135,10 @@ def sum_info(start: dict[str, jax.Array], rollout: Rollout) -> tuple[PyTree, PyT
 
 def spoiled_steps(faulty: jax.Array, ended: jax.Array) -> jax.Array:
     """The `faulty` steps, each of which ends an episode, and those before them in that episode."""
-
-    def step(later: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        spoiled = now[0] | (later & ~now[1])
-        return spoiled, spoiled
-
-    return jax.lax.scan(step, jnp.zeros_like(faulty[0]), (faulty, ended), reverse=True)[1]
+    steps = jnp.arange(len(ended), dtype=jnp.int32)[:, None]
+    # The next end at or after each step, as twice its index, plus 1 if it is faulty.
+    next_end = jax.lax.cummin(jnp.where(ended, 2 * steps + faulty, 2 * len(ended)), reverse=True)
+    return next_end & 1 > 0
 
 
 def breaks(rollout: Rollout) -> jax.Array:

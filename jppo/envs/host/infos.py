@@ -15,7 +15,7 @@ from jppo.envs.spaces import ACTION_MASK
 
 def keep(info: Any, names: Sequence[str]) -> dict[str, Any]:
     """Of one environment's info, only the mask and the `names`, in forms that always batch."""
-    if not isinstance(info, Mapping):
+    if not isinstance(info, (dict, Mapping)) or not (names or ACTION_MASK in info):
         return {}
     entries = (split_key(name)[0] for name in names)
     kept: dict[str, Any] = {name: _mean(_find(info, name)[0]) for name in entries}

@@ -1,6 +1,7 @@
 """`HostEnvs`: a Gymnasium vector environment, in either auto-reset mode, as plain arrays."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -63,14 +64,15 @@ class HostEnvs:
     def __init__(self, name: str, envs: Any, info_keys: Sequence[str], *, is_ours: bool) -> None:
         self.name, self.num_envs = name, int(envs.num_envs)
         self._envs, self._info_keys, self._is_ours = envs, info_keys, is_ours
-        self._has_failed = False
+        self._has_failed, self._none = False, np.zeros(self.num_envs, bool)
 
     def inspect(self, conventions: int) -> None:
         """Reset once, to learn what the environments give. `conventions` is as in the config."""
         with self._reporting():
             self.resets_late = _resets_late(self._envs)
             self._raw_space = space = spaces.from_gym(self._envs.single_observation_space)
-            check_action_space(action_space := spaces.from_gym(self._envs.single_action_space))
+            self._declared_actions = self._envs.single_action_space
+            check_action_space(action_space := spaces.from_gym(self._declared_actions))
             raw, info = self._reset(0)
             self._mask_size = None
             if not (isinstance(space, dict) and ACTION_MASK in space):
@@ -90,25 +92,31 @@ class HostEnvs:
     def step(self, action: PyTree, allows_inf: bool) -> HostStep:
         """`allows_inf` says whether the policy can take infinite observations."""
         with self._reporting():
-            own = as_declared(self._envs.single_action_space, action, clip=True)
+            own = as_declared(self._declared_actions, action, clip=True)
             raw, reward, terminated, truncated, info = self._envs.step(own)
-            valid = ~self._is_due
-            reward = np.where(valid, self._column("reward", reward), 0).astype(float, copy=False)
-            terminated = np.logical_and(self._column("terminated", terminated), valid)
-            truncated = np.logical_and(self._column("truncated", truncated), valid)
+            reward = self._column("reward", reward, float)
+            terminated = self._column("terminated", terminated, bool)
+            truncated, valid = self._column("truncated", truncated, bool), ~self._is_due
+            if self.resets_late:
+                reward = np.where(valid, reward, 0)
+                terminated, truncated = terminated & valid, truncated & valid
             ended = terminated | truncated
             obs = final_obs = self._observe(raw, self._with_masks(info))
             if self.resets_late:
                 self._is_due = ended
-            elif ended.any():
+            elif np.count_nonzero(ended):
                 final_obs = self._finals(raw, info, ended)
-            bad = (faults.is_unusable(x, allows_inf) for x in (self._obs, final_obs))
-            faulty = valid & faults.is_faulty(reward, terminated, *bad)
             score, game_over = self._game(info, valid, ended) if self.has_games else (reward, ended)
             entries = {name: infos.read(info, name, self.num_envs) for name in self._info_keys}
-            if (going_on := faulty & ~ended).any():
-                obs, going_on = self._restart(obs, going_on)
-                faulty, truncated = faulty | (going_on & valid), truncated | (going_on & valid)
+            faulty = self._none
+            if not _looks_finite(reward, self._obs, final_obs):
+                faulty = valid & faults.is_faulty(
+                    self._obs, reward, terminated, final_obs, allows_inf
+                )
+                if (going_on := faulty & ~ended).any():
+                    obs, cut = self._restart(obs, going_on)
+                    faulty, truncated = faulty | (cut & valid), truncated | (cut & valid)
+                game_over = game_over | faulty
             self._obs = obs
             return HostStep(
                 obs=obs,
@@ -120,7 +128,7 @@ class HostEnvs:
                 faulty=faulty,
                 info=entries,
                 score=score,
-                game_over=game_over | faulty,
+                game_over=game_over,
             )
 
     def draw(self) -> np.ndarray | None:
@@ -158,10 +166,10 @@ class HostEnvs:
         _put_rows(obs, which, take(fresh, which))
         return obs, which
 
-    def _column(self, name: str, values: Any) -> np.ndarray:
-        if np.shape(values) == (self.num_envs,):
-            return values
-        return np.array([as_number(name, value, np) for value in values])
+    def _column(self, name: str, values: Any, dtype: type) -> np.ndarray:
+        if getattr(values, "shape", None) != (self.num_envs,):
+            values = [as_number(name, value, np) for value in values]
+        return np.array(values, dtype)
 
     def _observe(self, raw: Any, info: Info) -> PyTree:
         obs = self._copy(raw, (self.num_envs,))
@@ -172,7 +180,7 @@ class HostEnvs:
     def _copy(self, raw: Any, leading: tuple[int, ...]) -> PyTree:
         """Environments may write into the arrays that they returned before."""
         space = self._raw_space
-        if is_exactly(raw, space, leading):
+        if _needs_no_checks(raw, space, leading):
             return raw.astype(spaces.dtype(space))
         return as_observations(declared_part(raw, space), space, "its observation", leading, np)
 
@@ -203,11 +211,22 @@ class HostEnvs:
             ) from error
 
 
-def is_exactly(value: Any, space: PyTree, leading: tuple[int, ...] = ()) -> bool:
+def _looks_finite(*values: PyTree) -> bool:
+    """A quick test that all is well, by sums of squares. It may be wrong only if it says no."""
+    for x in values:
+        if type(x) is not np.ndarray:
+            if not _looks_finite(*jax.tree.leaves(x)):
+                return False
+        elif x.dtype.kind not in "biu" and not math.isfinite(np.vdot(x, x)):
+            return False
+    return True
+
+
+def _needs_no_checks(value: Any, space: PyTree, leading: tuple[int, ...]) -> bool:
     """Whether `value` is one array that needs no checks. Those take longer than a cheap step."""
     return (
         type(value) is np.ndarray
-        and not isinstance(space, dict | tuple)
+        and not isinstance(space, (dict, tuple))
         and value.shape == leading + space.shape
         and (value.dtype.kind in "biu" or value.dtype.kind == spaces.dtype(space).kind)
     )

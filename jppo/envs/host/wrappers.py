@@ -11,11 +11,12 @@ from jppo.core.errors import InputError
 from jppo.envs import spaces
 from jppo.envs.arrange import as_number, as_observations, unpack
 from jppo.envs.host import infos
-from jppo.envs.host.vector import as_declared, declared_part, is_exactly
+from jppo.envs.host.vector import as_declared, declared_part
 
 # Entries of the info of an Atari game: its own reward, and whether a reset has begun a new game.
 SCORE, NEW_GAME = "jppo_score", "jppo_new_game"
-_NUMBERS = (float, int, bool, np.generic)
+_OF_A_STEP = ("obs", "reward", "terminated", "truncated", "info")
+_NUMBERS = {float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_}
 _Wrapper = gymnasium.Wrapper[Any, Any, Any, Any]
 
 
@@ -34,6 +35,7 @@ class Tidy(_Wrapper):
             raise InputError(f"A function given as env must return a gymnasium.Env; got {env!r}.")
         super().__init__(env)
         self._info_keys, self._space = info_keys, spaces.from_gym(env.observation_space)
+        self._exact = env.observation_space.shape, env.observation_space.dtype
         self._game = _tap(env) if is_atari(env) and env is not env.unwrapped else None
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -44,22 +46,21 @@ class Tidy(_Wrapper):
         return self._fit(obs), kept
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        names = ("obs", "reward", "terminated", "truncated", "info")
-        obs, *numbers, info = unpack(self.env.step(action), "step", names)
-        reward, terminated, truncated = (
-            x if isinstance(x, _NUMBERS) else as_number(name, x, np).item()
-            for name, x in zip(names[1:4], numbers, strict=True)
-        )
+        obs, reward, terminated, truncated, info = unpack(self.env.step(action), "step", _OF_A_STEP)
+        if not {type(reward), type(terminated), type(truncated)} <= _NUMBERS:
+            numbers = zip(_OF_A_STEP[1:4], (reward, terminated, truncated), strict=True)
+            reward, terminated, truncated = (as_number(n, x, np).item() for n, x in numbers)
         if terminated or truncated:  # the reset comes before anything reads it
             obs = copy.deepcopy(obs)
         kept = infos.keep(info, self._info_keys)
         if self._game is not None:
             kept[SCORE], self._game.score, self._game.is_new = self._game.score, 0.0, False
-        return self._fit(obs), reward, bool(terminated), bool(truncated), kept
+        return self._fit(obs), reward, terminated, truncated, kept
 
     def _fit(self, obs: Any) -> Any:
         space = self._space
-        if is_exactly(obs, space) and obs.dtype == self.observation_space.dtype:
+        # The full checks take longer than the step of a cheap environment.
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._exact:
             return obs
         if isinstance(space, spaces.Discrete) and isinstance(obs, int | np.integer):
             return obs

@@ -22,6 +22,8 @@ from jppo.train.rollout import Rollout
 from jppo.train.state import State
 from jppo.train.trainer import Trainer
 
+_RECORDED = ("reward", "terminated", "truncated", "valid", "faulty", "info")
+
 
 class HostCollector:
     """`collect`, with the same keys and so the same actions, as a Python loop."""
@@ -45,30 +47,34 @@ class HostCollector:
         noises, noise_layout = jax.tree.flatten(noises)
         obs, history = jax.device_get((start.obs, start.history))
         zeros = dict.fromkeys(rewards, np.zeros(self._envs.num_envs, float_dtype()))
-        rows: list[PyTree] = []
+        rows, steps = list[PyTree](), list[HostStep]()
         for noise in zip(*noises, strict=True):
             memory = history if has_memory else None
             outputs, memory = _act((layout, noise_layout), weights, obs, memory, noise)
-            action, env_action, estimates = jax.tree.map(np.asarray, outputs)
+            action, env_action, estimates = map(_as_numpy, outputs)
             step = self._step(action if env_action is None else env_action)
             finals = zeros
             if has_memory:
                 history = _observe(memory, step)
-            if step.truncated.any() or not self._has_valued:  # so that it compiles at the start
+            if (
+                np.count_nonzero(step.truncated) or not self._has_valued
+            ):  # so that it compiles at the start
                 before_reset = history.replace(episode_start=np.zeros_like(step.valid))
                 finals = jax.device_get(
                     self._values(policy, step.final_obs, jax.device_get(before_reset))
                 )
                 self._has_valued = True
-            record = {"obs": obs, "actions": action, "rewards": step.reward, "info": step.info}
-            record |= {"terminated": step.terminated, "truncated": step.truncated}
-            record["faulty"] = step.faulty
-            if "next_obs" in trainer.algorithm.needs:
-                record["next_obs"] = step.final_obs
-            rows.append((record, estimates, finals, step.valid))
+            rows.append((obs, action, estimates, finals))
+            steps.append(step)
             obs = step.obs
 
-        record, estimates, finals, valid = jax.tree.map(lambda *column: np.array(column), *rows)
+        acted_on, actions, estimates, finals = _stack(rows)
+        record = {name: _stack([getattr(x, name) for x in steps]) for name in _RECORDED}
+        record |= {"obs": acted_on, "actions": actions}
+        if "next_obs" in trainer.algorithm.needs:
+            record["next_obs"] = _stack([x.final_obs for x in steps])
+        valid, record["rewards"] = record["valid"], record.pop("reward")
+        record["rewards"] = np.where(record["faulty"], 0, record["rewards"])
         record["log_probs"], *values = estimates.swapaxes(0, 1)
         ended, counted = record["terminated"] | record["truncated"], valid & ~record["faulty"]
         record["info"] = {k: self._info(k, x, counted, ended) for k, x in record["info"].items()}
@@ -89,7 +95,6 @@ class HostCollector:
 
     def _step(self, action: PyTree) -> HostStep:
         step = self._envs.step(action, self._trainer.model.allows_inf)
-        step.reward = np.where(step.faulty, 0, step.reward)
         if self._envs.has_games:
             self._games += step.score, step.valid
             self._finished += list(self._games.T[step.game_over & ~step.faulty])
@@ -111,6 +116,17 @@ class HostCollector:
             )
         mean = values[present].mean() if present.any() else values.dtype.type("nan")
         return np.where(present, values, mean)
+
+
+def _as_numpy(tree: PyTree) -> PyTree:
+    """Most are one array or None, for which `jax.tree.map` would take longer than the transfer."""
+    if isinstance(tree, (dict, tuple)):
+        return jax.tree.map(np.asarray, tree)
+    return None if tree is None else np.asarray(tree)
+
+
+def _stack(rows: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *column: np.array(column), *rows)
 
 
 def _draw(trainer: Trainer, key_data: jax.Array) -> tuple[jax.Array, PyTree]:
@@ -135,7 +151,9 @@ def _act(
 
 def _observe(history: Any, step: HostStep) -> History:
     """`History.observe`, without a trip to the device."""
-    reward = None if history.last_reward is None else step.reward.astype(float_dtype())
+    reward = None
+    if history.last_reward is not None:
+        reward = np.where(step.faulty, 0, step.reward).astype(float_dtype())
     starts = step.terminated | step.truncated | ~step.valid
     if step.faulty.any():
         carry = zero_where(jax.numpy.asarray(step.faulty), jax.device_get(history.carry))
