@@ -56,17 +56,20 @@ def normalize_obs(obs: PyTree, obs_moments: PyTree, limit: Scalar | None) -> PyT
 
 
 def without_glitches(
-    x: jax.Array, running: Moments, mean_of: Callable[[jax.Array], jax.Array]
+    x: jax.Array, running: Moments, mean_of: Callable[[jax.Array], jax.Array], is_clipped: bool
 ) -> jax.Array:
     """Observations for the statistics: an infinite or a wild one counts as the running mean.
 
     One reading of 1e6 would swamp the variance for good. A reading is wild if it is far out by the
-    `running` moments, and also by the `mean_of` these samples, so that a true shift is kept.
+    `running` moments, and also by the `mean_of` these samples, so that a true shift is kept. Unless
+    the network's input `is_clipped`, it is kept too: a true rare reading would become huge.
     """
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x
     mean, var = (jnp.broadcast_to(m, x.shape) for m in (running.mean, running.var))
     x = jnp.where(jnp.isinf(x), mean, as_float(x))
+    if not is_clipped:
+        return x
     distance = jax.lax.stop_gradient(jnp.abs(x - mean))
     is_far = (distance > _WILD_SIZE) & (distance**2 > _WILD_STDS**2 * var)
     is_rare = distance > 10 * jnp.broadcast_to(mean_of(distance), x.shape)

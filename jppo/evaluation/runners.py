@@ -182,7 +182,8 @@ def open_runner(
     if catalog.is_host(name, env):
         if drawn and env is None:
             kwargs["render_mode"] = "rgb_array"
-        conventions = model.config.env_conventions
+        space = model.env.observation_space
+        conventions = None if isinstance(space, dict) and spaces.ACTION_MASK in space else 1
         envs = open_envs(name, kwargs, env, min(count, _MOST_HOST_ENVS), conventions=conventions)
         runner = _HostRunner(envs, count, drawn=drawn)
     else:

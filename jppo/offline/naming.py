@@ -27,7 +27,7 @@ _OTHER_NAMES = {
 LAST_FLAGS = ("dones", "done", "is_last", "episode_ends", "episode_end")
 FIRST_FLAGS = ("is_first", "episode_starts", "episode_start")
 EPISODE_IDS = ("episode_id", "episode_ids", "episode_index", "episode", "eps_id", "trajectory_id")
-_LIKE_TIMEOUTS = re.compile("trunc|time_?(out|limit)")
+_LIKE_TIMEOUTS = re.compile("trunc|time_?(out|limit)|^dones?$|episode_(start|end)")
 
 
 def root_of(name: str) -> str:
@@ -62,13 +62,23 @@ def with_known_names(columns: Columns) -> Columns:
         return f"{'text/' * (is_text and root in KNOWN)}{root}{slash}{part}"
 
     columns = {new_name(name, column): column for name, column in columns.items()}
+    has_next = any(root_of(name) == "next_observations" for name in columns)
+    if (
+        "is_terminal" in renamed
+        and "is_last" in columns
+        and not (has_next or "timeouts" in columns)
+    ):
+        # As in RLDS: an episode's last row holds only its final observation, and no step.
+        last, terminal = np.ravel(columns["is_last"]), np.ravel(columns["terminals"])
+        if last.shape == terminal.shape:
+            columns |= {"terminals": np.where(last, 0, np.roll(terminal, -1)), "timeouts": last}
     _check_complete(columns)
     return columns
 
 
 def _check_complete(columns: Columns) -> None:
     roots = dict.fromkeys(map(root_of, columns))
-    others = [root for root in roots if root not in KNOWN]
+    others = [root for root in roots if root not in KNOWN + LAST_FLAGS + FIRST_FLAGS]
     for name in (name for name in KNOWN[:-1] if name not in roots):
         if name == "terminals" and roots.keys() & {"dones", "done"}:
             continue

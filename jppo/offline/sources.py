@@ -54,13 +54,14 @@ def load_dataset(
     is_list = isinstance(source, list | tuple)
     if not (entries := list(source) if is_list else [source]):
         raise InputError("The list of datasets is empty.")
-    known = None if env is None else spaces_of(env, env_kwargs or {})
     tables, stated, parts = [], [], []
     for i, entry in enumerate(entries):
         with _naming(i, entry, is_list):
             found = _read(entry)
             tables.append(as_table(found.columns))
             stated.append(found.spaces)
+    has_mask = any(name.startswith(f"observations/{spaces.ACTION_MASK}") for name in tables[0])
+    known = None if env is None else spaces_of(env, env_kwargs or {}, None if has_mask else 1)
     known = known or next(filter(None, stated), None) or infer_spaces(tables)
     for i, (entry, table) in enumerate(zip(entries, tables, strict=True)):
         with _naming(i, entry, is_list):
@@ -120,10 +121,11 @@ def save_dataset(dataset: Dataset, path: str | os.PathLike[str]) -> None:
             raise
 
 
-def spaces_of(env: Any, kwargs: Mapping[str, Any]) -> Spaces:
+def spaces_of(env: Any, kwargs: Mapping[str, Any], conventions: int | None = None) -> Spaces:
+    """Under the `conventions` 1, a method action_masks adds no mask to the observation."""
     name, env = (env, None) if isinstance(env, str) else (None, env)
     if catalog.is_host(name, env):
-        envs = open_envs(name, kwargs, env, 1)
+        envs = open_envs(name, kwargs, env, 1, conventions=conventions)
         envs.close()
         env = envs.spec
     env = make_env(name, kwargs, env)

@@ -126,21 +126,23 @@ class OfflineTrainer:
             _first_rows=data.first_rows,
         )
 
+    def _obs_moments(self, x: jax.Array, empty: Moments | None) -> Moments | None:
+        if empty is None:
+            return None
+        kept = without_glitches(x, empty, lambda x: x.mean(axis=0), self.model.allows_inf)
+        return moments(kept, sample_axes=1)
+
     def _statistics(self, dataset: Dataset) -> Statistics:
         """What PPO's normalizers would hold after these steps, so that it can go on from them."""
         obs = returns = None
         if self.model.config.normalize_obs:
             empty = empty_obs_moments(self.model.env.observation_space)
-            obs = jax.tree.map(_obs_moments, dataset.obs, empty)
+            obs = jax.tree.map(self._obs_moments, dataset.obs, empty)
         if self.config.algorithm == "awr":
             starts = starts_of(dataset.ended)[::-1]
             so_far = look_ahead(dataset.rewards[::-1], starts, starts, self.config.gamma)
             returns = moments(so_far.rewards)
         return Statistics(obs=obs, returns=returns)
-
-
-def _obs_moments(x: jax.Array, empty: Moments | None) -> Moments | None:
-    return empty and moments(without_glitches(x, empty, lambda x: x.mean(axis=0)), sample_axes=1)
 
 
 def model_config(config: OfflineConfig, known: Spaces, has_own_network: bool) -> ModelConfig:

@@ -48,7 +48,10 @@ def empty_statistics(trainer: Trainer) -> Statistics:
 
 def add_observations(agent: Agent, statistics: Statistics, obs: PyTree) -> Statistics:
     def add(x: jax.Array, seen: Moments | None) -> Moments | None:
-        return seen and seen.merge(agent._moments(without_glitches(x, seen, agent.mean)))
+        is_clipped = agent.hyperparams.obs_clip is not None
+        return seen and seen.merge(
+            agent._moments(without_glitches(x, seen, agent.mean, is_clipped))
+        )
 
     if statistics.obs is None:
         return statistics

@@ -169,6 +169,15 @@ def test_a_method_action_masks_is_obeyed(is_vector):
     assert len(np.unique(actions)) == 4
 
 
+def test_data_without_a_mask_still_loads_and_is_evaluated_with_such_an_environment():
+    data = {"obs": np.zeros((8, 2)), "actions": np.arange(8) % 4, "rewards": np.ones(8)}
+    config = {"gradient_steps": 1, "steps_per_update": 1, "hidden_sizes": ()}
+    with pytest.warns(UserWarning, match=r"action_masks\(\) of Doors is ignored"):
+        result = jppo.run_offline(config, data | {"terminals": np.ones(8)}, env=Doors)
+    with pytest.warns(UserWarning, match="is ignored|cut off"):
+        assert jppo.evaluate(result, 1, env=Doors, max_steps=3).mean_return == 3
+
+
 def test_a_mask_that_a_jax_environment_gives_elsewhere_gets_a_warning():
     with pytest.warns(UserWarning, match=r"has info\['action_mask'\], which jppo can't read"):
         make_env(None, {}, Toy(info=lambda s, action: {"action_mask": jnp.ones(2)}))

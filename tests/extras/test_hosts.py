@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jppo
+from jppo.envs import spaces
 from jppo.envs.host.make import open_envs
 from tests.toys import tiny
 
@@ -94,3 +95,10 @@ def test_a_pool_resets_only_the_environment_that_blew_up():
         assert (step.obs[[0, 2]] == step.final_obs[[0, 2]]).all()
         step = envs.step(np.zeros((3, 1), np.float32), False)
         assert (step.valid & ~step.faulty).all()
+
+
+def test_a_pool_with_lives_that_is_no_atari_game_steps():
+    with contextlib.closing(open_envs("envpool/D1Basic-v1", {}, None, 1)) as envs:
+        envs.reset(0)
+        step = envs.step(spaces.example(envs.spec.action_space, (1,)), False)
+    assert step.score == step.reward

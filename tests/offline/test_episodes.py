@@ -46,6 +46,22 @@ def test_any_column_that_tells_episodes_apart_does(columns):
     assert_same(steps_of(STEPS | columns), steps_of(STEPS | {"timeouts": LAST}))
 
 
+def test_in_rlds_an_episodes_last_row_is_only_its_final_observation():
+    rows = {
+        name: np.pad(STEPS[name].reshape(3, 4), [(0, 0), (0, 1)]) for name in ("actions", "rewards")
+    }
+    rows |= {"observation": OBS, "is_last": OBS % 5 == 4, "is_terminal": OBS == 9}
+    found, expected = steps_of({name: x.ravel() for name, x in rows.items()}), steps_of(WHOLE)
+    assert_same(found.replace(next_obs=None), expected.replace(next_obs=None))
+    assert_same(found.next_obs[ROW != 7], AFTER[ROW != 7])
+
+
+@pytest.mark.parametrize("name", ["Done", "episode_ended", "TimeLimit.truncated"])
+def test_a_column_that_looks_like_episodes_ends_is_not_passed_over(name):
+    with pytest.raises(ValueError, match=f"Rename '{name}'"):
+        jppo.load_dataset(STEPS | {name: LAST})
+
+
 def test_timeouts_of_zero_and_rounding_neither_join_nor_split():
     found = steps_of(WHOLE | {"timeouts": 0 * ROW, "next_observations": AFTER * (1 + 1e-6)})
     assert np.flatnonzero(found.ended).tolist() == [3, 7, 11]

@@ -1,5 +1,6 @@
 """One environment that blows up neither ends nor spoils a run."""
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,9 +135,28 @@ def test_the_host_drops_and_resets_what_jax_does(fields):
         )
 
 
-def test_a_vector_env_that_can_only_reset_all_still_recovers():
-    import gymnasium
+def test_nan_after_a_termination_stays_out_of_the_memory_where_resets_come_late():
+    class Vanishing(HostWalk):
+        def step(self, action):
+            obs, reward, terminated, *rest = super().step(action)
+            return np.where(terminated, np.nan, obs), reward, terminated, *rest
 
+    envs = gymnasium.vector.SyncVectorEnv([lambda: Vanishing(wild=False)] * 4)
+    rollout = collect_on_host(tiny(num_steps=32, memory="transformer", memory_size=8), envs)[2]
+    assert rollout.terminated.any()
+    assert not rollout.dropped.any()
+    assert np.isfinite(rollout.log_probs).all()
+
+
+def test_a_reward_too_large_for_float32_is_a_fault_on_a_host_too():
+    class Huge(HostWalk):
+        def step(self, action):
+            return self._obs(), -1e40, False, False, {}
+
+    assert collect_on_host(tiny(), Huge)[2].dropped.all()
+
+
+def test_a_vector_env_that_can_only_reset_all_still_recovers():
     envs = gymnasium.vector.SyncVectorEnv([lambda: HostFragile(wild=False)] * 4)
     job, state, rollout = collect_on_host(tiny(num_steps=32), gymnasium.vector.VectorWrapper(envs))
     metrics = job._learn(state, rollout)[1]
@@ -173,7 +193,7 @@ def test_a_glitch_stays_out_of_the_statistics_and_a_true_shift_does_not(has_hist
     x[:, 1] += 1e5  # a shift
     x[:, 2], x[9, 2] = 0, 500  # a rare event of a modest size
     x[:, 3], x[3, 3] = 1e4 + clean[:, 3], -1e12  # a glitch among large readings
-    changed = np.asarray(without_glitches(x, running, lambda x: x.mean(axis=0))) != x
+    changed = np.asarray(without_glitches(x, running, lambda x: x.mean(axis=0), True)) != x
     assert np.argwhere(changed).tolist() == [[3, 3], [7, 0]]
 
 

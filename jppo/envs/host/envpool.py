@@ -67,7 +67,7 @@ class _Pool(HostEnvs):
             raise multi_player(name, pool.config["max_num_players"])
         if pool.config["batch_size"] != pool.config["num_envs"]:
             raise InputError(f"{name} must step all its envs together. Leave batch_size out.")
-        self._remake, self.has_games = remake, "episodic_life" in pool.config
+        self._remake = remake
         super().__init__(name, pool, info_keys, is_ours=remake is not None)
 
     def inspect(self, conventions: int) -> None:
@@ -81,6 +81,7 @@ class _Pool(HostEnvs):
             self._envs = self._remake(seed)
         raw, info = self._envs.reset()
         self._lives = info.get("lives")
+        self.has_games = "episodic_life" in self._envs.config and self._lives is not None
         return raw, info
 
     def _reset_some(self, which: np.ndarray) -> tuple[Any, Info, np.ndarray]:

@@ -90,9 +90,17 @@ def _vectorize(
 class _Envs(HostEnvs):
     def inspect(self, conventions: int) -> None:
         with self._reporting():
-            self._asks_for_masks = conventions > 1 and self._have("action_masks")
+            has_masks = self._have("action_masks")
+            self._asks_for_masks = has_masks and conventions > 1
             warn_of_statistics(self.name, self._have("obs_rms"), self._have("return_rms"))
         super().inspect(conventions)
+        space = self.spec.observation_space
+        if has_masks and not (isinstance(space, dict) and ACTION_MASK in space):
+            warnings.warn(
+                f"The action_masks() of {self.name} is ignored, since the policy or the data was "
+                "made without a mask. Its actions may be illegal.",
+                stacklevel=2,
+            )
         if not self.has_games and self._may_hide_games():
             warnings.warn(
                 f"jppo can't see the games' own scores in the vector env {self.name}. If it clips "

@@ -1,7 +1,6 @@
 """`HostEnvs`: a Gymnasium vector environment, in either auto-reset mode, as plain arrays."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 
 from jppo.core.errors import InputError
 from jppo.core.trees import take
-from jppo.core.types import PyTree
+from jppo.core.types import PyTree, float_dtype
 from jppo.envs import faults, spaces
 from jppo.envs.arrange import as_number, as_observations
 from jppo.envs.base import detached
@@ -110,9 +109,14 @@ class HostEnvs:
             entries = {name: infos.read(info, name, self.num_envs) for name in self._info_keys}
             faulty = self._none
             if not _looks_finite(reward, self._obs, final_obs):
+                with np.errstate(over="ignore"):  # a rollout holds it in this type
+                    stored = reward.astype(float_dtype())
                 faulty = valid & faults.is_faulty(
-                    self._obs, reward, terminated, final_obs, allows_inf
+                    self._obs, stored, terminated, final_obs, allows_inf
                 )
+                if self.resets_late:  # the policy acts on a final observation, and may remember it
+                    obs = jax.tree.map(np.array, obs)
+                    _put_rows(obs, ended, jax.tree.map(np.zeros_like, take(obs, ended)))
                 if (going_on := faulty & ~ended).any():
                     obs, cut = self._restart(obs, going_on)
                     faulty, truncated = faulty | (cut & valid), truncated | (cut & valid)
@@ -217,7 +221,7 @@ def _looks_finite(*values: PyTree) -> bool:
         if type(x) is not np.ndarray:
             if not _looks_finite(*jax.tree.leaves(x)):
                 return False
-        elif x.dtype.kind not in "biu" and not math.isfinite(np.vdot(x, x)):
+        elif x.dtype.kind not in "biu" and not float(np.vdot(x, x)) < 1e38:
             return False
     return True
 
