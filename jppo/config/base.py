@@ -83,7 +83,8 @@ class BaseConfig:
 
     def __setstate__(self, state: Any) -> None:
         fields, slots = state if isinstance(state, tuple) else (state, {"_asked": {}})
-        for name, value in (fields | slots).items():
+        newer = {name: field.default for name, field in self.__dataclass_fields__.items()}
+        for name, value in (newer | fields | slots).items():
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:

@@ -111,7 +111,8 @@ def _probe(env: Env) -> tuple[PyTree, PyTree]:
         # turn into a float only after its velocity has.
         before, state = None, jax.tree.map(jnp.asarray, state)
         while (dtypes := [x.dtype for x in jax.tree.leaves(state)]) != before:
-            step = env.step(key, state, action, env.params)
+            # A copy, since Brax's environments write into the dicts of their state.
+            step = env.step(key, jax.tree.map(jnp.asarray, state), action, env.params)
             for name in ("reward", "terminated", "truncated"):
                 as_number(name, getattr(step, name))
             observations.append(

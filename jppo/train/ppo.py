@@ -43,13 +43,10 @@ def train_step(trainer: Trainer, state: State) -> tuple[State, Metrics]:
     return learn(trainer, *collect(trainer, state))
 
 
-def learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, Metrics]:
+def learn(trainer: Trainer, state: State, given: Rollout) -> tuple[State, Metrics]:
     learner, algorithm = state.learner, with_ppo_stages(trainer.algorithm)
-    agent, is_collected = trainer.agent(learner), rollout.totals is not None
-    given, raw = (
-        rollout,
-        complete(trainer.model, rollout, agent.hyperparams.gamma, trainer.axis_name),
-    )
+    agent, is_collected = trainer.agent(learner), given.totals is not None
+    raw = complete(trainer.model, given, agent.hyperparams.gamma, trainer.axis_name)
 
     # The algorithm may change the rollout. Its rewards are then scaled.
     seeing_raw = agent._seeing(raw)

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -92,3 +94,23 @@ def test_a_hangup_stays_ignored_under_nohup():
     with signals.StopSignals() as stop:
         send(signal.SIGHUP)
     assert stop.number == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_also_reaches_the_workers_saves_the_run(tmp_path, number):
+    options = ["--num-envs", "2", "--total-timesteps", "1e9", "--out", tmp_path / "run"]
+    options += ["--env-kwargs", '{"vectorization_mode": "async"}']
+    with subprocess.Popen(
+        [sys.executable, "-m", "jppo", "train", "gymnasium/CartPole-v1", *options],
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    ) as process:
+        log = tmp_path / "run/metrics.jsonl"
+        while process.poll() is None and not (log.exists() and log.stat().st_size):
+            time.sleep(0.05)
+        os.killpg(process.pid, number)
+        errors = process.communicate(timeout=240)[1]
+    assert (process.returncode, b"Traceback" in errors) == (128 + number, False), errors
+    assert saved_steps(tmp_path / "run") == [log_of(tmp_path / "run")[-1]["step"]]

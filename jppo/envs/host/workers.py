@@ -18,12 +18,12 @@ class Workers(AsyncVectorEnv):
     """They leave Ctrl-C to the run, and closing them never fails or hangs because one has died."""
 
     def __init__(self, makers: Sequence[Callable[[], Any]], **options: Any) -> None:
-        self.processes, self.closed = [], True  # for `__del__`, should this raise
+        self.processes, self.closed = [], True  # for `__del__`, should a check raise
         # A worker starts by importing the script. It is here if that has no `__main__` guard.
         if getattr(multiprocessing.current_process(), "_inheriting", False):
             raise SystemExit(1)
         parse_argument("With async environments, num_envs", whole(1, MOST_WORKERS), len(makers))
-        parent = os.getpid()
+        parent, self.closed = os.getpid(), False
 
         def shielded(make: Callable[[], Any]) -> Callable[[], Any]:
             def make_shielded() -> Any:
@@ -43,7 +43,6 @@ class Workers(AsyncVectorEnv):
                 "The environments' worker processes ended as they started. Each imports your "
                 "script, so put the script's code under `if __name__ == '__main__':`."
             ) from None
-        self.closed = False
 
     def kill(self) -> None:
         """End them without a word. `close` would wait for replies that may never come."""
