@@ -3,9 +3,8 @@
 import jax
 import pytest
 
-from jppo.agent import optimizer
+from jppo.agent import optimizer, view
 from jppo.core import losses
-from jppo.train import normalizers
 from tests.parity.batch_norm import check_normalization
 from tests.parity.bridge import by_the_papers, run_both
 from tests.toys import assert_close
@@ -43,6 +42,6 @@ def test_a_gradient_summed_over_devices_rather_than_averaged(monkeypatch):
 
 
 def test_statistics_for_each_shard(monkeypatch):
-    override(monkeypatch, normalizers, "moments", axis_name=None)
+    override(monkeypatch, view, "moments", axis_name=None, count=None)
     with pytest.raises(AssertionError):
         check_normalization(2, "rollout")

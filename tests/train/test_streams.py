@@ -119,4 +119,5 @@ def test_an_episodes_sum_is_over_the_environments_episode_whatever_a_stage_marks
 
     algorithm = jppo.combine(paying(1, cost=jppo.Stream()), jppo.Algorithm(prepare=prepare))
     train = jppo.make_train(tiny(hidden_sizes=(4,)), env=Toy(limit=12), algorithm=algorithm)
-    assert_close(jax.jit(train)(KEY).metrics["episode_cost"], np.array([np.nan, 12, 12, np.nan]))
+    costs = jax.jit(train)(KEY).metrics["episode_cost"]
+    assert_close(costs, np.array([np.nan, 12, 12, np.nan]), nan_ok=True)
