@@ -251,7 +251,7 @@ def test_pixels_with_channels_first_and_box2d():
         open_envs("gymnasium/LunarLander-v3", {"continuous": True}, None, 2)
     ) as envs:
         envs.reset(0)
-        assert envs.step(np.zeros((2, 2), np.float32)).obs.shape == (2, 8)
+        assert envs.step(np.zeros((2, 2), np.float32), allows_inf=False).obs.shape == (2, 8)
     result = jppo.run(tiny(env="envpool/Pong-v5", total_timesteps=32), progress=False)
     assert result.state.learner.params["actor"]["encoder"]["cnn_0"]["conv_0"]["kernel"].shape == (
         8,
