@@ -1,11 +1,15 @@
 # Each target sets up what it needs in a virtual environment, at the versions in constraints/.
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.12
 ENV ?= CartPole-v1
 BIN := .venv/bin
 PIP := -m pip install --quiet
+KERNEL := $(wildcard jppo/kernels/*.cc jppo/kernels/*.h)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+QUICK := tests/core tests/kernels tests/released tests/runs/test_process.py
+QUICK += $(addprefix tests/train/test_,collect.py lowering.py reuse.py train.py)
 
-.PHONY: train test test-slow test-extras lint snapshots constraints
+.PHONY: train test test-slow test-extras test-newest test-accelerator lint snapshots constraints
 .PHONY: benchmark benchmark-setup benchmark-accelerator
 
 train: .venv/has-base
@@ -19,6 +23,12 @@ test-slow: .venv/has-test
 
 test-extras: .venv-extras/has-all
 	.venv-extras/bin/python $(PYTEST) tests/extras $(ARGS)
+
+test-newest: .venv-newest/has-quick
+	.venv-newest/bin/python $(PYTEST) -m "not slow" $(QUICK) $(ARGS)
+
+test-accelerator: .venv/has-test
+	$(BIN)/python -m pytest --accelerator -m "not slow" $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -45,11 +55,11 @@ constraints: .venv/has-test .venv/has-lint .venv/has-benchmark .venv-extras/has-
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/has-base: pyproject.toml constraints/main.txt | $(BIN)/python
+.venv/has-base: $(KERNEL) pyproject.toml constraints/main.txt | $(BIN)/python
 	$(BIN)/python $(PIP) -c constraints/main.txt --editable . $(JAX)
 	@touch $@
 
-.venv/has-%: pyproject.toml constraints/main.txt | $(BIN)/python
+.venv/has-%: $(KERNEL) pyproject.toml constraints/main.txt | $(BIN)/python
 	$(BIN)/python $(PIP) -c constraints/main.txt --editable ".[$*]" $(JAX)
 	@touch $@
 
@@ -57,6 +67,12 @@ $(BIN)/python:
 .venv-extras/has-all: pyproject.toml constraints/extras.txt
 	$(PYTHON) -m venv .venv-extras
 	.venv-extras/bin/python $(PIP) -c constraints/extras.txt --editable ".[test-extras]" $(JAX)
+	@touch $@
+
+# Nothing is pinned here, so that a release of JAX that breaks jppo shows at once.
+.venv-newest/has-quick: $(KERNEL) pyproject.toml
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python $(PIP) --upgrade --editable . jax flax optax pytest pytest-xdist
 	@touch $@
 
 # Each peer has an environment of its own, with the same JAX or torch. Rejax needs an older gymnax.

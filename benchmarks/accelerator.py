@@ -1,7 +1,8 @@
 """The whole throughput benchmark at an accelerator's sizes. It writes JSON and a plot.
 
 It starts no case that would be likely to end after `--minutes`, and lists those as skipped. The
-cases are ordered so that the widest of each series come first.
+cases are ordered so that the widest of each series come first. Some run again with XLA's command
+buffers (CUDA graphs) turned on for loops, which by default they are not.
 """
 
 import argparse
@@ -17,24 +18,28 @@ from benchmarks.workers import REJAX_PYTHON
 from benchmarks.workloads import WORKLOADS, Workload
 
 _AXES = {"envs": "num_envs", "pixels": "num_envs", "seeds": "seeds"}
+_CAPTURED = ", loops in command buffers"
 
 
 def cases(toy: bool) -> list[tuple[str, Workload, bool]]:
     """Each one's series, its workload, and whether Rejax runs beside it."""
     wide, sweep, pixels = (WORKLOADS[name] for name in ("wide", "sweep", "pixels"))
-    bfloat16 = {"compute_dtype": "bfloat16"}
+    bfloat16, captured = {"compute_dtype": "bfloat16"}, {"loops_in_command_buffers": True}
     table = [
         ("envs", wide, {"num_envs": 65_536, "updates": 16}, True),
         ("seeds", sweep, {"seeds": 2048, "updates": 16}, True),
         ("envs", wide, {"num_envs": 65_536, "updates": 16, **bfloat16}, False),
+        ("seeds", sweep, {"seeds": 2048, "updates": 16, **captured}, False),
+        ("envs", wide, {"num_envs": 65_536, "updates": 16, **captured}, False),
         ("pixels", pixels, {"num_envs": 4096, "updates": 8}, True),
         ("pixels", pixels, {"num_envs": 4096, "updates": 8, **bfloat16}, False),
         ("envs", wide, {"num_envs": 4096, "updates": 64}, True),
         ("seeds", sweep, {"seeds": 128, "updates": 32}, True),
         ("envs", wide, {"num_envs": 256, "updates": 64}, True),
+        ("envs", wide, {"num_envs": 256, "updates": 64, **captured}, False),
     ]
     found = []
-    for series, work, changes, has_peer in table[: 3 if toy else None]:
+    for series, work, changes, has_peer in table[: 4 if toy else None]:
         small = {_AXES[series]: 4, "updates": 2} if toy else {}
         found.append((series, dataclasses.replace(work, **changes | small), has_peer))
     return found
@@ -50,12 +55,18 @@ def draw(rows: list[dict[str, Any]], title: str, path: Path) -> None:
             for trainer in ("jppo", "rejax"):
                 if trainer in row:
                     label = f"{trainer}, {row['workload']['compute_dtype']}"
+                    label += _CAPTURED * row["workload"]["loops_in_command_buffers"]
                     lines.setdefault(label, []).append(
                         (row["workload"][size], row[trainer]["steps_per_second"])
                     )
         for label, points in lines.items():
             color = "C1" if "rejax" in label else "C2" if "bfloat16" in label else "C0"
-            axes.loglog(*zip(*sorted(points), strict=True), "o-", label=label, color=color)
+            axes.loglog(
+                *zip(*sorted(points), strict=True),
+                "s--" if _CAPTURED in label else "o-",
+                label=label,
+                color=color,
+            )
         axes.set(title=series, xlabel=size, ylabel="steps/s")
         if lines:
             axes.legend(frameon=False)

@@ -1,59 +1,36 @@
-"""Where an update's time goes: collecting, learning, and the part of learning that is the networks.
+"""Where an update's time goes, and how near it comes to the limit of the hardware.
 
-"Bare gradients" are those of two plain MLPs on as many minibatches of the same size, on the same
-devices, with no shuffle, PPO loss, optimizer or exchange between devices. The "limit" is
-the rate if nothing but the matrix products took time, at the best speed of large ones.
+The limit is the rate if nothing but the matrix products took time, at the best speed of large ones.
 """
 
-import itertools
+import math
 import statistics
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 import jppo
 from benchmarks.options import make_parser
-from benchmarks.trainers import jppo_config
+from benchmarks.trainers import jppo_config, jppo_parts
 from benchmarks.workers import timed
-from benchmarks.workloads import HIDDEN_SIZES, NUM_EPOCHS, WORKLOADS, Workload
+from benchmarks.workloads import NUM_EPOCHS, WORKLOADS
 
 
-def bare_gradients(work: Workload, features: int, samples: int) -> Callable[[jax.Array], Any]:
-    class Networks(nn.Module):
-        @nn.compact
-        def __call__(self, obs: jax.Array) -> jax.Array:
-            outputs = []
-            for _ in ("actor", "critic"):
-                x = obs
-                for size in HIDDEN_SIZES:
-                    x = getattr(nn, work.activation)(nn.Dense(size)(x))
-                outputs.append(nn.Dense(1)(x))
-            return jnp.square(jnp.stack(outputs)).mean()
+def flops_per_step(params: Any, obs_shape: tuple[int, ...]) -> int:
+    """The products of one forward pass, and in each epoch of another and of its gradients.
 
-    params = Networks().init(jax.random.key(0), jnp.ones((1, features)))
-
-    def run(start: jax.Array) -> Any:
-        obs = jnp.sin(start + jnp.arange(samples * features).reshape(samples, features))
-
-        def step(params: Any, _: None) -> tuple[Any, None]:
-            gradients = jax.grad(Networks().apply)(params, obs)
-            return jax.tree.map(lambda p, g: p - 1e-6 * g, params, gradients), None
-
-        return jax.lax.scan(step, params, length=NUM_EPOCHS * work.num_minibatches)[0]
-
-    return run
-
-
-def flops_per_step(features: int) -> int:
-    """One forward pass of both networks, and in each epoch another and the gradients.
-
-    The heads, which have one to three outputs, are counted as two each.
+    Zeros count like any other number, though the CPU kernel skips those of a sparse input.
     """
-    layers = [2 * 2 * a * b for a, b in itertools.pairwise((features, *HIDDEN_SIZES, 2))]
-    return sum(layers) + NUM_EPOCHS * (3 * sum(layers) - layers[0])  # inputs need no gradient
+    total = 0
+    for path, x in jax.tree.leaves_with_path(params):
+        if x.ndim < 2:
+            continue
+        patches = math.prod(n - x.shape[0] + 1 for n in obs_shape[:2]) if x.ndim == 4 else 1
+        is_first = x.ndim == 4 or ("dense_0" in str(path) and x.shape[0] == math.prod(obs_shape))
+        total += 2 * x.size * patches * (1 + NUM_EPOCHS * (3 - is_first))  # inputs need no gradient
+    return total
 
 
 def best_flops() -> float:
@@ -78,22 +55,16 @@ def on_devices(function: Callable[..., Any], runs: int, devices: int) -> Callabl
 
 def measure(name: str, repeats: int, flops: float) -> None:
     work = WORKLOADS[name]
-    ppo = jppo.make_ppo(jppo_config(work))
+    ppo = jppo.make_ppo(jppo_config(work), **jppo_parts(work))
     parts, key = (ppo.init, ppo.collect, ppo.learn), jax.random.key(0)
-    devices = runs = ppo.config.num_devices
-    samples = ppo.config.minibatch_size // devices
+    one = jax.eval_shape(ppo.init, key)
+    limit = flops / flops_per_step(one.learner.params, one.collector.obs.shape[1:])
     if work.seeds > 1:
-        devices, runs, key = jax.device_count(), work.seeds, jax.random.split(key, work.seeds)
-        parts = tuple(on_devices(part, runs, devices) for part in parts)
+        key = jax.random.split(key, work.seeds)
+        parts = tuple(on_devices(part, work.seeds, jax.device_count()) for part in parts)
     init, collect, learn = parts
     state, rollout = collect(init(key))
-    features = rollout.obs.size // rollout.rewards.size
-    bare = on_devices(bare_gradients(work, features, samples), runs, devices)
-    calls = {
-        "collect": lambda: collect(state),
-        "learn": lambda: learn(state, rollout),
-        "bare gradients": lambda: bare(jnp.arange(runs)),
-    }
+    calls = {"collect": lambda: collect(state), "learn": lambda: learn(state, rollout)}
 
     def seconds(call: Callable[[], Any]) -> float:
         return timed(lambda: jax.block_until_ready(call()))
@@ -101,17 +72,21 @@ def measure(name: str, repeats: int, flops: float) -> None:
     turns = [[seconds(call) for call in calls.values()] for _ in range(repeats + 1)][1:]
     cells = [
         f"{label} {1e3 * statistics.median(turn[i] for turn in turns):6.1f} ms "
-        f"({statistics.median(turn[i] / (turn[0] + turn[1]) for turn in turns):4.0%})"
+        f"({statistics.median(turn[i] / sum(turn) for turn in turns):4.0%})"
         for i, label in enumerate(calls)
     ]
-    cells.append(f"limit {flops / flops_per_step(features):,.0f} steps/s")
-    print(f"{name:<8}", " | ".join(cells), flush=True)
+    rate = rollout.rewards.size / statistics.median(map(sum, turns))
+    print(
+        f"{name:<8}", *cells, f"{rate / limit:.0%} of {limit:,.0f} steps/s", sep=" | ", flush=True
+    )
 
 
 def main() -> None:
     names = [name for name, work in WORKLOADS.items() if work.peer == "rejax"]
-    args = make_parser(__doc__, names, repeats=15).parse_args()
-    jppo.setup()
+    parser = make_parser(__doc__, names, repeats=15)
+    parser.add_argument("--plain", action="store_true", help="turn the CPU kernel off")
+    args = parser.parse_args()
+    jppo.setup(kernels=not args.plain)
     print(f"large products: {(flops := best_flops()) / 1e9:.0f} GFLOP/s on all devices")
     for name in args.names:
         measure(name, args.repeats, flops)

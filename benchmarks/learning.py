@@ -15,7 +15,7 @@ import numpy as np
 
 import jppo
 
-MEMORIES = ("none", "stack", "gru", "lstm", "transformer")
+MEMORIES = ("none", "stack", "gru", "lstm", "mingru", "transformer")
 
 
 @dataclass(frozen=True)

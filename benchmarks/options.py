@@ -1,7 +1,8 @@
-"""What the benchmark scripts' command lines share."""
+"""What the benchmark scripts' command lines and reports share."""
 
 import argparse
-from collections.abc import Collection
+import statistics
+from collections.abc import Collection, Sequence
 
 
 def make_parser(
@@ -19,3 +20,8 @@ def make_parser(
     if repeats:
         parser.add_argument("--repeats", type=int, default=repeats, help="timed runs of each")
     return parser
+
+
+def spread(ratios: Sequence[float]) -> str:
+    """The median, and the range."""
+    return f"{statistics.median(ratios):.3g}x ({min(ratios):.3g} to {max(ratios):.3g})"

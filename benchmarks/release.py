@@ -7,27 +7,46 @@ range.
 
 import contextlib
 import dataclasses
-import statistics
+import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.options import make_parser
+from benchmarks.options import make_parser, spread
 from benchmarks.workers import ROOT, Worker
 from benchmarks.workloads import WORKLOADS, Workload
 
 RELEASE = "ea2e56c"
 
 
-def measure(work: Workload, other: Path, rounds: int, turns: int) -> dict[str, list[float]]:
+@contextlib.contextmanager
+def checkout(commit: str) -> Iterator[Path]:
+    """A folder with that commit's package, and with today's benchmarks."""
+    archive = subprocess.check_output(["git", "archive", commit, "jppo"], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        shutil.copytree(ROOT / "benchmarks", Path(folder, "benchmarks"))
+        yield Path(folder)
+
+
+def measure(
+    work: Workload, ours: str, other: Path, rounds: int, turns: int
+) -> dict[str, list[float]]:
     ratios: dict[str, list[float]] = {"steps a second": [], "compile time": []}
     for i in range(rounds):
         roots = (ROOT, other) if i % 2 == 0 else (other, ROOT)
         with contextlib.ExitStack() as stack:
             workers = {
                 root: stack.enter_context(
-                    Worker(sys.executable, "trainers", "jppo", dataclasses.asdict(work), root)
+                    Worker(
+                        sys.executable,
+                        "trainers",
+                        ours if root == ROOT else "jppo",
+                        dataclasses.asdict(work),
+                        root,
+                    )
                 )
                 for root in roots
             }
@@ -41,20 +60,16 @@ def measure(work: Workload, other: Path, rounds: int, turns: int) -> dict[str, l
 
 
 def main() -> None:
-    parser = make_parser(__doc__, WORKLOADS, repeats=3)
+    parser = make_parser(__doc__, [name for name in WORKLOADS if name != "mingru"], repeats=3)
     parser.add_argument("--commit", default=RELEASE)
     parser.add_argument("--rounds", type=int, default=6, help="how often each compiles")
+    parser.add_argument("--plain", action="store_true", help="turn this checkout's kernel off")
     args = parser.parse_args()
-    archive = subprocess.check_output(["git", "archive", args.commit], cwd=ROOT)
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    ours = "jppo_plain" if args.plain else "jppo"
+    with checkout(args.commit) as folder:
         for name in args.names:
-            ratios = measure(WORKLOADS[name], Path(folder), args.rounds, args.repeats)
-            cells = (
-                f"{what} {statistics.median(found):.3f}x ({min(found):.2f} to {max(found):.2f})"
-                for what, found in ratios.items()
-                if found
-            )
+            ratios = measure(WORKLOADS[name], ours, folder, args.rounds, args.repeats)
+            cells = (f"{what} {spread(found)}" for what, found in ratios.items() if found)
             print(f"{name:<10}", " | ".join(cells), flush=True)
 
 

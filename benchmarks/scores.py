@@ -92,6 +92,7 @@ def report(env: str, racer: str, result: dict[str, Any]) -> str:
 def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
     """The median seconds of each racer on each task that has more than one."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     names = {
         "jppo": "jppo",
@@ -100,30 +101,33 @@ def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
         "sb3": "Stable-Baselines3",
     }
     tasks = [env for env, each in results.items() if len(each) > 1]
-    figure = Figure((7.5, 1.3 + 0.42 * len(tasks)), layout="constrained")
-    axes = figure.add_subplot(xscale="log", yticks=range(len(tasks)), yticklabels=tasks)
-    for (racer, label), color, marker in zip(
-        names.items(), ("C0", "C1", "C3", "C7"), "osD^", strict=True
-    ):
-        found = [(results[env][racer], env) for env in tasks if racer in results[env]]
-        points = [
-            (statistics.median(seconds_to(GOALS[env], r["curves"])), tasks.index(env))
-            for r, env in found
-        ]
-        if points := [point for point in points if math.isfinite(point[0])]:
+    figure = Figure((10, 1.4 + 0.42 * len(tasks)), layout="constrained")
+    titles = "The whole wait: compiling and training", "Training alone"
+    panels = figure.subplots(1, 2, sharey=True, subplot_kw={"xscale": "log"})
+    for axes, title, compiles in zip(panels, titles, (True, False), strict=True):
+        styles = zip(names.items(), ("C0", "C1", "C3", "C7"), "osD^", strict=True)
+        for layer, ((racer, label), color, marker) in enumerate(styles):
+            found = {env: results[env][racer] for env in tasks if racer in results[env]}
+            seconds = [
+                statistics.median(seconds_to(GOALS[env], x["curves"]))
+                + compiles * x["compile_seconds"]
+                for env, x in found.items()
+            ]
+            rows = [tasks.index(env) + 0.13 * (layer - 1.5) for env in found]
             axes.scatter(
-                *zip(*points, strict=True), label=label, color=color, marker=marker, s=55, zorder=3
+                seconds, rows, label=label * compiles, color=color, marker=marker, zorder=3
             )
-    axes.set(
-        xlabel="seconds of training to the goal, without compiling (no mark: not reached)",
-        ylim=(len(tasks) - 0.5, -0.5),
+        axes.set(
+            title=title, yticks=range(len(tasks)), yticklabels=tasks, ylim=(len(tasks) - 0.5, -0.5)
+        )
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if compiles else (1,)))
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    figure.supxlabel(
+        "seconds to the goal (no mark: most seeds did not reach it)", fontsize="medium"
     )
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    figure.legend(
-        loc="outside upper center", ncols=4, frameon=False, handletextpad=0.1, columnspacing=1
-    )
+    figure.legend(loc="outside upper center", ncols=4, frameon=False, handletextpad=0.1)
     figure.savefig(path, dpi=120)
 
 

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.options import make_parser
+from benchmarks.options import make_parser, spread
 from benchmarks.workers import REJAX_PYTHON, Worker
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -23,10 +23,16 @@ def start(python: str, trainer: str, work: Workload, scale: float = 1.0) -> Work
 
 
 def measure(
-    work: Workload, peer_python: str | None, repeats: int, scale: float = 1.0
+    work: Workload, peer_python: str | None, repeats: int, scale: float = 1.0, plain: bool = False
 ) -> dict[str, Any]:
-    """The results of jppo, and of the workload's peer if there is an interpreter for it."""
-    trainers = {"jppo": sys.executable} | ({work.peer: peer_python} if peer_python else {})
+    """The results of jppo, and of the workload's peer if there is an interpreter for it.
+
+    With `plain`, jppo also runs without its CPU kernel. `ratios` are each one's over the peer's.
+    """
+    ours = ["jppo", "jppo_plain"] if plain else ["jppo"]
+    trainers = dict.fromkeys(ours, sys.executable) | (
+        {work.peer: peer_python} if peer_python else {}
+    )
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(start(p, name, work, scale)) for name, p in trainers.items()]
         rounds = [[w.facts["steps"] / w.seconds() for w in workers] for _ in range(repeats)]
@@ -34,8 +40,8 @@ def measure(
         worker.name: worker.facts | {"steps_per_second": statistics.median(rates)}
         for worker, rates in zip(workers, zip(*rounds, strict=True), strict=True)
     }
-    if len(workers) == 2:
-        result["ratios"] = sorted(ours / theirs for ours, theirs in rounds)
+    if peer_python:
+        result["ratios"] = {n: sorted(r[i] / r[-1] for r in rounds) for i, n in enumerate(ours)}
     return result
 
 
@@ -43,9 +49,7 @@ def report(name: str, result: dict[str, Any]) -> str:
     lines = []
     for trainer, found in result.items():
         if trainer == "ratios":
-            lines.append(
-                f"{name:<10}{statistics.median(found):.2f}x ({found[0]:.2f} to {found[-1]:.2f})"
-            )
+            lines += [f"{name:<10}{ours:<12}{spread(ratios)}" for ours, ratios in found.items()]
             continue
         cells = [f"{name:<10}{trainer:<12}{found['steps_per_second']:>13,.0f} steps/s"]
         if "compile_seconds" in found:
@@ -68,6 +72,7 @@ def main() -> None:
     parser = make_parser(__doc__, WORKLOADS, repeats=7)
     parser.add_argument("--rejax-python", default=REJAX_PYTHON)
     parser.add_argument("--no-peers", action="store_true", help="time jppo alone")
+    parser.add_argument("--plain", action="store_true", help="also time jppo without its kernel")
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on each run's length")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
@@ -76,7 +81,8 @@ def main() -> None:
     for name in args.names:
         work = WORKLOADS[name]
         python = args.rejax_python if work.peer == "rejax" else sys.executable
-        results[name] = measure(work, None if args.no_peers else python, args.repeats, args.scale)
+        python = None if args.no_peers else python
+        results[name] = measure(work, python, args.repeats, args.scale, args.plain)
         print(report(name, results[name]), flush=True)
     if args.json:
         args.json.write_text(json.dumps(results, indent=2) + "\n")

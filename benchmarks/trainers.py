@@ -1,5 +1,7 @@
 """Each trainer on a throughput workload, as a worker."""
 
+import dataclasses
+import os
 import resource
 import sys
 import time
@@ -10,7 +12,7 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.operations import count_operations
 from benchmarks.workers import Prepared, serve, timed
-from benchmarks.workloads import Workload
+from benchmarks.workloads import ROBOT, Workload
 
 
 def compile_jax(train: Callable[[Any], Any], work: Workload, package: str) -> Prepared:
@@ -30,7 +32,9 @@ def compile_jax(train: Callable[[Any], Any], work: Workload, package: str) -> Pr
         "compile_seconds": seconds,
         "program_bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes,
         "peak_bytes": peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * in_bytes,
-        "operations": None if work.lstm else count_operations(compiled.as_text(), work.num_steps),
+        "operations": count_operations(compiled.as_text(), work.num_steps)
+        if work.memory == "none"
+        else None,
         "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         "versions": {name: version(name) for name in (package, "jax", "jaxlib", "flax", "gymnax")},
     }
@@ -39,7 +43,7 @@ def compile_jax(train: Callable[[Any], Any], work: Workload, package: str) -> Pr
 
 def jppo_config(work: Workload) -> dict[str, Any]:
     return {
-        "env": work.env,
+        "env": None if work.env == ROBOT else work.env,
         "total_timesteps": work.timesteps,
         "num_envs": work.num_envs,
         "num_steps": work.num_steps,
@@ -54,22 +58,33 @@ def jppo_config(work: Workload) -> dict[str, Any]:
         "max_grad_norm": workloads.MAX_GRAD_NORM,
         "normalize_obs": False,
         "normalize_reward": False,
-        "encoder": "mlp",
-        "hidden_sizes": workloads.HIDDEN_SIZES,
+        "encoder": work.encoder,
+        "hidden_sizes": work.hidden_sizes,
         "activation": work.activation,
         "compute_dtype": work.compute_dtype,
-        "memory": "lstm" if work.lstm else "none",
+        "memory": work.memory,
     }
 
 
-def prepare_jppo(work: Workload) -> Prepared:
+def jppo_parts(work: Workload) -> dict[str, Any]:
+    if work.env != ROBOT:
+        return {}
+    from benchmarks.robot import Robot
+
+    return {"env": Robot()}
+
+
+def prepare_jppo(work: Workload, **setup: Any) -> Prepared:
     import jppo
 
-    jppo.setup(compilation_cache=False)
+    if work.loops_in_command_buffers:
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_enable_command_buffer=+WHILE".strip()
+    jppo.setup(compilation_cache=False, **setup)
     if work.peer == "sb3":
         return prepare_jppo_on_host(work)
     make = jppo.make_train if work.seeds == 1 else jppo.make_sweep
-    return compile_jax(make(jppo_config(work)), work, "jppo")
+    return compile_jax(make(jppo_config(work), **jppo_parts(work)), work, "jppo")
 
 
 def prepare_jppo_on_host(work: Workload) -> Prepared:
@@ -90,8 +105,11 @@ def prepare_rejax(work: Workload) -> Prepared:
     import jax
     import rejax
 
+    from benchmarks.rejax_cnn import with_convolutions
+    from benchmarks.robot import OldGymnaxRobot
+
     algorithm = rejax.PPO.create(
-        env=work.env,
+        env=OldGymnaxRobot() if work.env == ROBOT else work.env,
         total_timesteps=work.timesteps,
         eval_freq=work.timesteps,
         skip_initial_evaluation=True,
@@ -103,8 +121,10 @@ def prepare_rejax(work: Workload) -> Prepared:
         clip_eps=workloads.CLIP_EPS,
         ent_coef=workloads.ENTROPY_COEF,
         max_grad_norm=workloads.MAX_GRAD_NORM,
-        agent_kwargs={"activation": work.activation, "hidden_layer_sizes": workloads.HIDDEN_SIZES},
+        agent_kwargs={"activation": work.activation, "hidden_layer_sizes": work.hidden_sizes},
     ).replace(eval_callback=lambda *_: ())
+    if work.encoder == "cnn":
+        algorithm = with_convolutions(algorithm)
 
     def train(key: Any) -> Any:
         state, _ = algorithm.train(key)
@@ -118,11 +138,12 @@ def prepare_sb3(work: Workload) -> Prepared:
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
-    memory = {"lstm_hidden_size": 64} if work.lstm else {}
+    is_lstm = work.memory == "lstm"
+    memory = {"lstm_hidden_size": 64} if is_lstm else {}
 
     def train() -> float:
-        model = (RecurrentPPO if work.lstm else PPO)(
-            "MlpLstmPolicy" if work.lstm else "MlpPolicy",
+        model = (RecurrentPPO if is_lstm else PPO)(
+            "MlpLstmPolicy" if is_lstm else "MlpPolicy",
             make_vec_env(work.env.removeprefix("gymnasium/"), work.num_envs),
             n_steps=work.num_steps,
             batch_size=work.num_envs * work.num_steps // work.num_minibatches,
@@ -132,7 +153,7 @@ def prepare_sb3(work: Workload) -> Prepared:
             clip_range_vf=workloads.CLIP_EPS,
             ent_coef=workloads.ENTROPY_COEF,
             max_grad_norm=workloads.MAX_GRAD_NORM,
-            policy_kwargs={"net_arch": list(workloads.HIDDEN_SIZES), **memory},
+            policy_kwargs={"net_arch": list(work.hidden_sizes), **memory},
             seed=0,
         )
         return timed(lambda: model.learn(work.timesteps))
@@ -154,6 +175,8 @@ def _for_workloads(prepare: Callable[[Workload], Prepared]) -> Callable[[Any], P
 if __name__ == "__main__":
     trainers = {
         "jppo": prepare_jppo,
+        "jppo_plain": lambda work: prepare_jppo(work, kernels=False),
+        "jppo_lstm": lambda work: prepare_jppo(dataclasses.replace(work, memory="lstm")),
         "rejax": prepare_rejax,
         "sb3": prepare_sb3,
         "sb3_contrib": prepare_sb3,

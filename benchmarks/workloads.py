@@ -1,10 +1,12 @@
 """The throughput workloads.
 
-All use separate 64x64 networks for the actor and the critic, 4 epochs, a clipped value loss and
+All use separate networks for the actor and the critic, 4 epochs, a clipped value loss and
 float32, and normalize neither observations nor rewards.
 """
 
 from dataclasses import dataclass
+
+ROBOT = "robot"  # the environment in `robot.py`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,9 +19,12 @@ class Workload:
     num_minibatches: int = 4
     activation: str = "tanh"
     seeds: int = 1
-    lstm: bool = False
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    encoder: str = "mlp"
+    memory: str = "none"
     num_devices: int | None = None
     compute_dtype: str = "float32"
+    loops_in_command_buffers: bool = False
     updates: int
     peer: str = "rejax"
 
@@ -36,13 +41,24 @@ WORKLOADS = {
     "pixels": Workload(
         env="Breakout-MinAtar", num_envs=64, num_minibatches=8, activation="relu", updates=24
     ),
-    "recurrent": Workload(lstm=True, updates=16, peer="sb3_contrib"),
+    "robot": Workload(
+        env=ROBOT, num_envs=512, num_steps=32, hidden_sizes=(256, 256), activation="elu", updates=3
+    ),
+    "conv": Workload(
+        env="Breakout-MinAtar",
+        num_envs=64,
+        num_minibatches=8,
+        activation="relu",
+        encoder="cnn",
+        updates=3,
+    ),
+    "recurrent": Workload(memory="lstm", updates=16, peer="sb3_contrib"),
+    "mingru": Workload(memory="mingru", updates=64, peer="jppo_lstm"),
     "host": Workload(env="gymnasium/CartPole-v1", updates=60, peer="sb3"),
 }
 
 LEARNING_RATE = 2.5e-4
 NUM_EPOCHS = 4
-HIDDEN_SIZES = (64, 64)
 CLIP_EPS = 0.2
 ENTROPY_COEF = 0.01
 MAX_GRAD_NORM = 0.5

@@ -27,11 +27,12 @@ from jppo.sweeps.sweep import make_sweep
 from jppo.train.agent import Agent
 from jppo.train.algorithm import Algorithm, Stream
 from jppo.train.combining import combine
-from jppo.train.entry import PPO, make_ppo, make_train
+from jppo.train.entry import PPO, make_ppo
 from jppo.train.minibatches import Minibatch
 from jppo.train.result import Result
 from jppo.train.rollout import Rollout
 from jppo.train.state import State
+from jppo.train.whole_runs import make_train
 
 __all__ = [
     "PPO",

@@ -92,7 +92,8 @@ def test_the_notebook_runs_and_shows_bars_and_pictures(tmp_path, monkeypatch):
         ("scores CartPole-v1 --racers jppo --seeds 2", r"reached by \d of 2.+32,768 steps"),
         ("tune CartPole-v1 --rounds 1 --settings 2 --seeds 1", r"learning_rate = 0\.\d+"),
         ("scaling seeds --scale 0.01 --repeats 1", r"'seeds': 40.* peak +[\d.]+ MB"),
-        ("breakdown small --repeats 1", r"small .*bare gradients +[\d.]+ ms"),
+        ("breakdown small --repeats 1", r"small .*learn +[\d.]+ ms.+\d% of [\d,]+ steps/s"),
+        ("wait again --repeats 1", r"make_sweep, second call / first +[\d.]+ s"),
         ("learning chain-none", r"chain-none .*< 0.9: met"),
         (
             "variants cost_limit --seeds 1 --scale 0.01",
@@ -112,12 +113,14 @@ def test_the_accelerator_benchmark_at_toy_size(tmp_path):
     done = python(
         "-m", "benchmarks.accelerator", "--toy", "--no-peers", "--out", tmp_path, cache=tmp_path
     )
-    assert "3 cases ran on" in done.stdout, done.stderr
+    assert "4 cases ran on" in done.stdout, done.stderr
     cases = json.loads((tmp_path / "results.json").read_text())["cases"]
     assert [case["workload"]["compute_dtype"] for case in cases] == [
         "float32",
         "float32",
         "bfloat16",
+        "float32",
     ]
+    assert cases[-1]["workload"]["loops_in_command_buffers"]
     assert all(case["jppo"]["steps_per_second"] > 0 and case["jppo"]["versions"] for case in cases)
     assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")

@@ -76,7 +76,9 @@ def forward(
     """The distribution and the outputs, as a flat batch, for `[T, B]` raw observations."""
     model, space = policy.model, policy.model.env.action_space
     obs = normalize_obs(inputs.obs, policy.obs_moments, policy.obs_clip)
-    outputs = model.network.apply(policy.params, carry, inputs.replace(obs=obs))
+    network = model.tuned_network if policy._is_tuned else model.network
+    with model.precision():
+        outputs = network.apply(policy.params, carry, inputs.replace(obs=obs))
     if isinstance(outputs.policy, OwnDistribution):
         return outputs.policy, outputs
     masks = merge_leading(read_masks(space, inputs.obs, inputs.episode_start.shape))

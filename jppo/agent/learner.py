@@ -10,7 +10,7 @@ from jppo.config.hyperparams import Hyperparams
 from jppo.core.counter import Counter
 from jppo.core.derivatives import one_seed_at_a_time
 from jppo.core.nodes import Node
-from jppo.core.types import PyTree, float_dtype
+from jppo.core.types import PyTree, Scalar, float_dtype
 
 
 class Learner(Node):
@@ -35,9 +35,9 @@ class Learner(Node):
     key: jax.Array
     extras: PyTree = None
 
-    def progress(self, total_steps: int) -> jax.Array:
+    def progress(self, per_step: Scalar) -> jax.Array:
         """From 0 to 1. It follows the steps, so a resume or an early stop can't shift it."""
-        return jnp.minimum(self.steps.as_float() / float(total_steps), 1)
+        return jnp.minimum(self.steps.as_float() * per_step, 1)
 
 
 def new_learner(

@@ -1,6 +1,9 @@
 """`Model`: a network for one environment's spaces, without its weights."""
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +15,13 @@ from jppo.agent.parts import Parts
 from jppo.config.base import unused_error
 from jppo.config.model import ModelConfig
 from jppo.core.errors import InputError
+from jppo.core.fingerprints import fingerprint
 from jppo.core.names import unknown
-from jppo.core.types import PyTree
+from jppo.core.types import PyTree, float_dtype
 from jppo.envs.base import Env
 from jppo.envs.spaces import Box, has_box
-from jppo.networks.actions import UNBOUNDED, draw_noise, needs_scaling
+from jppo.kernels import library
+from jppo.networks.actions import UNBOUNDED, as_noise, draw_noise, needs_scaling, noise_size
 from jppo.networks.architecture import Architecture
 from jppo.networks.base import Network
 from jppo.networks.builtin import builtin_network
@@ -25,16 +30,22 @@ from jppo.networks.encoders import image_axes
 from jppo.networks.masks import check_masks
 from jppo.networks.memories import Memory
 from jppo.networks.modules import Functions, as_functions
+from jppo.networks.tuning import Tuning
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Model:
-    """Made by `make_model`. It is compared by identity, so that it can be static under `jit`.
+    """Made by `make_model`. It can be static under `jit`.
+
+    Two models are equal if they are known to trace alike, which takes that none of the user's code
+    is in them.
 
     Attributes:
         config: With the environment's privileged entries in `critic_keys`, and with
             `memory="custom"` for a recurrent network of the user's.
         env: It may be detached, which leaves only its spaces.
+        network: In plain JAX, which runs and exports anywhere.
+        tuned_network: The same function under the `tuning`, for training.
         parts: The names of the user's objects that it is made of.
         unused: The config's fields that have no effect on this model, and what each would need.
     """
@@ -43,8 +54,29 @@ class Model:
     env: Env
     architecture: Architecture
     network: Network
+    tuning: Tuning
+    tuned_network: Network
     parts: tuple[str, ...]
     unused: dict[str, str]
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Model) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return fingerprint(self.config, self.facts) or id(self)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    @property
+    def facts(self) -> Any:
+        """What `fingerprint` can compare it by, besides its config."""
+        return self.env.facts, self.architecture, self.tuning, self.parts
 
     @property
     def has_memory(self) -> bool:
@@ -55,11 +87,25 @@ class Model:
         """Whether infinite observations, as of a ray that hits nothing, are clipped for it."""
         return self.config.normalize_obs and self.config.obs_clip is not None
 
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Products that are traced within this get the config's `matmul_precision`."""
+        chosen = self.config.matmul_precision
+        return jax.default_matmul_precision(chosen) if chosen else contextlib.nullcontext()
+
     def draw_noise(self, key: jax.Array) -> PyTree:
         """The randomness for one action, as the policy's `from_noise` takes it."""
         if self.network.has_own_distribution:
             return jax.random.key_data(key)
         return draw_noise(self.env.action_space, key)
+
+    @property
+    def noise_size(self) -> int:
+        """How many random `uint32` one action takes."""
+        return 2 if self.network.has_own_distribution else noise_size(self.env.action_space)
+
+    def as_noise(self, bits: jax.Array) -> PyTree:
+        """What `draw_noise` gives, from random `uint32[..., noise_size]`."""
+        return bits if self.network.has_own_distribution else as_noise(self.env.action_space, bits)
 
     def replace(self, **changes: Any) -> "Model":
         return dataclasses.replace(self, **changes)
@@ -95,20 +141,27 @@ def make_model(
     if first_actions is not None:
         spec = dataclasses.replace(spec, action_space=first_actions)
     _check_spaces(config, spec)
-    if "network" not in own:
-        network = builtin_network(spec)
-    else:
-        network = (recurrent_network if is_recurrent else custom_network)(spec, own["network"])
+    network = make_network(spec)
     if own or parts.memory_cell is not None:
         network = probed(spec, network, is_recurrent=is_recurrent)
+    can_serve = "network" not in own and spec.dtype is None and float_dtype() == np.float32
+    kernel = library.chosen() if can_serve else None
     return Model(
         config=config,
         env=env,
         architecture=spec,
         network=network,
+        tuning=(tuning := Tuning(by_platform=True, instruction_set=kernel)),
+        tuned_network=make_network(dataclasses.replace(spec, tuning=tuning)),
         parts=tuple(f"{name}={type(getattr(parts, name)).__name__}" for name in own),
         unused=_unused_fields(config, env, own, network),
     )
+
+
+def make_network(spec: Architecture) -> Network:
+    if (own := spec.own_network) is None:
+        return builtin_network(spec)
+    return (custom_network if own.initial_carry is None else recurrent_network)(spec, own)
 
 
 def _check_parts(config: ModelConfig, parts: Parts, is_recurrent: bool) -> None:
@@ -178,6 +231,7 @@ def _architecture(
         env_conventions=config.env_conventions,
         own_encoder=own.get("encoder"),
         own_head=own.get("policy_head"),
+        own_network=own.get("network"),
     )
 
 

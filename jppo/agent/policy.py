@@ -37,6 +37,7 @@ class Policy(Node):
     obs_moments: PyTree = None
     obs_clip: Scalar | None = None
     env_params: PyTree = None
+    _is_tuned: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def of(cls, model: Model, learner: Learner, obs_clip: Scalar | None) -> "Policy":
@@ -49,6 +50,10 @@ class Policy(Node):
             obs_clip=obs_clip,
             env_params=learner.env_params,
         )
+
+    def _tuned(self) -> "Policy":
+        """For training: this policy with the model's `tuned_network`."""
+        return self.replace(_is_tuned=True)
 
     def __repr__(self) -> str:
         return f"Policy(env={self.model.env.name!r}, params={describe(self.params)})"

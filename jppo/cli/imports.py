@@ -26,7 +26,7 @@ from jppo.train.combining import combine
 # Each shipped network is the built-in one, under these fields of the config.
 NETWORKS = {
     **{name: {"encoder": name} for name in ("mlp", "cnn")},
-    **{name: {"memory": name} for name in ("stack", "gru", "lstm", "transformer")},
+    **{name: {"memory": name} for name in ("stack", "gru", "lstm", "mingru", "transformer")},
 }
 _VECTORIZATION = "vectorization_mode"  # a key of env_kwargs that is jppo's own
 

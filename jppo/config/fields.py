@@ -6,7 +6,7 @@ from typing import Any
 
 from jppo.config import limits, parsers
 from jppo.config.base import MODEL_REQUIREMENTS, BaseConfig, option
-from jppo.config.model import ACTIVATIONS, ENCODERS, MEMORIES, NEWEST_CONVENTIONS
+from jppo.config.model import ACTIVATIONS, ENCODERS, MEMORIES, NEWEST_CONVENTIONS, PRECISIONS
 from jppo.config.parsers import boolean, choice, optional, real, sequence, text, whole
 from jppo.config.schedules import parse_schedules
 from jppo.core.losses import CLIP_MODES
@@ -123,6 +123,9 @@ class Fields(BaseConfig):
     compute_dtype: str = option("float32", choice(("float32", "bfloat16")),
         "bfloat16 runs the MLP and the convolutions in that type, which changes the numerics. "
         "Parameters, memories, heads and losses stay as they are.")
+    matmul_precision: str | None = option(None, optional(choice(PRECISIONS)),
+        "The precision of float32 products in the networks and in a JAX environment: default, high "
+        "or highest. Only highest keeps a GPU from TF32 and a TPU from bfloat16. None follows JAX.")
     shared_torso: bool = option(False, boolean,
         "The actor and the critic share one encoder, memory and MLP.")
     critic_keys: tuple[str, ...] = option((), _names,

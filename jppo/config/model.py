@@ -6,7 +6,8 @@ from typing import Any
 
 ENCODERS = ("auto", "mlp", "cnn")
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "swish")  # functions of `jax.nn`
-MEMORIES = ("none", "stack", "gru", "lstm", "transformer", "custom")
+MEMORIES = ("none", "stack", "gru", "lstm", "mingru", "transformer", "custom")
+PRECISIONS = ("default", "high", "highest")
 # Version 1 knows only images of three axes with at most 4 channels first, ignores action_masks(),
 # and shows EnvPool's privileged observations to the actor.
 NEWEST_CONVENTIONS = 2
@@ -33,6 +34,7 @@ class ModelConfig:
     normalize_obs: bool
     obs_clip: float | None
     compute_dtype: str = "float32"
+    matmul_precision: str | None = None
     scale_actions: bool | None = False
     env_conventions: int = NEWEST_CONVENTIONS
 
@@ -50,5 +52,5 @@ class ModelConfig:
 NETWORK_FIELDS = tuple(
     name
     for name in ModelConfig.__dataclass_fields__
-    if name not in ("env", "env_kwargs", "compute_dtype")
+    if name not in ("env", "env_kwargs", "compute_dtype", "matmul_precision")
 )

@@ -62,6 +62,14 @@ def fetch(tree: PyTree) -> PyTree:
     return jax.tree.map(get, tree)
 
 
+def place(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+    """An array that every host holds whole, on the devices of `sharding`."""
+    if is_typed_key(x):
+        key_data = place(np.asarray(jax.random.key_data(x)), sharding)
+        return jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(x))
+    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index], x.dtype)
+
+
 def check_hosts_alike() -> None:
     """Raise unless all hosts have equally many devices, as JAX's operations across them need."""
     counts = [len(jax.local_devices(host)) for host in range(jax.process_count())]

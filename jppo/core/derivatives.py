@@ -17,13 +17,15 @@ def with_derivative_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> C
 
 
 def one_seed_at_a_time(init: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """`init(*args)`, which under `vmap` runs as a loop.
+    """`init(*args)`, which under `vmap` runs as a loop on a CPU.
 
     Orthogonal initializers make QR factorizations, and batched ones can deadlock in XLA's CPU
     thread pool.
     """
     closed, captured = jax.closure_convert(init, *args)
-    return with_derivative_of(closed, jax.custom_batching.sequential_vmap(closed))(*args, *captured)
+    plain = jax.jit(closed)  # so that it is traced only once
+    looping = with_derivative_of(plain, jax.custom_batching.sequential_vmap(plain))
+    return jax.lax.platform_dependent(*args, *captured, cpu=looping, default=plain)
 
 
 @jax.custom_jvp

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jppo.core.errors import InputError
 from jppo.core.types import PyTree
@@ -16,6 +17,25 @@ def as_key(key_data: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(key_data, impl="threefry2x32")
 
 
+def key_of_seed(seed: int) -> jax.Array:
+    """`jax.random.key(seed)`, for a seed below 2**32."""
+    return jax.random.key(np.uint32(seed))
+
+
+def next_key(key_data: jax.Array) -> jax.Array:
+    """The data of a key for the next update.
+
+    Threefry is a block cipher, so any two keys give independent numbers, even consecutive ones.
+    Counting on compiles to almost nothing, whereas a split on a CPU compiles to a loop.
+    """
+    return key_data + np.array([1, 0], np.uint32)
+
+
+def own_key(key_data: jax.Array, device: int | jax.Array) -> jax.Array:
+    """Likewise a key for one device, which is no other device's in any update."""
+    return as_key(key_data + np.array([0, 1], np.uint32) * jnp.asarray(device, jnp.uint32))
+
+
 def check_key(key: jax.Array) -> jax.Array:
     """A threefry key, from one typed or legacy key of any kind."""
     dtype, shape = getattr(key, "dtype", None), jnp.shape(key)
@@ -24,4 +44,7 @@ def check_key(key: jax.Array) -> jax.Array:
             f"key must be one random key, such as jax.random.key(0); got {dtype or type(key)} of "
             f"shape {shape}. For several seeds, use make_sweep."
         )
+    key = key if is_typed_key(key) else jax.random.wrap_key_data(key)
+    if jax.random.key_impl(key) == "threefry2x32":
+        return key
     return as_key(jax.random.bits(key, (2,), jnp.uint32))

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 _ROUNDS = 3
 
 
-def random_groups(key: jax.Array, num_groups: int, group_size: int) -> jax.Array:
-    """`[num_groups, group_size]` indices that hold each of `range(num_groups * group_size)` once.
+def random_groups(key: jax.Array, deals: int, num_groups: int, group_size: int) -> jax.Array:
+    """`[deals, num_groups, group_size]` indices. Each deal holds every index once.
 
     `jax.random.permutation` sorts several times, which on a CPU can cost as much as the gradient
     steps that it feeds. Here the indices lie in a grid, and each round rotates every row, and
@@ -15,15 +15,17 @@ def random_groups(key: jax.Array, num_groups: int, group_size: int) -> jax.Array
     functions: always a permutation, in which any two samples share a group as often as under a
     uniform shuffle.
     """
-    shape = (num_groups, group_size)
-    row, column = jnp.indices(shape, jnp.uint32)
-    if num_groups > 1:
-        turns = jax.random.bits(key, (_ROUNDS, num_groups + group_size), jnp.uint32)
-        row_turns = turns[:, :num_groups] % group_size
-        column_turns = turns[:, num_groups:] % num_groups
-        for i in range(_ROUNDS):
-            column = _wrap(column + row_turns[i].at[row].get(mode="promise_in_bounds"), group_size)
-            row = _wrap(row + column_turns[i].at[column].get(mode="promise_in_bounds"), num_groups)
+    turns = jax.random.bits(key, (deals, _ROUNDS, num_groups + group_size), jnp.uint32)
+    return jax.vmap(lambda turns: deal(turns, num_groups, group_size))(turns)
+
+
+def deal(turns: jax.Array, num_groups: int, group_size: int) -> jax.Array:
+    """One deal. Each round's random `turns` are those of the rows, and then of the columns."""
+    row, column = jnp.indices((num_groups, group_size), jnp.uint32)
+    row_turns, column_turns = turns[:, :num_groups] % group_size, turns[:, num_groups:] % num_groups
+    for i in range(_ROUNDS if num_groups > 1 else 0):
+        column = _wrap(column + row_turns[i].at[row].get(mode="promise_in_bounds"), group_size)
+        row = _wrap(row + column_turns[i].at[column].get(mode="promise_in_bounds"), num_groups)
     return (row * group_size + column).astype(jnp.int32)
 
 

@@ -10,8 +10,12 @@ import numpy as np
 from flax import struct
 
 from jppo.core.errors import InputError
+from jppo.core.fingerprints import Token
 from jppo.core.types import PyTree
 from jppo.envs import spaces
+
+_UNDER_TOKEN = {"reset", "step", "action_space_for", "params", "draw"}
+_DETACHED = Token()
 
 
 class Step(struct.PyTreeNode, kw_only=True):
@@ -48,6 +52,7 @@ class Env:
         privileged: The entries of a dict observation that only a critic may see.
         is_detached: Only the spaces are real. See `detached`.
         is_stored: It is known from a run's folder, whose names must not lead to an import.
+        token: Stands for its functions and parameters, if no code of the user's is among them.
     """
 
     name: str
@@ -64,8 +69,18 @@ class Env:
     privileged: tuple[str, ...] = ()
     is_detached: bool = False
     is_stored: bool = False
+    token: Token | None = None
+
+    @property
+    def facts(self) -> Any:
+        """What `fingerprint` can compare it by."""
+        if self.token is None:
+            return object()
+        return [x for name, x in vars(self).items() if name not in _UNDER_TOKEN]
 
     def replace(self, **changes: Any) -> "Env":
+        if changes.keys() & _UNDER_TOKEN:
+            changes.setdefault("token", None)
         return dataclasses.replace(self, **changes)
 
 
@@ -84,4 +99,5 @@ def detached(name: str, observation_space: PyTree, action_space: PyTree) -> Env:
         action_space_for=lambda params: action_space,
         params=None,
         is_detached=True,
+        token=_DETACHED,
     )

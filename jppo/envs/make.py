@@ -7,10 +7,14 @@ from typing import Any
 import jax
 
 from jppo.core.errors import InputError
+from jppo.core.fingerprints import Recent, Token, fingerprint
+from jppo.core.types import float_dtype
 from jppo.envs import catalog
 from jppo.envs.base import Env
 from jppo.envs.boundary import conform, warn_of_ignored_mask, warn_of_statistics
 from jppo.envs.suites import own
+
+_STOCK = Recent[Env](16)
 
 
 def make_env(name: str | None, kwargs: Mapping[str, Any], env: Any = None) -> Env:
@@ -26,7 +30,7 @@ def make_env(name: str | None, kwargs: Mapping[str, Any], env: Any = None) -> En
     # Constructors and spaces build arrays. Those stay concrete even if the caller is tracing.
     with jax.core.eval_context():
         try:
-            return conform(_by_name(name, kwargs) if env is None else _adapt(env, kwargs))
+            return _named(name, kwargs) if env is None else conform(_adapt(env, kwargs))
         except (TypeError, AttributeError) as error:
             suite, own_name = catalog.split_name(name or "")
             if env is None and (reason := suite.obstacle(own_name)):
@@ -36,12 +40,25 @@ def make_env(name: str | None, kwargs: Mapping[str, Any], env: Any = None) -> En
             raise
 
 
-def _by_name(full_name: str | None, kwargs: Mapping[str, Any]) -> Env:
+def _named(full_name: str | None, kwargs: Mapping[str, Any]) -> Env:
+    """One that comes with its suite is made only once, so that its programs can be reused."""
     if full_name is None:
         raise InputError('No environment: set Config(env="CartPole-v1"), or pass env=.')
     suite, name = catalog.split_name(full_name)
     if name not in suite.adapter.names():
         raise catalog.unknown_env(full_name)
+    makers = getattr(suite.adapter, "makers", lambda name: ())(name)
+    is_stock = all(maker.__module__.split(".")[0] == suite.package for maker in makers)
+    settings = float_dtype(), jax.config.values["jax_default_prng_impl"]
+    if not is_stock or (key := fingerprint(full_name, kwargs, settings)) is None:
+        return conform(_by_name(full_name, kwargs))
+    return _STOCK.get(
+        (key, makers), lambda: conform(_by_name(full_name, kwargs)).replace(token=Token())
+    )
+
+
+def _by_name(full_name: str, kwargs: Mapping[str, Any]) -> Env:
+    suite, name = catalog.split_name(full_name)
     try:
         return suite.adapter.by_name(name, kwargs)
     except OSError as error:

@@ -94,7 +94,8 @@ STEPS_PER_PIECE = 100
 @functools.partial(jax.jit, static_argnames="count")
 def start(policy: Policy, key: jax.Array, count: int) -> Episodes:
     model, keys = policy.model, jax.random.split(key, count + 1)
-    obs, env_state = jax.vmap(model.env.reset, (0, None))(keys[1:], policy.env_params_in_use)
+    with model.precision():
+        obs, env_state = jax.vmap(model.env.reset, (0, None))(keys[1:], policy.env_params_in_use)
     return Episodes(
         obs=obs,
         env_state=env_state,
@@ -108,9 +109,10 @@ def start(policy: Policy, key: jax.Array, count: int) -> Episodes:
 def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, Transition]:
     model, keys = policy.model, jax.random.split(running.key, len(running.playing) + 2)
     decision = decide(policy, running.obs, running.history, None if greedy else keys[1])
-    step = jax.vmap(model.env.step, (0, 0, 0, None))(
-        keys[2:], running.env_state, decision.env_action, policy.env_params_in_use
-    )
+    with model.precision():
+        step = jax.vmap(model.env.step, (0, 0, 0, None))(
+            keys[2:], running.env_state, decision.env_action, policy.env_params_in_use
+        )
     # Some environments break if stepped after their end, so the last one is taken again.
     faulty = faults.is_faulty(running.obs, step.reward, step.terminated, step.obs, model.allows_inf)
     playing = running.playing & ~(step.terminated | step.truncated | faulty)

@@ -24,8 +24,10 @@ def serialize(policy: Policy, *, as_onnx: bool) -> tuple[bytes, str]:
     """The greedy policy as ONNX or StableHLO, and its signature."""
     model = policy.model
     if as_onnx and model.architecture.dtype is not None:  # ONNX Runtime's CPU has no bfloat16
-        network = builtin_network(dataclasses.replace(model.architecture, dtype=None))
-        policy = policy.replace(model=model.replace(network=network))
+        spec = dataclasses.replace(model.architecture, dtype=None)
+        policy = policy.replace(
+            model=model.replace(architecture=spec, network=builtin_network(spec))
+        )
     act, inputs = _as_function(policy)
     (batch,) = jax.export.symbolic_shape("batch")
     likes = {

@@ -1,5 +1,7 @@
 """Actions: the randomness that they are sampled with, and their way to the environment."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,16 +25,30 @@ def output_size(space: Leaf) -> int:
     return spaces.size(space)
 
 
+def noise_size(action_space: PyTree) -> int:
+    """How many random `uint32` one action takes."""
+    return sum(math.prod(noise_shape(space)) for space in jax.tree.leaves(action_space))
+
+
+def as_noise(action_space: PyTree, bits: jax.Array) -> PyTree:
+    """From random `uint32[..., noise_size]` to normal noise for each Box, and otherwise Gumbel."""
+    uniform = ((bits >> 9).astype(float_dtype()) + 0.5) * 2.0**-23  # never 0 or 1
+    leaves, tree = jax.tree.flatten(action_space)
+    noises, end = [], 0
+    for space in leaves:
+        start, end = end, end + math.prod(noise_shape(space))
+        u = uniform[..., start:end].reshape(*bits.shape[:-1], *noise_shape(space))
+        is_box = isinstance(space, Box)
+        noises.append(
+            math.sqrt(2) * jax.lax.erf_inv(2 * u - 1) if is_box else -jnp.log(-jnp.log(u))
+        )
+    return jax.tree.unflatten(tree, noises)
+
+
 def draw_noise(action_space: PyTree, key: jax.Array, batch: tuple[int, ...] = ()) -> PyTree:
     """The randomness for one action, or for a `batch` of them."""
-    leaves, tree = jax.tree.flatten(action_space)
-    keys = [key] if len(leaves) == 1 else jax.random.split(key, len(leaves))
-
-    def draw(space: Leaf, key: jax.Array) -> jax.Array:
-        sample = jax.random.normal if isinstance(space, Box) else jax.random.gumbel
-        return sample(key, batch + noise_shape(space), float_dtype())
-
-    return jax.tree.unflatten(tree, map(draw, leaves, keys))
+    bits = jax.random.bits(key, (*batch, noise_size(action_space)), jnp.uint32)
+    return as_noise(action_space, bits)
 
 
 def as_samples(action_space: PyTree, actions: PyTree) -> PyTree:

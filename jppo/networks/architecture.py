@@ -1,6 +1,6 @@
 """What a network is asked to be, and the torsos that follow from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import flax.linen as nn
@@ -14,9 +14,10 @@ from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.networks.base import Inputs
 from jppo.networks.encoders import Encoder, as_parts
-from jppo.networks.layers import MLP
+from jppo.networks.layers import MLP, Features
 from jppo.networks.memories import Memory, MemoryLayers
 from jppo.networks.modules import Functions
+from jppo.networks.tuning import Tuning
 from jppo.networks.windows import stack_frames
 
 
@@ -41,6 +42,8 @@ class Architecture:
     env_conventions: int = NEWEST_CONVENTIONS
     own_encoder: Functions | None = None
     own_head: Functions | None = None
+    own_network: Functions | None = None
+    tuning: Tuning = field(default_factory=Tuning)
 
     def seen_by(self, role: str, tree: PyTree) -> PyTree:
         """The part of an observation, or of its space, that the torso called `role` encodes."""
@@ -67,7 +70,7 @@ class Torso(nn.Module):
     spec: Architecture
 
     @nn.compact
-    def __call__(self, carry: PyTree, inputs: Inputs) -> tuple[PyTree, jax.Array]:
+    def __call__(self, carry: PyTree, inputs: Inputs) -> tuple[PyTree, Features]:
         spec, role, starts = self.spec, str(self.name), inputs.episode_start
         obs = merge_leading(spec.seen_by(role, inputs.obs))
         if spec.own_encoder is None:
@@ -76,8 +79,8 @@ class Torso(nn.Module):
         else:
             features = spec.own_encoder.call_within(self, "own_encoder", obs)
             parts = [_check_features(features, starts.size)]
-        encoder = Encoder(spec.dtype, name="encoder")
-        mlp = MLP(spec.hidden_sizes, spec.activation, spec.dtype, name="mlp")
+        encoder = Encoder(spec.dtype, spec.tuning, name="encoder")
+        mlp = MLP(spec.hidden_sizes, spec.activation, spec.dtype, spec.tuning, name="mlp")
         if spec.memory is None:
             return (), mlp(encoder(parts))
 
@@ -114,7 +117,7 @@ def _check_features(features: Any, count: int) -> jax.Array:
 
 def run_torsos(
     spec: Architecture, carry: PyTree, inputs: Inputs
-) -> tuple[PyTree, jax.Array, jax.Array]:
+) -> tuple[PyTree, Features, Features]:
     """The new carry and the actor's and the critic's features. Call it in a compact module.
 
     A `carry` of None is an empty memory.
@@ -140,10 +143,11 @@ def zero_carry(spec: Architecture, batch: int) -> PyTree:
 
 
 class Torsos(nn.Module):
-    """`run_torsos` as a module of its own."""
+    """`run_torsos` as a module of its own, which gives the features as arrays."""
 
     spec: Architecture
 
     @nn.compact
     def __call__(self, carry: PyTree, inputs: Inputs) -> tuple[PyTree, jax.Array, jax.Array]:
-        return run_torsos(self.spec, carry, inputs)
+        carry, actor, critic = run_torsos(self.spec, carry, inputs)
+        return carry, actor.array, critic.array

@@ -11,7 +11,7 @@ from jppo.envs.spaces import Box, Leaf
 from jppo.networks.actions import center_and_scale, output_size
 from jppo.networks.architecture import Architecture, run_torsos, zero_carry
 from jppo.networks.base import REWARD, Inputs, Network, Outputs
-from jppo.networks.layers import Head
+from jppo.networks.initializers import init_params
 from jppo.networks.outputs import read_policy
 
 
@@ -23,9 +23,24 @@ class ActorCritic(nn.Module):
         spec = self.spec
         carry, actor, critic = run_torsos(spec, carry, inputs)
 
-        def head(path: tuple[object, ...], space: Leaf) -> PyTree:
-            suffix = jax.tree_util.keystr(path)
-            output = Head(output_size(space), 0.01, name=f"policy{suffix}")(actor)
+        policy_heads = {
+            (suffix := jax.tree_util.keystr(path)): actor.head(
+                output_size(space), 0.01, f"policy{suffix}"
+            )
+            for path, space in jax.tree.leaves_with_path(spec.action_space)
+            if spec.own_head is None
+        }
+        rewards = (REWARD, *spec.streams)
+        value_heads = [critic.head(1, 1.0, value_head_name(name)) for name in rewards]
+        if actor is critic:
+            outputs = actor.through([*policy_heads.values(), *value_heads])
+        else:
+            outputs = actor.through([*policy_heads.values()]) + critic.through(value_heads)
+        values = {n: x[:, 0] for n, x in zip(rewards, outputs[len(policy_heads) :], strict=True)}
+        output_of = dict(zip(policy_heads, outputs, strict=False))
+
+        def part(path: tuple[object, ...], space: Leaf) -> PyTree:
+            output = output_of[suffix := jax.tree_util.keystr(path)]
             if not isinstance(space, Box):
                 return output
             std = jnp.full(output.shape[1:], init_std, float_dtype())
@@ -36,13 +51,10 @@ class ActorCritic(nn.Module):
             return output, jnp.broadcast_to(log_std, output.shape)
 
         if spec.own_head is None:
-            policy = jax.tree.map_with_path(head, spec.action_space)
+            policy = jax.tree.map_with_path(part, spec.action_space)
         else:
-            policy = read_policy(spec, spec.own_head.call_within(self, "policy", actor), len(actor))
-        values = {
-            name: Head(1, 1.0, name=value_head_name(name))(critic)[:, 0]
-            for name in (REWARD, *spec.streams)
-        }
+            own = spec.own_head.call_within(self, "policy", actor.array)
+            policy = read_policy(spec, own, len(actor.array))
         return Outputs(policy=policy, values=values, carry=carry)
 
 
@@ -54,8 +66,7 @@ def builtin_network(spec: Architecture) -> Network:
     module = ActorCritic(spec)
 
     def init(key: jax.Array, init_std: Scalar) -> PyTree:
-        inputs = spec.example_inputs(1)
-        return module.init_with_output(key, None, inputs, init_std)[1]["params"]
+        return init_params(module, key, None, spec.example_inputs(1), init_std)
 
     def apply(params: PyTree, carry: PyTree, inputs: Inputs) -> Outputs:
         outputs = module.apply({"params": params}, carry, inputs)

@@ -13,6 +13,7 @@ from jppo.core.types import PyTree, Scalar
 from jppo.networks.architecture import Architecture, Torsos, zero_carry
 from jppo.networks.base import Inputs, Network, Outputs
 from jppo.networks.distributions import OwnDistribution
+from jppo.networks.initializers import init_params
 from jppo.networks.modules import ONLY_PARAMETERS, Functions
 from jppo.networks.outputs import read_outputs
 from jppo.networks.recurrent import widen
@@ -31,8 +32,9 @@ def custom_network(spec: Architecture, own: Functions) -> Network:
         if not has_torsos:
             return own.init(key, merge_leading(inputs.obs))
         memory_key, key = jax.random.split(key)
-        (_, features, _), variables = torsos.init_with_output(memory_key, None, inputs)
-        return {"memory": variables.get("params", {}), "network": own.init(key, features)}
+        params = init_params(torsos, memory_key, None, inputs)
+        found: PyTree = torsos.apply({"params": params}, None, inputs)
+        return {"memory": params, "network": own.init(key, found[1])}
 
     def apply(params: PyTree, carry: PyTree, inputs: Inputs) -> Outputs:
         if has_torsos:

@@ -12,7 +12,8 @@ from jppo.config.model import NEWEST_CONVENTIONS
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.envs.spaces import Box, Discrete, Leaf, MultiDiscrete
-from jppo.networks.layers import CNN
+from jppo.networks.convolutions import CNN
+from jppo.networks.tuning import Tuning
 
 _SMALLEST_AUTO_IMAGE = 5
 
@@ -78,10 +79,12 @@ class Encoder(nn.Module):
     """Joins the parts of an observation as `[N, features]`, each image after a CNN of its own."""
 
     dtype: Any = None
+    tuning: Tuning = Tuning()
 
     @nn.compact
     def __call__(self, parts: list[jax.Array]) -> jax.Array:
         features = [
-            CNN(self.dtype, name=f"cnn_{i}")(x) if x.ndim == 4 else x for i, x in enumerate(parts)
+            CNN(self.dtype, self.tuning, name=f"cnn_{i}")(x) if x.ndim == 4 else x
+            for i, x in enumerate(parts)
         ]
         return jnp.concatenate(features, axis=-1)

@@ -1,7 +1,9 @@
-"""The linen layers that the built-in networks are made of."""
+"""The dense layers that the built-in networks are made of."""
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
@@ -9,101 +11,107 @@ import jax
 import jax.numpy as jnp
 
 from jppo.core.types import float_dtype
+from jppo.kernels.layers import Stack, fused, plain
+from jppo.networks.initializers import orthogonal
+from jppo.networks.tuning import Tuning
+
+# The kernel computes a head one output at a time, which pays only for few of them.
+_MOST_FUSED_OUTPUTS = 32
+
+# A layer's matrix and its bias.
+Layer = tuple[jax.Array, jax.Array]
 
 
-def dense(
-    size: int, name: str, gain: float = math.sqrt(2), bias_std: float = 0.0, dtype: Any = None
-) -> nn.Dense:
+def dense(size: int, name: str, gain: float = math.sqrt(2), bias_std: float = 0.0) -> nn.Dense:
     """A linear layer with orthogonal weights of scale `gain`."""
     return nn.Dense(
         size,
-        kernel_init=nn.initializers.orthogonal(gain),
+        kernel_init=orthogonal(gain),
         bias_init=nn.initializers.normal(bias_std) if bias_std else nn.initializers.zeros,
-        dtype=dtype,
         param_dtype=float_dtype(),
         name=name,
     )
 
 
-class Head(nn.Module):
-    """A linear layer for few outputs, with a kernel of `[size, features]`.
-
-    A matrix product with two or three columns takes almost as long as one with 64. This layout
-    makes the kernel's gradient a wide product. On a CPU the narrowest heads are one matrix-vector
-    product for each output; on an accelerator those would only be more launches.
-    """
-
-    size: int
-    gain: float
+class Weights(nn.Module):
+    """The parameters of such a layer, for the caller to apply."""
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        init = nn.initializers.orthogonal(self.gain)
-        kernel = self.param("kernel", init, (self.size, x.shape[1]), float_dtype())
-        bias = self.param("bias", nn.initializers.zeros, (self.size,), float_dtype())
-        if self.size <= 4 and jax.default_backend() == "cpu":
-            return jnp.stack([x @ kernel[i] + bias[i] for i in range(self.size)], axis=-1)
-        return jnp.einsum("nf,sf->ns", x, kernel) + bias[None]
+    def __call__(self, shape: tuple[int, ...], outputs: int, gain: float) -> Layer:
+        return (
+            self.param("kernel", orthogonal(gain), shape, float_dtype()),
+            self.param("bias", nn.initializers.zeros, (outputs,), float_dtype()),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """An MLP's output. It is computed on demand, so that the kernel can do the heads with it."""
+
+    inputs: jax.Array
+    weights: list[jax.Array]
+    activation: str
+    tuning: Tuning
+
+    @property
+    def size(self) -> int:
+        return (self.weights[-1] if self.weights else self.inputs).shape[-1]
+
+    @functools.cached_property
+    def array(self) -> jax.Array:
+        """The features, `[N, size]`."""
+        x, weights = self.inputs, self.weights
+        if not weights:
+            return x.astype(float_dtype())
+        if stack := self.tuning.kernel_for(x, weights, activation=self.activation):
+            return fused(stack, x, *weights)
+        return plain(Stack(activation=self.activation), x, *weights).astype(float_dtype())
+
+    def head(self, outputs: int, gain: float, name: str) -> Layer:
+        """A new linear layer on these features. Call it in a compact module.
+
+        Its matrix is `[outputs, size]`, which makes that matrix's gradient a wide product.
+        """
+        return Weights(name=name)((outputs, self.size), outputs, gain)
+
+    def through(self, heads: list[Layer]) -> list[jax.Array]:
+        """The `[N, outputs]` of each of the `heads`."""
+        ends = list(itertools.accumulate(len(bias) for _, bias in heads))
+        if self.weights and heads and ends[-1] <= _MOST_FUSED_OUTPUTS:
+            weights = [*self.weights, *map(jnp.concatenate, zip(*heads, strict=True))]
+            options: dict[str, Any] = {"activation": self.activation, "has_head": True}
+            if stack := self.tuning.kernel_for(self.inputs, weights, **options):
+                outputs = fused(stack, self.inputs, *weights)
+                return jnp.split(outputs, ends[:-1], axis=1) if ends[1:] else [outputs]
+        return [self._through(*head) for head in heads]
+
+    def _through(self, matrix: jax.Array, bias: jax.Array) -> jax.Array:
+        """On a CPU a product with two or three columns takes almost as long as one with 64."""
+
+        def at_once(x: jax.Array, matrix: jax.Array, bias: jax.Array) -> jax.Array:
+            return jnp.einsum("nf,sf->ns", x, matrix) + bias[None]
+
+        def one_by_one(x: jax.Array, matrix: jax.Array, bias: jax.Array) -> jax.Array:
+            return jnp.stack([x @ matrix[i] + bias[i] for i in range(len(bias))], axis=-1)
+
+        if len(bias) > 4:
+            return at_once(self.array, matrix, bias)
+        return self.tuning.choose(self.array, matrix, bias, cpu=one_by_one, default=at_once)
 
 
 class MLP(nn.Module):
-    """`[N, features]` through one activated layer for each of `sizes`."""
+    """`[N, features]` through one activated layer for each of `sizes`, in `dtype` if given."""
 
     sizes: tuple[int, ...]
     activation: str
     dtype: Any = None
+    tuning: Tuning = Tuning()
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for i, size in enumerate(self.sizes):
-            x = getattr(jax.nn, self.activation)(dense(size, f"dense_{i}", dtype=self.dtype)(x))
-        return x.astype(float_dtype())
-
-
-class CNN(nn.Module):
-    """Images `[N, height, width, channels]` to `[N, features]`, by ReLU convolutions."""
-
-    dtype: Any = None
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for i, (channels, kernel, stride) in enumerate(_convolutions(min(x.shape[1:3]))):
-            x = nn.Conv(
-                channels,
-                (kernel, kernel),
-                stride,
-                padding="VALID",
-                kernel_init=nn.initializers.orthogonal(math.sqrt(2)),
-                conv_general_dilated=_as_product if jax.default_backend() == "cpu" else None,
-                dtype=self.dtype,
-                param_dtype=float_dtype(),
-                name=f"conv_{i}",
-            )(x)
-            x = jax.nn.relu(x)
-        return x.reshape(x.shape[0], -1).astype(float_dtype())
-
-
-def _as_product(
-    x: jax.Array, kernel: jax.Array, strides: Sequence[int], *_: Any, **__: Any
-) -> jax.Array:
-    """An unpadded convolution as one matrix product over its patches.
-
-    With its gradient, that is 8 to 25 times as fast on a CPU as XLA's own convolution.
-    """
-    (side, _, channels, features), stride = kernel.shape, strides[0]  # type: ignore[assignment]
-    height, width = ((n - side) // stride + 1 for n in x.shape[1:3])
-    rows, starts = x.reshape(*x.shape[:2], -1), range(0, width * stride, stride)
-    spans = jnp.stack([rows[:, :, j * channels : (j + side) * channels] for j in starts], axis=2)
-    reach = (height - 1) * stride + 1
-    patches = jnp.concatenate([spans[:, i : i + reach : stride] for i in range(side)], axis=-1)
-    products = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, features)
-    return products.reshape(-1, height, width, features)
-
-
-def _convolutions(side: int) -> tuple[tuple[int, int, int], ...]:
-    """(channels, kernel, stride) of each layer, for an image whose shorter side is `side`."""
-    if side >= 36:  # the Atari network of Mnih et al. (2015), and the least that it accepts
-        return (32, 8, 4), (64, 4, 2), (64, 3, 1)
-    if side > 16:
-        return (16, 4, 2), (32, 3, 2)
-    return ((16, min(side, 3), 1),)  # the MinAtar network of Young and Tian (2019)
+    def __call__(self, x: jax.Array) -> Features:
+        weights: list[jax.Array] = []
+        for i, shape in enumerate(itertools.pairwise((x.shape[1], *self.sizes))):
+            weights += Weights(name=f"dense_{i}")(shape, shape[1], math.sqrt(2))
+        if weights:
+            x, *weights = nn.dtypes.promote_dtype(x, *weights, dtype=self.dtype)
+        return Features(inputs=x, weights=weights, activation=self.activation, tuning=self.tuning)

@@ -14,7 +14,7 @@ import jax
 
 from jppo.core.types import PyTree
 from jppo.networks.layers import dense
-from jppo.networks.recurrent import GRU, LSTM, CellLayer
+from jppo.networks.recurrent import GRU, LSTM, CellLayer, MinGRU
 from jppo.networks.windows import AttentionBlock, stack_frames
 
 
@@ -70,4 +70,4 @@ class MemoryLayers(nn.Module):
             return StackLayer(spec.size, spec.window, self.activation, name=name)
         if spec.kind == "transformer":
             return AttentionBlock(spec.window, spec.heads, name=name)
-        return (GRU if spec.kind == "gru" else LSTM)(spec.size, name=name)
+        return {"gru": GRU, "lstm": LSTM, "mingru": MinGRU}[spec.kind](spec.size, name=name)

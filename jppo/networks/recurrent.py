@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jppo.core.errors import InputError
-from jppo.core.trees import select, shapes_of, zero_where
+from jppo.core.trees import select, shapes_of, take, zero_where
 from jppo.core.types import PyTree, float_dtype
+from jppo.networks.initializers import orthogonal
 from jppo.networks.layers import dense
 
 
@@ -24,8 +25,7 @@ def _recur(
 
 
 def _recurrent_kernel(module: nn.Module, size: int, gates: int) -> jax.Array:
-    init = nn.initializers.orthogonal()
-    return module.param("recurrent_kernel", init, (size, gates * size), float_dtype())
+    return module.param("recurrent_kernel", orthogonal(), (size, gates * size), float_dtype())
 
 
 class LSTM(nn.Module):
@@ -74,6 +74,33 @@ class GRU(nn.Module):
         if carry is None:
             carry = jnp.zeros_like(x[0, :, : self.size])
         return _recur(cell, carry, x, starts)
+
+
+class MinGRU(nn.Module):
+    """`h = (1 - z) * h + z * candidate` (Feng et al., 2024), in the order z, candidate.
+
+    Both depend on the input alone, so all steps are computed at once, by a parallel scan.
+    """
+
+    size: int
+
+    @nn.compact
+    def __call__(self, carry: PyTree, x: jax.Array, starts: jax.Array) -> tuple[PyTree, jax.Array]:
+        gate, candidate = jnp.split(dense(2 * self.size, "input")(x), 2, axis=-1)
+        gate = jax.nn.sigmoid(gate)
+        steps = zero_where(starts, 1 - gate), gate * candidate
+        if carry is not None:
+            first = _then((carry, carry), take(steps, 0))[1]
+            steps = steps[0], jnp.concatenate([first[None], steps[1][1:]])
+        _, h = jax.lax.associative_scan(_then, steps)
+        return h[-1], h
+
+
+def _then(first: PyTree, second: PyTree) -> PyTree:
+    """Two maps `h -> factor * h + term` as one. A factor of 0 erases even NaN."""
+    (factor, term), (next_factor, next_term) = first, second
+    factor, term = zero_where(next_factor == 0, (factor, term))
+    return next_factor * factor, next_factor * term + next_term
 
 
 _CELL_CONTRACT = (

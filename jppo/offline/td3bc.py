@@ -1,6 +1,7 @@
 """TD3+BC (Fujimoto and Gu, 2021), with n-step targets. Here actions span -1 to 1."""
 
 import dataclasses
+import functools
 
 import flax.linen as nn
 import jax
@@ -15,7 +16,8 @@ from jppo.core.types import PyTree
 from jppo.networks.actions import to_unit_range
 from jppo.networks.architecture import Architecture, Torso
 from jppo.networks.base import Inputs
-from jppo.networks.layers import MLP, Head
+from jppo.networks.initializers import init_params
+from jppo.networks.layers import MLP
 from jppo.offline.agent import Batch, OfflineAgent, OfflineAlgorithm, OfflineState
 from jppo.offline.dataset import Dataset
 from jppo.offline.horizons import Horizon, look_ahead
@@ -29,9 +31,10 @@ class Critic(nn.Module):
     @nn.compact
     def __call__(self, inputs: Inputs, action: jax.Array) -> jax.Array:
         torso = Torso(dataclasses.replace(self.spec, hidden_sizes=()), name="critic")
-        x = jnp.concatenate([torso(None, inputs)[1][-len(action) :], action], axis=-1)
-        x = MLP(self.spec.hidden_sizes, self.spec.activation, name="mlp")(x)
-        return Head(1, 1.0, name="value")(x)[:, 0]
+        x = jnp.concatenate([torso(None, inputs)[1].array[-len(action) :], action], axis=-1)
+        mlp = MLP(self.spec.hidden_sizes, self.spec.activation, None, self.spec.tuning, name="mlp")
+        features = mlp(x)
+        return features.through([features.head(1, 1.0, "value")])[0][:, 0]
 
 
 def td3bc(config: OfflineConfig) -> OfflineAlgorithm:
@@ -47,7 +50,7 @@ def _init(agent: OfflineAgent, key: jax.Array) -> PyTree:
     rows = jnp.zeros(1, jnp.int32)
     inputs, action = agent.inputs(rows), _act(agent, agent.params, rows)
     critics = [
-        one_seed_at_a_time(lambda *args: _critic(agent).init(*args)["params"], key, inputs, action)
+        one_seed_at_a_time(functools.partial(init_params, _critic(agent)), key, inputs, action)
         for key in jax.random.split(key)
     ]
     return {
@@ -122,7 +125,8 @@ def _value(
 
 def _critic(agent: OfflineAgent) -> Critic:
     sizes = {"hidden_sizes": agent.config.hidden_sizes, "activation": agent.config.activation}
-    return Critic(dataclasses.replace(agent._policy.model.architecture, **sizes))  # type: ignore[arg-type]
+    model = agent._policy.model
+    return Critic(dataclasses.replace(model.architecture, tuning=model.tuning, **sizes))  # type: ignore[arg-type]
 
 
 def _join(action: PyTree) -> jax.Array:

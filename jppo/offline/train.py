@@ -111,7 +111,7 @@ class OfflineTrainer:
 
     def agent(self, state: OfflineState, data: Prepared) -> OfflineAgent:
         config, learner = self.config, state.learner
-        progress = learner.progress(config.num_updates * config.steps_per_update)
+        progress = learner.progress(1 / (config.num_updates * config.steps_per_update))
         schedules = with_annealing(config.schedules, config.anneal_lr)
         return OfflineAgent(
             config=config,
@@ -119,7 +119,7 @@ class OfflineTrainer:
             extras=state.extras,
             hyperparams=scheduled(learner.hyperparams, schedules, progress),
             progress=progress,
-            _policy=self.policy(learner),
+            _policy=self.policy(learner)._tuned(),
             _optimizer=self.optimizer,
             _shape=(config.batch_size,),
             _count=config.batch_size,

@@ -12,7 +12,6 @@ from flax import serialization
 from jax.experimental import multihost_utils
 
 from jppo.core.errors import InputError
-from jppo.core.keys import is_typed_key
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 _JOIN_SECONDS = 300
@@ -106,11 +105,3 @@ def largest(*numbers: int) -> list[int]:
     if jax.process_count() == 1:
         return list(numbers)
     return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
-
-
-def place(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-    """An array that every host holds whole, on the devices of `sharding`."""
-    if is_typed_key(x):
-        key_data = place(np.asarray(jax.random.key_data(x)), sharding)
-        return jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(x))
-    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index], x.dtype)

@@ -1,7 +1,7 @@
 """The Python loop around a job.
 
-It advances in segments of about a quarter of a second. Their lengths depend on the clock, and
-change nothing that is learned or logged.
+It advances in segments of about a quarter of a second, or longer if the state is slow to copy to
+the host. Their lengths depend on the clock, and change nothing that is learned or logged.
 """
 
 import math
@@ -27,7 +27,7 @@ from jppo.runs.storage.checkpoints import Score
 from jppo.runs.storage.log import Row
 from jppo.runs.writer import RunWriter, StorageFailure
 
-_SECONDS_PER_SEGMENT = 0.25
+_SECONDS_PER_SEGMENT = (0.25, 5)
 _SECONDS_PER_CHECKPOINT = 60
 # A run is given up after this many updates in a row without one finite gradient step.
 _PATIENCE = 10
@@ -72,7 +72,13 @@ class Loop:
                 progress.say("Compiling...")
                 job.compile()
         # Here a host that has found its program in a cache waits for those that compile theirs.
-        self._has_folder, self.signal = hosts.largest(writer is not None, signals.number)
+        self._has_folder, has_callback, self.signal = hosts.largest(
+            writer is not None, options.callback is not None, signals.number
+        )
+        # A segment uses up its state. A callback or an interrupted save may still need that one.
+        self._keeps_copy = job.donates and (self._has_folder or has_callback)
+        self._copy: PyTree = None
+        self._copy_seconds = 0.0
         self._saved, self._saved_at = self.updates, time.monotonic()
 
     def run(self) -> None:
@@ -101,10 +107,13 @@ class Loop:
         while self.updates < self._total and not (self._is_stopped or self.signal):
             marks = (self._total, self._save_every, self._eval_every, self._job.pause_every)
             count = min(length, *(mark - self.updates % mark for mark in marks if mark))
+            if self._keeps_copy:
+                self._exported()
             start = time.monotonic()
             self._segment(count)
             now = time.monotonic()
-            fitting = int(count * _SECONDS_PER_SEGMENT / max(now - start, 1e-6))
+            seconds = np.clip(50 * self._copy_seconds, *_SECONDS_PER_SEGMENT)
+            fitting = int(count * seconds / max(now - start, 1e-6))
             length = max(1, min(fitting, 4 * length, self._job.most_at_once))
             is_late = int(now - self._saved_at > _SECONDS_PER_CHECKPOINT)
             length, self.signal, is_late = hosts.largest(length, self._signals.number, is_late)
@@ -126,12 +135,12 @@ class Loop:
         count = next((i + 1 for i, streak in enumerate(failed) if streak >= patience), count)
         (stop,) = hosts.largest(self._call_back(rows[:count]))
         count, self._is_stopped = stop or count, bool(stop)
-        if count < len(rows):  # the updates after that one must not have happened
-            state, _ = job.advance(self.state, count, past)
+        if stop and count < len(rows):  # the updates after that one must not have happened
+            state, _ = job.advance(job.adopt(self._exported(), self.updates), count, past)
 
         if self._writer:
             self._writer.log(rows[:count])
-        self.state, self.updates = state, self.updates + count
+        self.state, self.updates, self._copy = state, self.updates + count, None
         self._failed_updates = failed[count - 1]
         self.history.add(take(metrics, slice(count)))
         self._progress.show(self.updates, self.history)
@@ -212,11 +221,19 @@ class Loop:
     def _save(self) -> None:
         if not self._has_folder or self._saved == self.updates:
             return
-        exported = self._job.export(self.state)
+        exported = self._exported()
         if self._writer:
             step = self.updates * self._job.steps_per_update
             self._writer.save(step, to_arrays(exported), self._score())
         self._saved, self._saved_at = self.updates, time.monotonic()
+
+    def _exported(self) -> PyTree:
+        """The state in this host's memory, and in arrays of its own."""
+        if self._copy is None:
+            start = time.monotonic()
+            self._copy = jax.tree.map(lambda x: x.copy(), self._job.export(self.state))
+            self._copy_seconds = time.monotonic() - start
+        return self._copy
 
     def _score(self) -> Score | None:
         if self._eval_every:

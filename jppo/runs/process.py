@@ -13,8 +13,9 @@ from typing import Any
 import jax
 from jaxlib import xla_client
 
-from jppo.config.parsers import parse_argument, whole
+from jppo.config.parsers import boolean, parse_argument, whole
 from jppo.core.paths import local_path
+from jppo.kernels import library
 
 # XLA ends the process on a flag that it doesn't know, so only releases that were tried get them.
 _TRIED_JAXLIB = ("0.10.", "0.11.")
@@ -26,11 +27,15 @@ _CPU_FLAGS = {
     "--xla_cpu_prefer_vector_width": "512",
 }
 _CACHE_FROM = "jax_persistent_cache_min_compile_time_secs"
+_CACHE_SIZE, _MOST_CACHED_BYTES = "jax_compilation_cache_max_size", 2 * 10**9
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def setup(
-    cpu_devices: int | None = None, *, compilation_cache: bool | str | os.PathLike[str] = True
+    cpu_devices: int | None = None,
+    *,
+    compilation_cache: bool | str | os.PathLike[str] = True,
+    kernels: bool = True,
 ) -> None:
     """Prepare this process for fast training. Call it before anything else uses JAX.
 
@@ -42,14 +47,19 @@ def setup(
     Args:
         cpu_devices: The number of CPU devices. By default, the cores that this process may use.
         compilation_cache: Whether to keep compiled programs for later processes, or the folder
-            to keep them in. By default `jppo/xla` in the user's cache folder.
+            to keep them in. By default `jppo/xla` in the user's cache folder. Past 2 GB, those
+            that were used longest ago are deleted.
+        kernels: Whether to train the built-in network with jppo's C++ kernel on a CPU, if that
+            was built. False leaves it to XLA. It holds for what you make after this call.
     """
+    kernels = parse_argument("kernels", boolean, kernels)
     if cpu_devices is not None:
         cpu_devices = parse_argument("cpu_devices", whole(1, 1024), cpu_devices)
     _set_cpu_devices(cpu_devices)
     if _is_tried_jaxlib():
         _set_compiler_flags()
     _set_cache(compilation_cache)
+    library.switch(kernels)
 
 
 @functools.cache
@@ -128,9 +138,15 @@ def _set_cache(cache: bool | str | os.PathLike[str]) -> None:
             cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jppo", "xla")
         folder = local_path(cache, "compilation_cache").absolute()
         folder.mkdir(parents=True, exist_ok=True)
+        # Under a size limit JAX stores nothing more if one entry lacks its time of last use, as
+        # those do that were written without a limit. An empty time counts as the oldest.
+        for entry in folder.glob("*-cache"):
+            entry.with_name(entry.name.removesuffix("cache") + "atime").touch()
     except (OSError, RuntimeError) as error:
         warnings.warn(f"Compiled programs will not be kept: {error}", stacklevel=3)
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
+    if getattr(jax.config, _CACHE_SIZE) == -1:  # JAX's default, which is no limit
+        jax.config.update(_CACHE_SIZE, _MOST_CACHED_BYTES)
     if getattr(jax.config, _CACHE_FROM) == 1:  # JAX's default, under which `init` is not kept
         jax.config.update(_CACHE_FROM, 0.2)

@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jppo.agent.model import Model
+from jppo.kernels import library
 from jppo.runs import hosts
 from jppo.runs.history import MetricHistory
 from jppo.runs.jobs.base import Job
@@ -47,6 +49,8 @@ class Progress:
     def introduce(self, resumed_after: int | None) -> None:
         job, kind = self._job, jax.devices()[0].device_kind
         self.say(f"{job.model.env.name} on {job.num_devices} x {kind}", *job.describe())
+        if jax.default_backend() == "cpu":
+            self.say(f"network    {_path_of(job.model)}")
         if resumed_after is not None:
             step = resumed_after * self._steps_each
             self.say(f"Going on from step {step:,}." if step else "No checkpoint yet: starting.")
@@ -120,6 +124,15 @@ class Progress:
         if len(self._settings) == 1 or math.isnan(means[0]):
             return _short(means[0])
         return f"{_short(min(means))} to {_short(max(means))} over {len(means):,} settings"
+
+
+def _path_of(model: Model) -> str:
+    if model.tuning.instruction_set:
+        return f"by jppo's C++ kernel ({model.tuning.instruction_set})"
+    reason = (
+        "serves only the built-in network in float32" if library.chosen() else library.why_off()
+    )
+    return f"by plain XLA, since the C++ kernel {reason}"
 
 
 def _short(x: float) -> str:

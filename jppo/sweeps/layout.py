@@ -48,22 +48,24 @@ class Layout:
 
 
 def lay_out(
-    trace_one: Callable[[], Any], runs: int, num_devices: int | None, runs_per_batch: int | None
+    sizes: Callable[[], tuple[int, int]],
+    runs: int,
+    num_devices: int | None,
+    runs_per_batch: int | None,
 ) -> Layout:
-    """`trace_one` gives the jaxpr of one run, from which the size of a batch follows by default."""
+    """By default a batch's size follows from one run's `sizes`: at its peak, and of its result."""
     num_devices = num_devices or sharding.most_devices(runs)
     per_device = math.ceil(runs / num_devices)
-    most = runs_per_batch or _most_that_fit(trace_one(), per_device, num_devices)
+    most = runs_per_batch or _most_that_fit(*sizes(), per_device, num_devices)
     return Layout(runs=runs, num_devices=num_devices, batches=math.ceil(per_device / most))
 
 
-def _most_that_fit(traced: Any, per_device: int, num_devices: int) -> int:
+def _most_that_fit(working: int, result: int, per_device: int, num_devices: int) -> int:
     """How many runs a device can do at once, beside the results of all its runs."""
     memory = footprint.device_bytes(num_devices)
     if memory is None:
         return per_device
-    working = footprint.peak_bytes(traced.jaxpr)
-    results = 2 * per_device * footprint.total_bytes(traced.out_avals)  # padded, and then cut
+    results = 2 * per_device * result  # padded, and then cut
     if results > memory:
         raise InputError(
             f"The results of {per_device:,} runs on each device need about {results / 1e9:.3g} "

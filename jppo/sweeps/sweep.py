@@ -1,26 +1,29 @@
 """`make_sweep`: `make_train` under a `vmap`, in batches, spread over devices."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jppo.agent.parts import PARTS, Parts, takes
 from jppo.config.config import Config
 from jppo.config.hyperparams import Hyperparams
 from jppo.config.parsers import optional, parse_argument, whole
+from jppo.core import footprint
 from jppo.core.errors import InputError
 from jppo.core.keys import is_typed_key
-from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.sweeps.layout import Layout, lay_out
 from jppo.train import sharding
 from jppo.train.arguments import check_env_params
-from jppo.train.entry import whole_run
-from jppo.train.result import Result
+from jppo.train.program import CAPACITY, Functions, Program, can_run_now, uncommitted
+from jppo.train.result import Result, result_of
 from jppo.train.trainer import Trainer, make_trainer
+from jppo.train.whole_runs import SMALLER, functions_of, whole_run
 
 
 @takes(PARTS)
@@ -43,15 +46,26 @@ def make_sweep(
     """
     runs = Sweep(Config.of(config), Parts.of(parts, PARTS), runs_per_batch)
 
+    trainer, train = runs.trainer, whole_run(runs.trainer)
+    updates = trainer.config.num_updates
+
     @jax.jit
     def train_all(arguments: Arguments) -> Result:
-        layout, rows = runs.lay_out(arguments)
-        return layout.cut(layout.spread(lambda row: runs.train(*arguments.of_run(row)))(rows))
+        layout = runs.lay_out(arguments, updates)
+        run_all = layout.spread(lambda row: train(*arguments.of_run(row)))
+        return layout.cut(run_all(layout.pad(arguments.rows)))
 
     def sweep(
         keys: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
     ) -> Result:
-        return train_all(split_arguments(runs.trainer, keys, hyperparams, env_params))
+        arguments = split_arguments(trainer, keys, hyperparams, env_params)
+        if not can_run_now(arguments):
+            return train_all(arguments)
+        layout = runs.lay_out(arguments, updates)
+        program, padded = runs.program(arguments, layout)
+        state, metrics = program.advance_all(program.init(padded), updates, trainer.length)
+        state, metrics = uncommitted(without_padding(state, layout)), layout.cut(metrics)
+        return result_of(state, jax.device_put(metrics), trainer.model, trainer.policy, layout.runs)
 
     return sweep
 
@@ -69,27 +83,53 @@ class Arguments(struct.PyTreeNode):
 
 
 class Sweep:
-    """The `trainer` and the `train` function of one run, and how to lay many of them out.
+    """The `trainer` of one run, and how to lay many of them out."""
 
-    If only so many `updates` are compiled at a time, the layout is for that length.
-    """
-
-    def __init__(
-        self, config: Config, parts: Parts, runs_per_batch: Any, updates: int | None = None
-    ) -> None:
+    def __init__(self, config: Config, parts: Parts, runs_per_batch: Any) -> None:
         sharding.check_exist(config.num_devices)
         self._num_devices = config.num_devices
         self._runs_per_batch = parse_argument("runs_per_batch", optional(whole()), runs_per_batch)
         self.trainer = make_trainer(config._with_choices(num_devices=1), parts)
-        self.train = whole_run(self.trainer, updates)
+        self._one = functions_of(self.trainer)
 
-    def lay_out(self, arguments: Arguments) -> tuple[Layout, PyTree]:
-        """The layout, and its padded rows."""
-        rows, trace = arguments.rows, jax.make_jaxpr(lambda row: self.train(*arguments.of_run(row)))
-        layout = lay_out(
-            lambda: trace(take(rows, 0)), len(rows[0]), self._num_devices, self._runs_per_batch
+    def lay_out(self, arguments: Arguments, updates: int) -> Layout:
+        """The layout for keeping the metrics of that many `updates`."""
+
+        def sizes() -> tuple[int, int]:
+            row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), arguments.rows)
+            state = jax.jit(self._one.init).eval_shape(*arguments.of_run(row))
+            traced = jax.jit(self._one.chunk).trace(state, np.int32(1), self.trainer.length)
+            held, metrics = (footprint.total_bytes(jax.tree.leaves(x)) for x in traced.out_info)
+            results = held + metrics // CAPACITY * updates
+            return results + footprint.peak_bytes(traced.jaxpr.jaxpr), results
+
+        return lay_out(sizes, len(arguments.rows[0]), self._num_devices, self._runs_per_batch)
+
+    def program(self, arguments: Arguments, layout: Layout) -> tuple[Program, Arguments]:
+        """The program of all runs, and the argument of its `init`."""
+        padded = arguments.replace(rows=layout.pad(arguments.rows))
+        program = Program(
+            self._spread(layout),
+            (padded,),
+            (self.trainer.length,),
+            num_devices=layout.num_devices,
+            specs=(sharding.SPLIT, sharding.SPLIT),
+            advice=f"Run fewer seeds and settings at a time. {SMALLER}",
         )
-        return layout, layout.pad(rows)
+        return program, padded
+
+    def _spread(self, layout: Layout) -> Functions:
+        one = self._one
+
+        def init(arguments: Arguments) -> PyTree:
+            return layout.spread(lambda row: one.init(*arguments.of_run(row)))(arguments.rows)
+
+        return one.variants.get(layout, lambda: Functions(init, layout.spread(one.chunk)))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def without_padding(state: PyTree, layout: Layout) -> PyTree:
+    return layout.cut(state)
 
 
 def split_arguments(

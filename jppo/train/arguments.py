@@ -66,7 +66,9 @@ def check_hyperparams(
             "unlike the other values of this sweep. Use 1.001 for a standard deviation of about 1.",
             stacklevel=2,
         )
-    return jax.tree.map(lambda x: jnp.asarray(x, float_dtype()), hyperparams)
+    return jax.tree.map(
+        lambda x: (jnp if isinstance(x, jax.Array) else np).asarray(x, float_dtype()), hyperparams
+    )
 
 
 def check_schedules(

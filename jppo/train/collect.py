@@ -1,7 +1,6 @@
 """Stepping vmapped environments for one rollout."""
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,28 +8,26 @@ import jax.numpy as jnp
 from jppo.agent.acting import act, forward, split_values, values_of
 from jppo.agent.history import History, first_history
 from jppo.agent.learner import Learner
+from jppo.agent.policy import Policy
 from jppo.core.collectives import axis_index, axis_size, varying
-from jppo.core.keys import as_key
 from jppo.core.trees import merge_leading, select, split_leading, take, zero_where
 from jppo.core.types import PyTree
 from jppo.envs import faults
-from jppo.envs.base import Env
 from jppo.envs.info import read_info, split_key
 from jppo.networks.base import REWARD, Inputs, Values
 from jppo.train import final_values
+from jppo.train.draws import draw_resets, draw_rollout, is_small
 from jppo.train.rollout import Rollout, Totals, add_up, breaks, spoiled_steps, sum_info
 from jppo.train.state import Collector, State
-from jppo.train.trainer import Trainer
+from jppo.train.trainer import Trainer, at_its_precision
 
-# Up to this many bytes for each step, holding a value for all steps beats handling it in the scan.
-_SMALL = 256
+_LARGE = 4096  # samples on one device
 
 
-def start_envs(trainer: Trainer, learner: Learner, key: jax.Array) -> Collector:
-    """This device's environments, freshly reset. Each has a key of its own, made from `key`."""
+def start_envs(trainer: Trainer, learner: Learner, keys: jax.Array) -> Collector:
+    """This device's environments, freshly reset. Each of all the envs has two of the `keys`."""
     model, count = trainer.model, trainer.config.num_envs // axis_size(trainer.axis_name)
-    indices = axis_index(trainer.axis_name) * count + jnp.arange(count)
-    keys = jax.vmap(jax.random.split)(jax.vmap(jax.random.fold_in, (None, 0))(key, indices))
+    keys = keys.reshape(-1, count, 2)[axis_index(trainer.axis_name)]
     env_params = trainer.policy(learner).env_params_in_use
     obs, env_state = jax.vmap(model.env.reset, (0, None))(keys[:, 0], env_params)
     history = first_history(model, count)
@@ -48,14 +45,14 @@ def start_envs(trainer: Trainer, learner: Learner, key: jax.Array) -> Collector:
     return varying(collector, trainer.axis_name)
 
 
+@at_its_precision
 def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
     """Take `num_steps` steps in every environment, resetting those that end or blow up."""
     model, axis_name, start = trainer.model, trainer.axis_name, state.collector
-    policy, num_steps = trainer.policy(state.learner), trainer.config.num_steps
-    key, (action_keys, step_keys, reset_keys) = split_keys(start.key, num_steps)
-    noises, get_noise = _draw(model.draw_noise, action_keys)
-    resets, get_reset = _resets(model.env, reset_keys, policy.env_params_in_use)
-    keeps_final_obs = not model.has_memory and _is_small(take(start.obs, 0))
+    policy, num_steps = trainer.policy(state.learner)._tuned(), trainer.config.num_steps
+    key, step_keys, reset_keys, noises, get_noise = draw_rollout(model, start.key, num_steps)
+    resets, get_reset = draw_resets(model.env, reset_keys, policy.env_params_in_use)
+    keeps_final_obs = not model.has_memory and is_small(take(start.obs, 0))
 
     def env_step(carry: PyTree, draws: PyTree) -> PyTree:
         (now, resets_used), (noise, step_key, reset) = carry, draws
@@ -105,12 +102,30 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
     record |= {"terminated": flags & 1 > 0, "truncated": flags & 2 > 0, "faulty": flags & 4 > 0}
 
     if not model.has_memory:
-        inputs = Inputs(obs=record["obs"], episode_start=record["truncated"])  # flags are unread
-        values = split_leading(forward(policy, (), inputs)[1].values, num_steps)
+        values = _critic_values(trainer, policy, record["obs"])
     if keeps_final_obs:
         finals = final_values.of_rollout(policy, finals, record["truncated"])
     state = state.replace(collector=end.replace(key=key))
     return make_rollout(trainer, state, record, values, finals, histories)
+
+
+def _critic_values(trainer: Trainer, policy: Policy, obs: PyTree) -> Values:
+    """Without memory: the values of `[T, B]` observations.
+
+    A large rollout is done in parts no smaller than a minibatch, which saves memory and stays in
+    the cache.
+    """
+    steps, envs = jax.tree.leaves(obs)[0].shape[:2]
+    parts = math.gcd(steps, trainer.config.num_minibatches) if steps * envs >= _LARGE else 1
+
+    def values(obs: PyTree) -> Values:
+        unread = jnp.zeros((steps // parts, envs), bool)
+        found = forward(policy, (), Inputs(obs=obs, episode_start=unread))[1].values
+        return split_leading(found, len(unread))
+
+    return (
+        values(obs) if parts == 1 else merge_leading(jax.lax.map(values, split_leading(obs, parts)))
+    )
 
 
 def make_rollout(
@@ -166,48 +181,3 @@ def make_rollout(
 
 def _or_if_nan(x: jax.Array, other: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(x), other, x) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-
-def _is_small(tree: PyTree) -> bool:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) <= _SMALL
-
-
-def split_keys(key_data: jax.Array, num_steps: int) -> tuple[jax.Array, list[jax.Array]]:
-    """Each environment's next key, and `[T, B]` keys for its actions, steps and resets."""
-    keys = jax.vmap(lambda key: jax.random.split(key, 4), out_axes=1)(as_key(key_data))
-    per_step = jax.vmap(lambda key: jax.random.split(key, num_steps), out_axes=1)
-    return jax.random.key_data(keys[0]), [*jax.vmap(per_step)(keys[1:])]
-
-
-def _draw(
-    draw: Callable[[jax.Array], PyTree], keys: jax.Array
-) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
-    """What to scan over for `draw` of each of `[T, B]` keys, and how to finish one step of it.
-
-    A random draw inside the scan costs many small operations for each step. Outside it, it costs
-    memory for every step. The results are the same.
-    """
-    if not _is_small(jax.eval_shape(draw, keys[0, 0])):
-        return keys, jax.vmap(draw)
-    return jax.vmap(jax.vmap(draw))(keys), lambda drawn: drawn
-
-
-def _resets(
-    env: Env, keys: jax.Array, env_params: PyTree
-) -> tuple[PyTree, Callable[[PyTree, jax.Array], PyTree]]:
-    """What to scan over for fresh first states, and how to get those of one step.
-
-    The function takes one step's row of the scanned values, and how many resets each environment
-    has used in this rollout. Where resets are costly, each environment has a pool of first states,
-    and repeats one only once the pool is used up.
-    """
-
-    def reset(key: jax.Array) -> PyTree:
-        return env.reset(key, env_params)
-
-    if env.steps_per_reset is None:
-        drawn, finish = _draw(reset, keys)
-        return drawn, lambda row, used: finish(row)
-    size, envs = math.ceil(len(keys) / env.steps_per_reset), keys.shape[1]
-    pool = jax.vmap(reset)(keys[:size].ravel())
-    return None, lambda row, used: take(pool, used % size * envs + jnp.arange(envs))

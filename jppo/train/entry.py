@@ -1,4 +1,4 @@
-"""The entry points: `make_train`, and `make_ppo` for its parts."""
+"""`make_ppo`: the parts of a run, as pure functions."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -14,7 +14,6 @@ from jppo.agent.policy import Policy, checked_obs
 from jppo.agent.view import Metrics
 from jppo.config.config import Config
 from jppo.config.hyperparams import Hyperparams
-from jppo.config.limits import check_scan_length
 from jppo.core.collectives import axis_size
 from jppo.core.errors import InputError
 from jppo.core.keys import check_key
@@ -22,7 +21,6 @@ from jppo.core.types import AxisName, PyTree
 from jppo.train import ppo, sharding
 from jppo.train.arguments import check_env_params, default_hyperparams
 from jppo.train.collect import collect
-from jppo.train.result import Result, scan_updates
 from jppo.train.rollout import Rollout
 from jppo.train.rollout_checks import check_rollout
 from jppo.train.sharding import ROLLOUT, SAME, STATE
@@ -162,35 +160,3 @@ def make_ppo(
         extra_loss: `(params, minibatch, predictions) -> loss`, added to PPO's own.
     """
     return PPO(make_trainer(Config.of(config), Parts.of(parts, PARTS), axis_name))
-
-
-@takes(PARTS)
-def make_train(config: Config | Mapping[str, Any], **parts: Any) -> Callable[..., Result]:
-    """A whole run as a pure function, `train(key, hyperparams=None, env_params=None) -> Result`.
-
-    The `parts` are those of `make_ppo`.
-
-    >>> train = make_train(Config(env="CartPole-v1", total_timesteps=4096))
-    >>> jax.jit(train)(jax.random.key(0)).metrics["episode_return"].shape
-    (2,)
-    """
-    return whole_run(make_trainer(Config.of(config), Parts.of(parts, PARTS)))
-
-
-def whole_run(trainer: Trainer, updates: int | None = None) -> Callable[..., Result]:
-    """`init`, and then `train_step` for every update of the run, or for its first `updates`."""
-    functions, length = PPO(trainer), updates or trainer.config.num_updates
-    check_scan_length("total_timesteps", trainer.config.total_timesteps, length, "run")
-
-    def train(
-        key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
-    ) -> Result:
-        return scan_updates(
-            functions.train_step,
-            functions.init(key, hyperparams, env_params),
-            length=length,
-            model=trainer.model,
-            policy_of=trainer.policy,
-        )
-
-    return train

@@ -1,9 +1,11 @@
-"""Valuing the final observations of truncated episodes, with no work where there are none.
+"""Valuing the final observations of truncated episodes, on a CPU only where there are any.
 
-Both functions use a loop whose length depends on the data, which `jax.grad` can't reverse. For
-derivatives they value every observation instead. Their results are right only where `truncated`.
+On a CPU both functions use a loop whose length depends on the data. `jax.grad` can't reverse that,
+and an accelerator would wait for its host on each turn, so for those they value every observation.
+Their results are right only where `truncated`.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -31,7 +33,7 @@ def of_one_step(
         start = (truncated.any(), varying(_zeros(policy, truncated), axis_name))
         return jax.lax.while_loop(lambda c: c[0], lambda c: (c[0] & False, value(*args)), start)[1]
 
-    skipping = with_derivative_of(lambda _, *args: value(*args), if_any_truncated)
+    skipping = _on_cpus(if_any_truncated, otherwise=lambda _, *args: value(*args))
     return skipping(truncated, final_obs, history, *captured)
 
 
@@ -59,7 +61,14 @@ def of_rollout(policy: Policy, final_obs: PyTree, truncated: jax.Array) -> Value
     def everywhere(truncated: jax.Array, final_obs: PyTree, *rest: PyTree) -> Values:
         return jax.vmap(lambda obs: value(obs, *rest))(final_obs)
 
-    return with_derivative_of(everywhere, where_truncated)(truncated, final_obs, history, *captured)
+    return _on_cpus(where_truncated, otherwise=everywhere)(truncated, final_obs, history, *captured)
+
+
+def _on_cpus(
+    loop: Callable[..., Values], otherwise: Callable[..., Values]
+) -> Callable[..., Values]:
+    chosen = functools.partial(jax.lax.platform_dependent, cpu=loop, default=otherwise)
+    return with_derivative_of(otherwise, lambda *args: chosen(*args))
 
 
 def _closed(

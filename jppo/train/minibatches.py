@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jppo.agent.acting import forward, split_values
 from jppo.core.collectives import axis_index, psum
+from jppo.core.keys import own_key
 from jppo.core.nodes import Node
 from jppo.core.shuffle import random_groups, spread_evenly
 from jppo.core.trees import merge_leading, split_leading
@@ -55,7 +56,9 @@ class Minibatch(Node):
 Gather = Callable[[jax.Array], tuple[PyTree, Inputs, Minibatch]]
 
 
-def minibatch_order(agent: Agent, key: jax.Array, rollout: Rollout, is_padded: bool) -> jax.Array:
+def minibatch_order(
+    agent: Agent, key_data: jax.Array, rollout: Rollout, is_padded: bool
+) -> jax.Array:
     """The chunks of each gradient step, as `[num_epochs * num_minibatches, chunks]`.
 
     Chunk c of environment b has the index `c * B + b`. Each epoch holds each index once. If the
@@ -63,10 +66,8 @@ def minibatch_order(agent: Agent, key: jax.Array, rollout: Rollout, is_padded: b
     """
     config = agent.config
     size = rollout.rewards.size // (config.chunk_length or 1) // config.num_minibatches
-    keys = jax.random.split(
-        jax.random.fold_in(key, axis_index(agent._axis_name)), config.num_epochs
-    )
-    order = jax.vmap(lambda key: random_groups(key, config.num_minibatches, size))(keys)
+    key = own_key(key_data, axis_index(agent._axis_name))
+    order = random_groups(key, config.num_epochs, config.num_minibatches, size)
     if is_padded:
         order = jax.vmap(spread_evenly, (0, None))(order, _valid_steps(agent) > 0)
     return merge_leading(order)

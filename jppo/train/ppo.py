@@ -13,7 +13,7 @@ from jppo.agent.view import Metrics
 from jppo.config.hyperparams import Hyperparams
 from jppo.core import losses
 from jppo.core.advantages import gae
-from jppo.core.keys import as_key
+from jppo.core.keys import next_key
 from jppo.core.moments import count_samples
 from jppo.core.types import PyTree
 from jppo.train import normalizers, stages, streams
@@ -25,17 +25,18 @@ from jppo.train.metrics import fault_metrics, rollout_metrics
 from jppo.train.minibatches import Minibatch, make_gather, minibatch_order
 from jppo.train.rollout import Rollout, complete
 from jppo.train.state import State
-from jppo.train.trainer import Trainer
+from jppo.train.trainer import Trainer, at_its_precision
 
 
+@at_its_precision
 def init(trainer: Trainer, key: jax.Array, hp: Hyperparams, env_params: PyTree) -> State:
     """A new network, the algorithm's own state, and this device's environments."""
-    params_key, learner_key, env_key = jax.random.split(key, 3)
+    keys = jax.random.split(key, 2 + 2 * trainer.config.num_envs)
     statistics = normalizers.empty_statistics(trainer)
-    learner = new_learner(trainer.model, trainer.optimizer, params_key, learner_key, hp, statistics)
+    learner = new_learner(trainer.model, trainer.optimizer, keys[0], keys[1], hp, statistics)
     learner = learner.replace(env_params=env_params)
     learner = learner.replace(extras=stages.init(trainer, learner, key))
-    return State(learner=learner, collector=start_envs(trainer, learner, env_key))
+    return State(learner=learner, collector=start_envs(trainer, learner, keys[2:]))
 
 
 def train_step(trainer: Trainer, state: State) -> tuple[State, Metrics]:
@@ -43,6 +44,7 @@ def train_step(trainer: Trainer, state: State) -> tuple[State, Metrics]:
     return learn(trainer, *collect(trainer, state))
 
 
+@at_its_precision
 def learn(trainer: Trainer, state: State, given: Rollout) -> tuple[State, Metrics]:
     learner, algorithm = state.learner, with_ppo_stages(trainer.algorithm)
     agent, is_collected = trainer.agent(learner), given.totals is not None
@@ -60,9 +62,8 @@ def learn(trainer: Trainer, state: State, given: Rollout) -> tuple[State, Metric
     statistics, normalized = normalizers.normalize_rollout(agent, statistics, mixed)
 
     # The epochs see observations as the rollout did, under the statistics from before it.
-    key, order_key = jax.random.split(as_key(learner.key))
     gather = make_gather(agent, rollout, normalized, estimates, targets)
-    order = minibatch_order(agent, order_key, rollout, is_padded=given.valid is not None)
+    order = minibatch_order(agent, learner.key, rollout, is_padded=given.valid is not None)
     params, opt_state, report = run_epochs(trainer, agent, learner, _loss, gather, order)
 
     # An update in which a gradient step was not finite leaves the running statistics as they were.
@@ -78,7 +79,7 @@ def learn(trainer: Trainer, state: State, given: Rollout) -> tuple[State, Metric
         statistics=normalizers.accept(is_sound, statistics, learner.statistics),
         lr_scale=jnp.where(is_sound, lr_scale, learner.lr_scale),
         steps=learner.steps.add(count_samples(given.rewards.shape, given.valid, trainer.axis_name)),
-        key=jax.random.key_data(key),
+        key=next_key(learner.key),
     )
     return State(learner=learner, collector=scaled.collector), metrics
 

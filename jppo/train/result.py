@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -83,11 +82,21 @@ def scan_updates(
     # Folding the start's constants into the loop would round differently from `jppo.run`.
     state, shared = jax.lax.optimization_barrier((state, shared))
     state, metrics = jax.lax.scan(lambda state, _: update(state, *shared), state, length=length)
+    return result_of(state, metrics, model, policy_of)
+
+
+def result_of(
+    state: PyTree,
+    metrics: Metrics,
+    model: Model,
+    policy_of: Callable[[Learner], Policy],
+    *runs: int,
+) -> Result:
     # Short enough to survive a conversion to floats.
     checksum = zlib.crc32(to_json([vars(model.config), model.env.name, model.parts]).encode()) >> 12
     return Result(
         state=state,
         metrics=metrics,
-        _checksum=jnp.int32(checksum),
+        _checksum=jax.device_put(np.full(runs, checksum, np.int32)),
         _origin=_Origin(policy_of, checksum),
     )

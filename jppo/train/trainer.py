@@ -1,21 +1,26 @@
 """`Trainer`: a config and the user's parts, checked and put together. It is fixed during a run."""
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
+
+import jax
+import numpy as np
 
 from jppo.agent.learner import Learner
 from jppo.agent.model import Model, make_model
 from jppo.agent.optimizer import Optimizer
-from jppo.agent.parts import Parts
+from jppo.agent.parts import Function, Parts
 from jppo.agent.policy import Policy
 from jppo.config.config import Config
-from jppo.config.hyperparams import Hyperparams, scheduled
+from jppo.config.hyperparams import HYPERPARAMS, Hyperparams, scheduled
 from jppo.config.schedules import with_annealing
 from jppo.core.errors import InputError
-from jppo.core.types import AxisName
+from jppo.core.fingerprints import Recent, fingerprint
+from jppo.core.types import AxisName, Scalar, float_dtype
 from jppo.envs.base import Env
 from jppo.envs.info import check_info
 from jppo.envs.make import make_env
@@ -25,6 +30,8 @@ from jppo.train.algorithm import Algorithm, as_algorithm, info_needs
 from jppo.train.arguments import check_hyperparams, check_schedules, default_hyperparams
 from jppo.train.sharding import Devices, choose_devices, sizes_on
 
+_JITTED = Recent[Any](32)
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trainer:
@@ -33,6 +40,7 @@ class Trainer:
     Attributes:
         config: With every field resolved.
         unused: The config's fields that have no effect here, and what each would need.
+        progress_per_step: One over the run's length. It may be traced.
     """
 
     config: Config
@@ -42,6 +50,7 @@ class Trainer:
     extra_loss: Callable[..., Any] | None
     devices: Devices
     unused: Mapping[str, str]
+    progress_per_step: Scalar
 
     @property
     def axis_name(self) -> AxisName:
@@ -54,6 +63,33 @@ class Trainer:
     @property
     def info_keys(self) -> tuple[str, ...]:
         return info_keys(self.config, self.algorithm)
+
+    @functools.cached_property
+    def fingerprint(self) -> Hashable | None:
+        """Equal for trainers that differ only in their length and their hyperparameters' values.
+
+        It is None if any of the user's code is in the trainer.
+        """
+        traced = {name: getattr(self.config, name) is None for name in HYPERPARAMS}
+        config = vars(self.config) | traced | {"total_timesteps": None}
+        algorithm = vars(self.algorithm) | {"hyperparams": list(self.algorithm.hyperparams)}
+        parts = self.optimizer, self.extra_loss
+        return fingerprint(config, self.model.facts, algorithm, parts, self.devices)
+
+    @property
+    def length(self) -> np.ndarray:
+        """The run's length as a compiled program takes it, and hands it to `with_length`."""
+        return np.asarray(self.progress_per_step, float_dtype())
+
+    def with_length(self, length: jax.Array) -> "Trainer":
+        return dataclasses.replace(self, progress_per_step=length)
+
+    def jit(self, function: Callable[..., Any]) -> Any:
+        """`function(trainer, *args)`, compiled as `(length, *args)`, and shared with its likes."""
+        return _JITTED.get(
+            self.fingerprint and (self.fingerprint, function),
+            lambda: jax.jit(lambda length, *args: function(self.with_length(length), *args)),
+        )
 
     def on_one_device(self) -> "Trainer":
         return dataclasses.replace(self, devices=Devices(count=1, axis_name=None))
@@ -69,7 +105,7 @@ class Trainer:
         hp, config = learner.hyperparams, self.config
         hp = dataclasses.replace(hp, learning_rate=hp.learning_rate * learner.lr_scale)
         schedules = with_annealing(config.schedules, config.anneal_lr)
-        return scheduled(hp, schedules, learner.progress(config.actual_timesteps))
+        return scheduled(hp, schedules, learner.progress(self.progress_per_step))
 
     def policy(self, learner: Learner) -> Policy:
         is_scheduled = "obs_clip" in self.config.schedules
@@ -81,11 +117,22 @@ class Trainer:
             config=self.config,
             extras=learner.extras,
             hyperparams=self.hyperparams(learner),
-            progress=learner.progress(self.config.actual_timesteps),
-            _policy=self.policy(learner),
+            progress=learner.progress(self.progress_per_step),
+            _policy=self.policy(learner)._tuned(),
             _optimizer=self.optimizer,
             _axis_name=self.axis_name,
         )
+
+
+def at_its_precision(function: Function) -> Function:
+    """Trace `function(trainer, ...)` under the config's `matmul_precision`."""
+
+    @functools.wraps(function)
+    def within(trainer: Trainer, *args: Any) -> Any:
+        with trainer.model.precision():
+            return function(trainer, *args)
+
+    return cast(Function, within)
 
 
 def make_trainer(
@@ -123,6 +170,7 @@ def make_trainer(
         extra_loss=parts.extra_loss,
         devices=devices,
         unused=unused,
+        progress_per_step=1 / config.actual_timesteps,
     )
     check_schedules(default_hyperparams(config, algorithm), config, algorithm, unused)
     return trainer

@@ -7,7 +7,7 @@ from jppo.core.shuffle import random_groups, spread_evenly
 
 def deal(count, groups, size):
     keys = jax.random.split(jax.random.key(0), count)
-    return np.asarray(jax.jit(jax.vmap(lambda key: random_groups(key, groups, size)))(keys))
+    return np.asarray(jax.jit(jax.vmap(lambda key: random_groups(key, 1, groups, size)[0]))(keys))
 
 
 @pytest.mark.parametrize(("groups", "size"), [(1, 5), (7, 1), (4, 128), (3, 37)])

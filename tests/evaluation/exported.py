@@ -20,6 +20,7 @@ CASES = {
     "cnn": (gym.Box(0, 255, (6, 6, 2), np.uint8), gym.MultiDiscrete([2, 3]), {}),
     "gru": (VECTOR, VECTOR, {"memory": "gru", "normalize_obs": True, **SMALL}),
     "lstm": (VECTOR, gym.Discrete(3), {"memory": "lstm", "memory_feedback": True, **SMALL}),
+    "mingru": (VECTOR, VECTOR, {"memory": "mingru", "memory_layers": 2, **SMALL}),
     "stack": (VECTOR, VECTOR, {"memory": "stack", "memory_window": 3}),
     "transformer": (VECTOR, VECTOR, {"memory": "transformer", "memory_window": 3, **SMALL}),
 }
@@ -63,7 +64,12 @@ def check_export(case, path):
     env = detached(case, spaces.from_gym(obs_space), spaces.from_gym(action_space))
     ppo = jppo.make_ppo(tiny(**fields), env=env)
     policy = ppo.policy(shaken(ppo.init(jax.random.key(0)), 0.2))
-    policy = policy.replace(obs_moments=jax.tree.map(lambda x: x + 1, policy.obs_moments))
+    params = policy.params
+    if case == "lstm":  # its outputs are so small that a bias would decide every greedy action
+        params = jax.tree.map_with_path(lambda path, x: x * (path[-1].key != "bias"), params)
+    policy = policy.replace(
+        params=params, obs_moments=jax.tree.map(lambda x: x + 1, policy.obs_moments)
+    )
     jppo.export(policy, path)
 
     batched = gym.Tuple([obs_space] * 18, seed=0).sample()

@@ -12,14 +12,13 @@ import pytest
 
 import jppo
 from jppo.agent.parts import Parts
-from jppo.core.keys import as_key
 from jppo.core.trees import take
 from jppo.envs.arrange import as_containers
 from jppo.envs.host.make import open_envs
 from jppo.envs.make import make_env
 from jppo.envs.spaces import Box
 from jppo.runs.jobs.hosted import HostJob
-from jppo.train.collect import split_keys
+from jppo.train.draws import draw_rollout
 from tests.toys import assert_close, tiny
 
 LIMIT, ENVS, STEPS = 4, 4, 10
@@ -168,15 +167,14 @@ def test_a_jax_suite(name):
     ppo = jppo.make_ppo(config_of(name, CASES[name].kwargs))
     env, start = ppo._trainer.model.env, ppo.init(jax.random.key(0))
     state, rollout = jax.device_get(ppo.collect(start))
-    _, (_, step_keys, reset_keys) = split_keys(start.collector.key, STEPS)
+    _, step_keys, reset_keys, *_ = draw_rollout(ppo._trainer.model, start.collector.key, STEPS)
     step_keys, reset_keys = map(jax.random.key_data, (step_keys, reset_keys))
-    _, env_key = jax.random.split(as_key(jax.random.bits(jax.random.key(0), (2,), "uint32")), 3)[1:]
+    first_keys = jax.random.key_data(jax.random.split(jax.random.key(0), 2 + 2 * ENVS)[2::2])
     pool = -(-STEPS // env.steps_per_reset) if env.steps_per_reset else None
 
     columns = []
     for b in range(ENVS):
-        key = jax.random.key_data(jax.random.split(jax.random.fold_in(env_key, b))[0])
-        (obs, inner), ends, column = reset(key), 0, []
+        (obs, inner), ends, column = reset(first_keys[b]), 0, []
         for t in range(STEPS):
             assert_close(take(rollout.obs, (t, b)), as_containers(obs), 1e-4)
             action = rollout.actions[t, b]

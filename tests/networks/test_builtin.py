@@ -9,10 +9,13 @@ from gymnax.environments import spaces as gymnax_spaces
 
 import jppo
 from jppo.envs.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from jppo.networks.convolutions import CNN
 from jppo.networks.distributions import ActionDistribution
 from jppo.networks.encoders import as_parts
-from jppo.networks.layers import CNN
+from jppo.networks.initializers import init_params
 from jppo.networks.masks import read_masks
+from jppo.networks.recurrent import MinGRU
+from jppo.networks.tuning import Tuning
 from jppo.networks.windows import AttentionBlock, stack_frames
 from tests.toys import BOX, TWO, Toy, assert_close, assert_same, tiny
 
@@ -73,7 +76,8 @@ def test_attention_reaches_back_over_its_window_and_within_its_episode():
     x = np.random.default_rng(0).normal(size=(7, 1, 4)).astype(np.float32)
 
     def outputs(x):
-        return block.init_with_output(jax.random.key(0), None, x, starts)[0][1].sum((1, 2))
+        params = init_params(block, jax.random.key(0), None, x, starts)
+        return block.apply({"params": params}, None, x, starts)[1].sum((1, 2))
 
     reaches = np.asarray(jax.jit(jax.jacobian(outputs))(x)).any(axis=(2, 3))
     expected = [[0], [0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 4], [5], [5, 6]]
@@ -140,13 +144,47 @@ def test_bfloat16_changes_the_products_and_not_the_parameters():
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 3), (10, 10, 4), (19, 23, 1), (41, 38, 2)])
-def test_convolutions_as_products_are_xlas_own(shape, monkeypatch):
+def test_convolutions_as_products_are_xlas_own(shape):
     x = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
-    params = jax.jit(CNN().init)(jax.random.key(0), x)
+    params = jax.jit(lambda key: init_params(CNN(), key, x))(jax.random.key(0))
 
-    def outputs_and_gradients():
-        return jax.jit(jax.value_and_grad(lambda p: jnp.sin(CNN().apply(p, x)).mean()))(params)
+    def outputs_and_gradients(cnn):
+        loss = jax.value_and_grad(lambda p: jnp.sin(cnn.apply({"params": p}, x)).mean())
+        return jax.jit(loss)(params)
 
-    ours = outputs_and_gradients()
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert_close(ours, outputs_and_gradients())
+    tuned = CNN(tuning=Tuning(by_platform=True))
+    assert_close(outputs_and_gradients(tuned), outputs_and_gradients(CNN()))
+
+
+def test_the_first_weights_are_orthogonal_at_their_gains_and_independent():
+    fields = {"memory": "lstm", "memory_size": 20, "hidden_sizes": (70, 5)}
+    init = jppo.make_ppo(tiny(**fields), env=image_toy((5, 5, 1))).init
+    params = jax.jit(jax.vmap(init))(jax.random.split(jax.random.key(0), 64)).learner.params
+    gains = {"input": 2, "recurrent": 1, "policy": 0.01, "value": 1, "": 2**0.5}
+    corners = []
+    for path, x in jax.tree.leaves_with_path(params):
+        if "kernel" in (name := jax.tree_util.keystr(path)):
+            gain = next(gain for part, gain in gains.items() if part in name)
+            matrix = np.asarray(x[0]).reshape(-1, x.shape[-1]) / gain
+            assert_close(np.linalg.svd(matrix, compute_uv=False), np.ones(min(matrix.shape)))
+            corners.append(np.asarray(x).reshape(64, -1)[:, 0])
+    assert len(corners) == 12
+    assert abs(np.mean(np.sign(corners))) < 4 / np.sqrt(12 * 64)  # a bare QR has a fixed sign here
+    assert np.abs(np.corrcoef(corners) - np.eye(12)).max() < 4 / np.sqrt(64)
+
+
+@pytest.mark.parametrize(
+    ("starts", "before", "expected"),
+    [
+        ([0, 0, 0], 0.0, [0.5, 0.75, 0.875]),
+        ([0, 0, 1], 0.0, [0.5, 0.75, 0.5]),
+        ([0, 0, 0], 3.0, [2.0, 1.5, 1.25]),
+        ([1, 0, 0], np.nan, [0.5, 0.75, 0.875]),
+    ],
+)
+def test_a_mingru_with_a_gate_of_one_half(starts, before, expected):
+    params = {"params": {"input": {"kernel": jnp.array([[0.0, 1.0]]), "bias": jnp.zeros(2)}}}
+    inputs = jnp.full((1, 1), before), jnp.ones((3, 1, 1)), jnp.array(starts, bool)[:, None]
+    carry, h = MinGRU(1).apply(params, *inputs)
+    assert (h.ravel().tolist(), carry.item()) == (expected, expected[-1])
+    assert "scan" not in str(jax.make_jaxpr(MinGRU(1).apply)(params, *inputs))

@@ -57,10 +57,9 @@ def export(torsos, policy, value, log_std, gradients=False):
         dense = [{"kernel": read(layer.weight).T, "bias": read(layer.bias)} for layer in layers]
         tree = {"mlp": {f"dense_{i}": layer for i, layer in enumerate(dense)}}
         if rnn is not None:
-            layer = {
-                "input": {"kernel": read(rnn.weight_ih_l0).T, "bias": read(rnn.bias_ih_l0)},
-                "recurrent_kernel": read(rnn.weight_hh_l0).T,
-            }
+            layer = {"input": {"kernel": read(rnn.weight_ih_l0).T, "bias": read(rnn.bias_ih_l0)}}
+            if isinstance(rnn, torch.nn.RNNBase):
+                layer["recurrent_kernel"] = read(rnn.weight_hh_l0).T
             if isinstance(rnn, torch.nn.GRU):
                 layer["recurrent_bias"] = read(rnn.bias_hh_l0)[-rnn.hidden_size :]
             tree["memory"] = {"layer_0": layer}

@@ -10,7 +10,6 @@ from tests.parity.torch_ppo import MEMORY, Settings
 SHORT = {"num_epochs": 3, "num_minibatches": 4}
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
 def test_the_named_config_as_it_comes(continuous, dtype):
     """All 320 steps, through jppo's own flat Adam."""
     assert_parity(*run_both(named(), Settings(), continuous, dtype, record=False), TOLERANCE[dtype])
@@ -39,7 +38,6 @@ def test_torchs_own_gradient_clip_differs_by_no_more_than_its_eps():
     assert_parity(ours, theirs, 1e-6 / 0.5)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
 def test_the_defaults_follow_the_papers(continuous, dtype):
     assert_parity(*run_both(*by_the_papers(), continuous, dtype), TOLERANCE[dtype])
 
@@ -55,7 +53,7 @@ def test_several_devices_equal_one_torch_process(num_devices, continuous):
     assert_parity(*run_both(config, settings, continuous), 1e-8)
 
 
-@pytest.mark.parametrize("memory", ["lstm", "gru"])
+@pytest.mark.parametrize("memory", ["lstm", "gru", "mingru"])
 def test_memory_with_a_separate_critic(memory, continuous):
     """Chunks of 8 from carries that differ between actor and critic, with resets inside them."""
     config, settings = by_the_papers(memory=memory, memory_size=MEMORY, chunk_length=8)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import gymnasium
 import numpy as np
+import pytest
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.logger import Logger
@@ -14,6 +15,8 @@ from tests.parity import bridge
 from tests.parity.bridge import ENVS, STEPS
 
 EPOCHS, MINIBATCHES, RATE = 3, 4, 3e-3
+
+pytestmark = pytest.mark.usefixtures("each_path")
 
 
 class Spaces(gymnasium.Env):

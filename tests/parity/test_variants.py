@@ -32,7 +32,7 @@ def test_float64(name, continuous):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
-def test_float32(name, continuous):
+def test_float32(name, continuous, each_path):
     """The ratios stop at 5, since SPO squares them.
 
     The largest that the batch has for the dual clip would give gradients near 800, which float32

@@ -27,15 +27,30 @@ class Settings:
     kl_beta: float | None = None
 
 
+class MinGRU(nn.Module):
+    """One step at a time, with the interface and the names of torch's own recurrent layers."""
+
+    def __init__(self, inputs, size):
+        super().__init__()
+        linear = nn.Linear(inputs, 2 * size)
+        self.weight_ih_l0, self.bias_ih_l0 = linear.weight, linear.bias
+
+    def forward(self, x, h):
+        z, candidate = nn.functional.linear(x, self.weight_ih_l0, self.bias_ih_l0).chunk(2, -1)
+        h = torch.lerp(h, candidate, z.sigmoid())
+        return h, h
+
+
 class Torso(nn.Module):
     def __init__(self, memory):
         super().__init__()
-        self.rnn = {"lstm": nn.LSTM, "gru": nn.GRU}[memory](2, MEMORY) if memory else None
+        kinds = {"lstm": nn.LSTM, "gru": nn.GRU, "mingru": MinGRU}
+        self.rnn = kinds[memory](2, MEMORY) if memory else None
         self.first, self.second = (
             nn.Linear(MEMORY if memory else 2, HIDDEN),
             nn.Linear(HIDDEN, HIDDEN),
         )
-        if memory:
+        if isinstance(self.rnn, nn.RNNBase):
             # Where torch has two biases that add up, each would take an Adam step. Only the
             # GRU's last third is a bias of its own, so the rest stay at zero.
             own = torch.arange(len(self.rnn.bias_hh_l0)) >= (2 if memory == "gru" else 4) * MEMORY
@@ -146,7 +161,7 @@ def update(model, settings, data, order, carries=None, chunk_length=1, before_st
         optimizer.zero_grad()
         (terms["policy_loss"] + 0.5 * terms["value_loss"] - bonus).backward()
         for torso in {model.actor, model.critic}:
-            if torso.rnn is not None:
+            if isinstance(torso.rnn, nn.RNNBase):
                 torso.rnn.bias_hh_l0.grad *= torso.own_bias
         terms["grad_norm"] = _clip(list(model.parameters()), settings)
         before_step()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jppo
-from tests.released import cases
+from tests.released import cases, randomness
 from tests.toys import assert_close, assert_same, log_of
 
 STORED = Path(__file__).parents[1] / "fixtures/ea2e56c"
@@ -16,7 +16,8 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
 @pytest.mark.parametrize("name", cases.RUNS)
-def test_a_stored_run_acts_and_resumes_as_it_did(name, tmp_path):
+def test_a_stored_run_acts_and_resumes_as_it_did(name, tmp_path, monkeypatch, each_path):
+    randomness.install(monkeypatch)
     folder = shutil.copytree(STORED / name, tmp_path / name)
     expected, log = EXPECTED[name], log_of(folder)
     assert len(np.unique(expected["actions"])) > 1

@@ -47,7 +47,7 @@ def test_the_step_that_only_resets_counts_for_nothing():
     assert set(real.totals.episode_length[real.truncated].tolist()) == {5}
     assert real.obs[:, 1].max() == 1  # never a final observation, whose clock may read 1.25
 
-    state, metrics = job._learn(state, rollout)
+    state, metrics = job._learn(job.trainer.length, state, rollout)
     assert int(state.learner.steps) == int(state.learner.statistics.obs.count) == len(real.obs)
     assert_close(state.learner.statistics.obs.mean, real.obs.mean(axis=0))
     assert metrics["clip_fraction"] == 0  # the memory is replayed as it was gathered

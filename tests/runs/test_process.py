@@ -103,3 +103,30 @@ def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, limit, cores
 def test_a_bad_number_of_devices():
     with pytest.raises(ValueError, match="cpu_devices must be a whole number of at least 1"):
         jppo.setup(cpu_devices=0)
+
+
+def test_the_cache_has_a_size_limit_and_drops_what_an_earlier_release_left(tmp_path):
+    old = tmp_path / "jit_old-0-cache"
+    with old.open("wb") as file:
+        file.truncate(2 * 10**9)  # which takes no room
+    code = f"""
+        import jax, jppo
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jppo.setup(compilation_cache={str(tmp_path)!r})
+        jax.jit(jax.numpy.sin)(1.0)
+    """
+    assert "Warning" not in run(code).stderr
+    assert [path.name.split("-")[0] for path in tmp_path.glob("*-cache")] == ["jit_sin"]
+
+
+def test_gymnaxs_drawing_libraries_are_imported_only_to_draw():
+    code = """
+        import sys, jax, jppo
+        jppo.make_ppo({"env": "Pong-misc"})
+        assert not {"seaborn", "pandas", "matplotlib.pyplot"} & set(sys.modules)
+        import gymnax, matplotlib.pyplot
+        env, params = gymnax.make("Pong-misc")
+        env.render(env.reset(jax.random.key(0), params)[1], params)
+        assert sys.modules["seaborn"].__file__ and matplotlib.pyplot.get_fignums()
+    """
+    run(code)

@@ -11,6 +11,7 @@ import pytest
 
 import jppo
 from jppo.runs.storage import files
+from tests.released import randomness
 from tests.runs.conftest import CONFIG
 from tests.toys import Toy, assert_close, assert_same, differ, log_of, saved_steps, tiny
 
@@ -149,7 +150,8 @@ def test_a_sweep_stops_and_resumes_on_other_devices(tmp_path):
         jppo.load_policy(tmp_path)
 
 
-def test_format_1_still_opens(tmp_path):
+def test_format_1_still_opens(tmp_path, monkeypatch):
+    randomness.install(monkeypatch)
     """The fixture is never made again: it stands for what users have stored."""
     folder = shutil.copytree(FIXTURES / "run-format-1", tmp_path / "run")
     expected = json.loads((FIXTURES / "run-format-1.json").read_text())

@@ -39,6 +39,7 @@ def test_the_record_has_every_resolved_field_the_seed_and_the_versions(unbroken)
 
 
 def test_watching_changes_nothing_and_the_update_compiles_once(unbroken, tmp_path, caplog):
+    jax.clear_caches()
     rows = []
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         result = jppo.run(
@@ -75,7 +76,7 @@ def scalars(folder, tag):
 
 
 def test_a_callback_stops_the_run_at_its_very_update(unbroken, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "_SECONDS_PER_SEGMENT", 1e9)  # segments of 1, 4 and 7 updates
+    monkeypatch.setattr(loop, "_SECONDS_PER_SEGMENT", (1e9, 1e9))  # segments of 1, 4 and 7 updates
     stopped = jppo.run(CONFIG, 3, tmp_path, callback=lambda row: np.int32(row["step"]) == 224)
     assert (int(stopped.state.learner.steps), saved_steps(tmp_path)) == (224, [224])
     assert log_of(tmp_path) == log_of(unbroken[1])[:7]

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 from gymnax.environments import spaces
 from gymnax.wrappers.purerl import LogWrapper
+from scipy import stats
 
 import jppo
+from jppo.core.keys import next_key, own_key
 from jppo.envs.make import make_env
-from jppo.train import collect
+from jppo.train import collect, draws
 from tests.toys import Toy, assert_close, assert_same, tiny
 
 # A uniform policy, and a critic whose value of `Toy` is the time in the episode.
@@ -47,7 +49,42 @@ def test_every_reset_is_new(env):
 
 def test_work_in_the_scan_or_outside_it_gives_the_same_rollout(monkeypatch):
     before = first_rollout(tiny(), env=Toy(limit=3))
-    monkeypatch.setattr(collect, "_SMALL", 0)
+    for module in (collect, draws):
+        monkeypatch.setattr(module, "is_small", lambda tree: False)
+    assert_close(first_rollout(tiny(), env=Toy(limit=3)), before, 1e-6)
+
+
+@pytest.mark.parametrize("size", [3, 70], ids=["drawn at once", "drawn in each step"])
+def test_the_noise_has_its_distribution_and_is_independent_everywhere(size):
+    actions = spaces.Dict({"box": spaces.Box(-1, 1, (size,)), "pick": spaces.Discrete(2)})
+    model = jppo.make_ppo(tiny(), env=Toy(actions=actions))._trainer.model
+    first = draws.draw_rollout(
+        model, jax.random.key_data(jax.random.split(jax.random.key(0), 2)), 2000
+    )
+    both = first, draws.draw_rollout(model, first.next_key, 2000)
+    noise = jax.tree.map(lambda *x: np.hstack(x), *(jax.vmap(x.get_noise)(x.noises) for x in both))
+    assert stats.kstest(noise["box"].ravel(), "norm").pvalue > 1e-4
+    assert stats.kstest(noise["pick"].ravel(), "gumbel_r").pvalue > 1e-4
+
+    keys = [jax.random.key_data(k) for x in both for k in (x.step_keys, x.reset_keys)]
+    columns = np.hstack(
+        [np.reshape(x, (2000, -1)) for x in (noise["box"][..., :3], noise["pick"], *keys)]
+    )
+    correlations = np.corrcoef(np.hstack([columns[1:], columns[:-1]]).T)
+    assert np.abs(correlations - np.eye(len(correlations))).max() < 5.5 / np.sqrt(2000)
+
+
+def test_each_update_and_device_shuffles_by_a_key_of_its_own():
+    data, seen = jax.random.key_data(jax.random.key(0)), set()
+    for _ in range(5):
+        seen |= {jax.random.bits(own_key(data, device)).item() for device in range(5)}
+        data = next_key(data)
+    assert len(seen) == 25
+
+
+def test_a_large_rollout_is_valued_in_parts(monkeypatch):
+    before = first_rollout(tiny(), env=Toy(limit=3))
+    monkeypatch.setattr(collect, "_LARGE", 0)
     assert_close(first_rollout(tiny(), env=Toy(limit=3)), before, 1e-6)
 
 

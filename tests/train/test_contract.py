@@ -12,7 +12,7 @@ from gymnax.environments import spaces
 import jppo
 from tests.toys import BOX, Toy, assert_close, assert_same, differ, shaken, tiny
 
-MEMORIES = ["none", "stack", "gru", "lstm", "transformer"]
+MEMORIES = ["none", "stack", "gru", "lstm", "transformer", "mingru"]
 MULTI = gymnasium.spaces.MultiDiscrete([2, 3])
 # A space, the number of its logits, and whether an action is legal under a mask over them.
 ACTIONS = {
@@ -32,8 +32,9 @@ CASES = [
     )
     for (i, memory), (j, action) in itertools.product(enumerate(MEMORIES), enumerate(ACTIONS))
 ]
-# `make test` runs five of them, with each memory and each action once.
-MARKED = [pytest.param(*c, marks=pytest.mark.slow if i % 6 else []) for i, c in enumerate(CASES)]
+# `make test` runs six of them, with each memory and each action among them.
+QUICK = [*CASES[::6], CASES[-1]]
+MARKED = [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow) for case in CASES]
 
 
 def test_the_cases_hold_every_pair_of_choices():

@@ -110,7 +110,7 @@ def test_inside_the_callers_own_shard_map(on_one, check_vma, given, axis):
     )
 
 
-@pytest.mark.parametrize("memory", ["stack", "gru", "lstm", "transformer"])
+@pytest.mark.parametrize("memory", ["stack", "gru", "lstm", "mingru", "transformer"])
 def test_memories_pass_the_type_check_of_the_callers_shard_map(memory):
     ppo = jppo.make_ppo(tiny(memory=memory, memory_feedback=True), env=TOY, axis_name="mine")
     step = in_own_shard_map(lambda key: ppo.train_step(ppo.init(key)), True, "key")

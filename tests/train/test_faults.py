@@ -159,13 +159,13 @@ def test_a_reward_too_large_for_float32_is_a_fault_on_a_host_too():
 def test_a_vector_env_that_can_only_reset_all_still_recovers():
     envs = gymnasium.vector.SyncVectorEnv([lambda: HostFragile(wild=False)] * 4)
     job, state, rollout = collect_on_host(tiny(num_steps=32), gymnasium.vector.VectorWrapper(envs))
-    metrics = job._learn(state, rollout)[1]
+    metrics = job._learn(job.trainer.length, state, rollout)[1]
     assert metrics["dropped_episodes"] > metrics["skipped_updates"] == 0
     assert np.isfinite(rollout.obs[rollout.valid]).all()
 
 
 def test_a_run_warns_once_learns_and_evaluates_without_such_episodes():
-    config = tiny(total_timesteps=1600, learning_rate=1e-2)
+    config = tiny(num_envs=16, total_timesteps=6400, learning_rate=3e-3)
     with pytest.warns(UserWarning, match="dropped_episodes") as said:
         result = jppo.run(config, env=Fragile(), progress=False)
     assert len(said) == 1

@@ -1,13 +1,17 @@
-"""What crosses between devices, read from programs lowered for hardware that isn't here."""
+"""What each platform runs, and what crosses between devices, read from lowered programs."""
 
 import math
 import re
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import jppo
-from tests.toys import tiny
+from jppo.agent.parts import Parts
+from jppo.kernels import library
+from jppo.runs.jobs.compiled import AgentJob
+from tests.toys import Toy, tiny
 
 COLLECTIVES = r"all[_-]reduce|all[_-]gather|all[_-]to[_-]all|reduce[_-]scatter|collective[_-]\w+"
 CONFIG = tiny(
@@ -67,3 +71,61 @@ def test_the_compiler_adds_no_exchange_of_its_own():
     config, key = CONFIG.replace(num_devices=2), jax.random.key(0)
     assert collectives(jppo.make_train(config), key) == {"all-reduce"}
     assert collectives(jppo.make_sweep(config), jax.random.split(key)) == set()
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("fields", [{}, {"memory": "lstm"}, {"env": "Breakout-MinAtar"}], ids=str)
+def test_on_an_accelerator_every_loop_has_a_fixed_length(platform, fields):
+    def data_dependent_loops(platform):
+        text, _ = lowered(CONFIG.replace(num_devices=1, target_kl=None, **fields), platform)
+        conditions = re.findall(r"stablehlo\.while.*?cond \{(.*?)\} do \{", text, re.S)
+        assert conditions
+        return sum("stablehlo.compare LT" not in condition for condition in conditions)
+
+    assert (data_dependent_loops("cpu"), data_dependent_loops(platform)) == (1, 0)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_each_platform_gets_its_own_convolutions_and_heads(platform):
+    library.switch(False)
+    text, _ = lowered(CONFIG.replace(num_devices=1, env="Breakout-MinAtar"), platform)
+    has_matrix_vector_product = re.search(r"dot_general.*tensor<512x8xf32>, tensor<8xf32>", text)
+    assert ("stablehlo.convolution" in text) == (platform != "cpu")
+    assert bool(has_matrix_vector_product) == (platform == "cpu")
+
+
+def test_the_kernel_is_in_the_cpus_program_alone(instruction_sets):
+    library.switch(True)
+    ppo = jppo.make_ppo(CONFIG.replace(num_devices=1))
+    traced = jax.jit(ppo.train_step).trace(jax.eval_shape(ppo.init, jax.random.key(0)))
+    for platform in ("cpu", "cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert (library.TARGET in text) == (platform == "cpu")
+
+
+@pytest.mark.parametrize(("platform", "batch"), [("cpu", ""), ("cuda", "5x6x"), ("tpu", "5x6x")])
+def test_the_seeds_of_a_sweep_are_initialized_at_once_except_on_a_cpu(platform, batch):
+    init = jax.jit(jax.vmap(jppo.make_ppo(CONFIG.replace(num_devices=1, hidden_sizes=(8, 8))).init))
+    text = init.trace(jax.random.split(jax.random.key(0), 5)).lower(lowering_platforms=(platform,))
+    factorized = re.findall(r"custom_call @\w*(?:geqrf|Qr).*? : \(tensor<(\w+)>", text.as_text())
+    assert factorized == [f"{batch}64x8xf32"]
+
+
+@pytest.mark.parametrize("precision", [None, "high", "highest"])
+def test_the_precision_reaches_every_product(precision):
+    config = CONFIG.replace(num_devices=1, env=None, memory="gru", matmul_precision=precision)
+    toy = Toy(reward=lambda s, action: jnp.full(3, s.secret) @ jnp.arange(3.0))
+    ppo = jppo.make_ppo(config, env=toy, algorithm=jppo.algorithms.rnd(sizes=(4,)))
+    state = jax.eval_shape(ppo.init, jax.random.key(0))
+    for function in (ppo.train_step, lambda state: ppo.policy(state).act(state.collector.obs)):
+        text = jax.jit(function).trace(state).lower(lowering_platforms=("cuda",)).as_text()
+        found = re.findall(r"dot_general.*precision = \[(\w+)", text)
+        assert set(found) == {(precision or "default").upper()}
+        assert len(found) == text.count("stablehlo.dot_general")
+
+
+def test_the_runner_gives_its_state_away():
+    job = AgentJob(tiny(env="CartPole-v1", hidden_sizes=(4,)), 0, Parts())
+    state = job.start()
+    job.advance(state, 1, None)
+    assert all(x.is_deleted() for x in jax.tree.leaves(state))

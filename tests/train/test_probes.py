@@ -31,7 +31,7 @@ def one_step(**parts):
 
 def test_values_are_discounted_back_through_an_episode():
     toy = Toy(terminated=lambda s: s.time == 2, reward=lambda s, a: (s.time == 2) * s.secret)
-    _, decide = learned(toy, gamma=0.5)
+    _, decide = learned(toy, gamma=0.5, total_timesteps=128 * 320)
     values = decide(np.concatenate([SIGNS, SIGNS + np.array([0.25, 0])])).value
     np.testing.assert_allclose(values, [-0.35, 0.35, -0.7, 0.7], atol=0.05)
 
@@ -87,7 +87,7 @@ def test_the_cnn_reads_a_uint8_image():
     assert learned(toy)[0] > 0.95
 
 
-@pytest.mark.parametrize("memory", ["none", "stack", "gru", "lstm", "transformer"])
+@pytest.mark.parametrize("memory", ["none", "stack", "gru", "lstm", "mingru", "transformer"])
 @pytest.mark.slow
 def test_a_cue_three_steps_back_takes_a_memory(memory):
     toy = Toy(

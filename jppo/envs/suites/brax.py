@@ -38,6 +38,12 @@ def obstacle(name: str) -> str | None:
     return OLD_JAX if name == "swimmer" else None
 
 
+def makers(name: str) -> tuple[Any, ...]:
+    from brax import envs
+
+    return (envs._envs[name],)
+
+
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     from brax import envs
 

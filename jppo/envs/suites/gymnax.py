@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jppo.core.errors import InputError
-from jppo.core.optional import require
+from jppo.core.optional import postponed, require
 from jppo.core.trees import select
 from jppo.core.types import PyTree
 from jppo.envs import spaces
@@ -34,24 +34,23 @@ _REQUIRED = ("default_params", "reset", "step", "observation_space", "action_spa
 
 
 def names() -> list[str]:
-    import gymnax
-
-    return sorted(gymnax.registered_envs)
+    return sorted(_imported().registered_envs)
 
 
 def obstacle(name: str) -> str | None:
     return DOWNLOAD if name == "MNISTBandit-bsuite" else None
 
 
+def makers(name: str) -> tuple[Any, ...]:
+    return (_imported().registration._registry[name],)
+
+
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     """A registered environment. Each of `kwargs` sets a parameter or goes to the constructor."""
-    import gymnax
-
-    factory = getattr(gymnax.registration, "_registry", {}).get(name)
-    accepted = inspect.signature(factory or gymnax.make).parameters
+    accepted = inspect.signature(*makers(name)).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
     arguments = {k: v for k, v in kwargs.items() if takes_any or k in accepted}
-    env, _ = gymnax.make(name, **arguments)
+    env, _ = _imported().make(name, **arguments)
     rest = {k: v for k, v in kwargs.items() if k not in arguments}
     return adapt(env, rest, other_names=tuple(accepted))
 
@@ -127,6 +126,13 @@ def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
         steps_per_reset=shortest if is_raw else sys.maxsize,  # it needs one only if it blows up
         draw=_drawer(env, name),
     )
+
+
+def _imported() -> Any:
+    """gymnax imports two libraries only to draw, which would be half of a short run's wait."""
+    with postponed("seaborn", "matplotlib.pyplot"):
+        import gymnax
+    return gymnax
 
 
 def _drawer(

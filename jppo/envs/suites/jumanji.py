@@ -29,6 +29,14 @@ def obstacle(name: str) -> str | None:
     return DOWNLOAD if name.startswith("Sokoban") else None
 
 
+def makers(name: str) -> tuple[Any, ...]:
+    from jumanji import registration
+
+    spec = registration._REGISTRY[name]
+    parts = (type(x) for x in spec.kwargs.values() if not isinstance(x, int | float | str))
+    return registration.load(spec.entry_point), *parts
+
+
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     import jumanji
 

@@ -21,6 +21,12 @@ def names() -> list[str]:
     return sorted(navix.registry())
 
 
+def makers(name: str) -> tuple[Any, ...]:
+    import navix
+
+    return (navix.registry()[name],)
+
+
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     import navix
 

@@ -28,6 +28,13 @@ def obstacle(name: str) -> str | None:
     return None if name in dm_control_suite.ALL_ENVS else DOWNLOAD
 
 
+def makers(name: str) -> tuple[Any, ...]:
+    from mujoco_playground import dm_control_suite, locomotion, manipulation
+
+    tables = (t for x in (dm_control_suite, locomotion, manipulation) for t in (x._envs, x._cfgs))
+    return tuple(getattr(table[name], "func", table[name]) for table in tables if name in table)
+
+
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     from mujoco_playground import registry
 

@@ -38,6 +38,7 @@ class Job(abc.ABC):
         like: The shapes of what `export` gives.
         most_at_once: The most updates that `advance` can do. If that is more than 1, `advance` is
             pure, so that a shorter segment can be done again from the same state.
+        donates: Whether `advance` uses up the arrays of the state that it is given.
         pause_every: If not 0, a call of `advance` never goes past a multiple of this many updates.
         labels: In a sweep, each run's setting and seed.
         env: What `open_runner` needs to evaluate in, besides the config.
@@ -49,6 +50,7 @@ class Job(abc.ABC):
     model: Model
     like: PyTree
     most_at_once: int
+    donates = False
     pause_every = 0
     num_devices = 1
     population: Population | None = None

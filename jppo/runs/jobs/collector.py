@@ -17,7 +17,8 @@ from jppo.envs.info import split_key
 from jppo.networks.base import REWARD
 from jppo.runs.process import inline_device
 from jppo.train.algorithm import info_needs
-from jppo.train.collect import make_rollout, split_keys
+from jppo.train.collect import make_rollout
+from jppo.train.draws import draw_rollout
 from jppo.train.rollout import Rollout
 from jppo.train.state import State
 from jppo.train.trainer import Trainer
@@ -30,17 +31,18 @@ class HostCollector:
 
     def __init__(self, trainer: Trainer, envs: HostEnvs) -> None:
         self._trainer, self._envs = trainer, envs
-        self._draw = jax.jit(functools.partial(_draw, trainer))
+        self._draw = trainer.jit(_draw)
         self._values = jax.jit(acting.values_of)
-        self._make_rollout = jax.jit(functools.partial(make_rollout, trainer))
+        self._make_rollout = trainer.jit(make_rollout)
         self._has_valued = False
         # For Atari: the score and the length of each game under way, and of those that have ended.
         self._games, self._finished = np.zeros((2, envs.num_envs)), list[np.ndarray]()
 
     def collect(self, state: State) -> tuple[State, Rollout]:
         trainer, start, has_memory = self._trainer, state.collector, self._trainer.model.has_memory
-        policy, rewards = trainer.policy(state.learner), (REWARD, *trainer.algorithm.streams)
-        key, noises = jax.device_get(self._draw(start.key))
+        policy = trainer.policy(state.learner)._tuned()
+        rewards = (REWARD, *trainer.algorithm.streams)
+        key, noises = jax.device_get(self._draw(trainer.length, start.key))
         weights, layout = jax.tree.flatten(policy.replace(steps=None))
         if (device := inline_device()) is not None:
             weights = jax.device_put(jax.device_get(weights), device)
@@ -82,7 +84,9 @@ class HostCollector:
         first = take(jax.device_get(start.history), None) if has_memory else None
         end = start.replace(obs=obs, history=jax.device_get(_observe(history, step)), key=key)
         by_name = dict(zip(rewards, values, strict=True))
-        return self._make_rollout(state.replace(collector=end), record, by_name, finals, first)
+        return self._make_rollout(
+            trainer.length, state.replace(collector=end), record, by_name, finals, first
+        )
 
     def game_metrics(self) -> dict[str, np.ndarray]:
         """For Atari, the metrics of the whole games that have ended since the last call."""
@@ -130,8 +134,8 @@ def _stack(rows: list[PyTree]) -> PyTree:
 
 
 def _draw(trainer: Trainer, key_data: jax.Array) -> tuple[jax.Array, PyTree]:
-    key, (action_keys, _, _) = split_keys(key_data, trainer.config.num_steps)
-    return key, jax.vmap(jax.vmap(trainer.model.draw_noise))(action_keys)
+    draws = draw_rollout(trainer.model, key_data, trainer.config.num_steps)
+    return draws.next_key, jax.vmap(draws.get_noise)(draws.noises)
 
 
 # This call's overhead bounds the speed of cheap environments, so it takes and gives little.

@@ -9,27 +9,26 @@ import numpy as np
 
 from jppo.agent.parts import Parts
 from jppo.config.config import Config
+from jppo.core.keys import key_of_seed
 from jppo.core.types import PyTree
 from jppo.offline.dataset import Dataset
 from jppo.offline.train import OfflineTrainer
 from jppo.runs.jobs.base import Job, Metrics, Past
-from jppo.runs.jobs.program import CAPACITY, Program, repeat
-from jppo.train import sharding
-from jppo.train.entry import PPO
+from jppo.train.program import CAPACITY, Functions, Program, repeat
 from jppo.train.trainer import make_trainer
-
-SMALLER = "Lower num_envs, num_steps or the network's size, or raise num_minibatches."
+from jppo.train.whole_runs import functions_of, program_of
 
 
 class CompiledJob(Job):
     most_at_once = CAPACITY
+    donates = True
     _program: Program
 
     def compile(self) -> None:
         self._program.compile()
 
     def advance(self, state: PyTree, updates: int, past: Past) -> tuple[PyTree, Metrics]:
-        return self._program.advance(state, updates)
+        return self._program.advance(state, updates, self.trainer.length)
 
     def adopt(self, exported: PyTree, updates: int) -> PyTree:
         return self._program.place(exported)
@@ -37,21 +36,13 @@ class CompiledJob(Job):
 
 class AgentJob(CompiledJob):
     def __init__(self, config: Config, seed: int, parts: Parts) -> None:
-        self.use(make_trainer(config, parts))
-        self._seed, self.num_devices = np.uint32(seed), self.config.num_devices
-        ppo = PPO(self.trainer)
-        self._program = Program(
-            lambda seed: ppo.init(jax.random.key(seed)),
-            (self._seed,),
-            repeat(ppo.train_step),
-            num_devices=self.num_devices,
-            specs=(sharding.STATE, sharding.SAME),
-            advice=SMALLER,
-        )
+        self.use(trainer := make_trainer(config, parts))
+        self.num_devices, key = self.config.num_devices, key_of_seed(seed)
+        self._program, self._arguments = program_of(trainer, functions_of(trainer), key)
         self.like = self._program.like
 
     def start(self) -> PyTree:
-        return self._program.init(self._seed)
+        return self._program.init(*self._arguments)
 
 
 class OfflineJob(CompiledJob):
@@ -69,10 +60,11 @@ class OfflineJob(CompiledJob):
         self._prepare, self._data = jax.jit(trainer.prepare), None
         like = self._prepare.eval_shape(dataset)
         self._program = Program(
-            lambda seed, data: trainer.init(jax.random.key(seed), data),
+            Functions(
+                lambda seed, data: trainer.init(jax.random.key(seed), data), repeat(trainer.update)
+            ),
             (self._seed, like),
-            repeat(jax.jit(trainer.update)),
-            shared=(like,),
+            (like,),
             advice="Lower batch_size or the network's size, or use a part of the data.",
         )
         self.like = self._program.like

@@ -9,9 +9,10 @@ import numpy as np
 
 from jppo.agent.parts import Parts
 from jppo.config.config import Config
+from jppo.config.hyperparams import Hyperparams
 from jppo.core import footprint
 from jppo.core.errors import InputError
-from jppo.core.keys import check_key
+from jppo.core.keys import check_key, key_of_seed
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.envs import spaces
@@ -51,10 +52,14 @@ class HostJob(Job):
                 )
             self.use(make_trainer(config._with_choices(num_devices=1), parts, env=envs.spec))
             self._collector = HostCollector(self.trainer, envs)
-            self._init = jax.jit(functools.partial(_init, self.trainer))
-            self._learn = jax.jit(functools.partial(_learn, self.trainer))
-            self.like = self._init.eval_shape(np.uint32(seed))
-            if parts.algorithm is not None:
+            self._init, self._learn = (self.trainer.jit(f) for f in (_init, _learn))
+            self._arguments = (
+                self.trainer.length,
+                key_of_seed(seed),
+                self.trainer.check_hyperparams(None),
+            )
+            self.like = self._init.eval_shape(*self._arguments)
+            if parts.algorithm is not None and self.trainer.fingerprint is None:
                 _check_stages(self.trainer, self.like)
             obs = footprint.total_bytes(jax.tree.leaves(self.like.collector.obs))
             rollout, held = (
@@ -70,14 +75,14 @@ class HostJob(Job):
             raise
 
     def start(self) -> State:
-        return self._reset(self._init(np.uint32(self._seed)), 0)
+        return self._reset(self._init(*self._arguments), 0)
 
     def advance(self, state: State, updates: int, past: Past) -> tuple[State, Metrics]:
-        state, metrics = self._learn(*self._collector.collect(state))
+        state, metrics = self._learn(self.trainer.length, *self._collector.collect(state))
         return state, take(jax.device_get(metrics) | self._collector.game_metrics(), None)
 
     def adopt(self, exported: State, updates: int) -> State:
-        fresh = self._init(np.uint32(self._seed)).collector.replace(key=exported.collector.key)
+        fresh = self._init(*self._arguments).collector.replace(key=exported.collector.key)
         return self._reset(jax.device_put(exported.replace(collector=fresh)), updates)
 
     def close(self) -> None:
@@ -90,8 +95,8 @@ class HostJob(Job):
         return state.replace(collector=state.collector.replace(obs=self._envs.reset(seed)))
 
 
-def _init(trainer: Trainer, seed: jax.Array) -> State:
-    return ppo.init(trainer, check_key(jax.random.key(seed)), trainer.check_hyperparams(None), None)
+def _init(trainer: Trainer, key: jax.Array, hyperparams: Hyperparams) -> State:
+    return ppo.init(trainer, check_key(key), hyperparams, None)
 
 
 def _learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, PyTree]:

@@ -1,5 +1,6 @@
 """The jobs that run many agents at once: a sweep, and a population."""
 
+import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -19,38 +20,29 @@ from jppo.core.types import PyTree
 from jppo.evaluation import episodes
 from jppo.evaluation.runners import MAX_STEPS
 from jppo.runs.jobs.base import EVALUATION_SEED, Metrics, Past
-from jppo.runs.jobs.compiled import SMALLER, CompiledJob
-from jppo.runs.jobs.program import CAPACITY, Program, repeat
+from jppo.runs.jobs.compiled import CompiledJob
+from jppo.sweeps.layout import Layout
 from jppo.sweeps.plans import Plan
 from jppo.sweeps.population import Population, choose_parents, generation_scores, next_generation
-from jppo.sweeps.sweep import Sweep, split_arguments
-from jppo.train import sharding
-from jppo.train.entry import PPO
+from jppo.sweeps.sweep import Sweep, split_arguments, without_padding
+from jppo.train.program import CAPACITY
 
 
 class SweepJob(CompiledJob):
     """Its states are padded to fill the devices. What it exports has just the real runs."""
 
     def __init__(self, config: Config, plan: Plan, runs_per_batch: Any, parts: Parts) -> None:
-        sweep = Sweep(config, parts, runs_per_batch, min(config.num_updates, CAPACITY))
+        sweep = Sweep(config, parts, runs_per_batch)
         arguments = split_arguments(sweep.trainer, plan.keys, plan.hyperparams, plan.env_params)
-        self._layout, self._rows = sweep.lay_out(arguments)
-        layout, ppo = self._layout, PPO(sweep.trainer)
+        self._layout = layout = sweep.lay_out(arguments, min(config.num_updates, CAPACITY))
         self.use(sweep.trainer)
         self.labels, self.num_devices = plan.labels, layout.num_devices
         self.config = self.config._with_choices(num_devices=layout.num_devices)
-        self._program = Program(
-            layout.spread(lambda row: ppo.init(*arguments.of_run(row))),
-            (self._rows,),
-            layout.spread(repeat(ppo.train_step)),
-            num_devices=layout.num_devices,
-            specs=(sharding.SPLIT, sharding.SPLIT),
-            advice=f"Run fewer seeds and settings at a time. {SMALLER}",
-        )
-        self.like = jax.eval_shape(layout.cut, self._program.like)
+        self._program, self._arguments = sweep.program(arguments, layout)
+        self.like = without_padding.eval_shape(self._program.like, layout)
 
     def start(self) -> PyTree:
-        return self._program.init(self._rows)
+        return self._program.init(self._arguments)
 
     def advance(self, state: PyTree, updates: int, past: Past) -> tuple[PyTree, Metrics]:
         state, metrics = super().advance(state, updates, past)
@@ -63,7 +55,7 @@ class SweepJob(CompiledJob):
         return self._layout.cut(super().export(state))
 
     def result(self, state: PyTree) -> PyTree:
-        return jax.jit(self._layout.cut)(state)
+        return without_padding(state, self._layout)
 
     def policy(self, state: PyTree) -> Policy:
         return jax.device_put(self.export(self.trainer.policy(state.learner)))
@@ -73,21 +65,13 @@ class SweepJob(CompiledJob):
             raise InputError(
                 "Each run of a sweep is evaluated in its own environment. Leave eval_env out."
             )
-
-        def start(learner: PyTree) -> episodes.Tally:
-            key = jax.random.key(EVALUATION_SEED)
-            return episodes.start_tally(self.trainer.policy(learner), key, count)
-
-        def score(row: PyTree, limit: int) -> episodes.Tally:
-            return episodes.score(self.trainer.policy(row[0]), row[1], limit, greedy=True)
-
-        self._start_tally, self._score = (jax.jit(self._layout.spread(f)) for f in (start, score))
+        self._episodes = count
 
     def evaluate(self, state: PyTree) -> episodes.Pieces:
-        def play(tally: episodes.Tally, limit: int) -> episodes.Tally:
-            return self._score((state.learner, tally), limit)
-
-        for found in episodes.in_pieces(play, self._start_tally(state.learner), MAX_STEPS):
+        policies = self.trainer.policy(state.learner)
+        play = functools.partial(_score_all, self._layout, policies)
+        start = _start_all(self._layout, policies, self._episodes)
+        for found in episodes.in_pieces(play, start, MAX_STEPS):
             yield self._layout.cut(found)
 
     def learned_nothing(self, metrics: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -100,6 +84,21 @@ class SweepJob(CompiledJob):
             f"sweep      {runs // seeds} settings x {seeds} seeds = {runs} runs",
             *super().describe(),
         ]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _start_all(layout: Layout, policies: Policy, count: int) -> episodes.Tally:
+    key = jax.random.key(EVALUATION_SEED)
+    return layout.spread(lambda policy, key: episodes.start_tally(policy, key, count))(
+        policies, key
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _score_all(layout: Layout, policies: Policy, tally: episodes.Tally, limit: int) -> Any:
+    return layout.spread(lambda row, limit: episodes.score(*row, limit, True))(
+        (policies, tally), limit
+    )
 
 
 class PopulationJob(SweepJob):

@@ -1,0 +1,106 @@
+"""`make_train`: a whole run, as one `scan` or from a program that later runs reuse."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jppo.agent.parts import PARTS, Parts, takes
+from jppo.config.config import Config
+from jppo.config.hyperparams import Hyperparams
+from jppo.config.limits import check_scan_length
+from jppo.core.fingerprints import Recent
+from jppo.core.keys import check_key
+from jppo.core.types import PyTree
+from jppo.train import sharding
+from jppo.train.arguments import check_env_params
+from jppo.train.entry import PPO
+from jppo.train.program import Functions, Program, can_run_now, repeat, uncommitted
+from jppo.train.result import Result, result_of, scan_updates
+from jppo.train.trainer import Trainer, make_trainer
+
+SMALLER = "Lower num_envs, num_steps or the network's size, or raise num_minibatches."
+_FUNCTIONS = Recent[Functions](8)
+
+
+@takes(PARTS)
+def make_train(config: Config | Mapping[str, Any], **parts: Any) -> Callable[..., Result]:
+    """A whole run as a pure function, `train(key, hyperparams=None, env_params=None) -> Result`.
+
+    The `parts` are those of `make_ppo`.
+
+    >>> train = make_train(Config(env="CartPole-v1", total_timesteps=4096))
+    >>> jax.jit(train)(jax.random.key(0)).metrics["episode_return"].shape
+    (2,)
+    """
+    trainer = make_trainer(Config.of(config), Parts.of(parts, PARTS))
+    scanned, functions = whole_run(trainer), functions_of(trainer)
+
+    def train(
+        key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
+    ) -> Result:
+        if not can_run_now(key, hyperparams, env_params):
+            return scanned(key, hyperparams, env_params)
+        program, arguments = program_of(trainer, functions, key, hyperparams, env_params)
+        state, metrics = program.advance_all(
+            program.init(*arguments), trainer.config.num_updates, trainer.length
+        )
+        return result_of(uncommitted(state), jax.device_put(metrics), trainer.model, trainer.policy)
+
+    return train
+
+
+def whole_run(trainer: Trainer) -> Callable[..., Result]:
+    """`init`, and then `train_step` for every update of the run, in one `scan`."""
+    functions, length = PPO(trainer), trainer.config.num_updates
+    check_scan_length("total_timesteps", trainer.config.total_timesteps, length, "run")
+
+    def train(
+        key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
+    ) -> Result:
+        return scan_updates(
+            functions.train_step,
+            functions.init(key, hyperparams, env_params),
+            length=length,
+            model=trainer.model,
+            policy_of=trainer.policy,
+        )
+
+    return train
+
+
+def functions_of(trainer: Trainer) -> Functions:
+    """Those of `trainer`, or of an earlier one that differs only in what they take as arguments."""
+
+    def make() -> Functions:
+        ppo = PPO(trainer)
+        return Functions(
+            init=lambda *arguments: ppo.init(*arguments),
+            chunk=repeat(lambda state, length: PPO(trainer.with_length(length)).train_step(state)),
+        )
+
+    return _FUNCTIONS.get(trainer.fingerprint, make)
+
+
+def program_of(
+    trainer: Trainer,
+    functions: Functions,
+    key: jax.Array,
+    hyperparams: Hyperparams | None = None,
+    env_params: PyTree = None,
+) -> tuple[Program, tuple[PyTree, ...]]:
+    """The program of one run, and the arguments of its `init`. `advance` takes `trainer.length`."""
+    arguments = (
+        check_key(key),
+        trainer.check_hyperparams(hyperparams),
+        check_env_params(trainer.model.env, env_params),
+    )
+    program = Program(
+        functions,
+        arguments,
+        (trainer.length,),
+        num_devices=trainer.config.num_devices or 1,
+        specs=(sharding.STATE, sharding.SAME),
+        advice=SMALLER,
+    )
+    return program, arguments
