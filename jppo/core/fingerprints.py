@@ -38,6 +38,16 @@ class Recent(Generic[T]):
         return slot[0]
 
 
+def jax_state() -> Hashable:
+    """Another value after `jax.clear_caches()`, and under settings for which JAX traces anew."""
+    return _nothing.trace().jaxpr
+
+
+@jax.jit
+def _nothing() -> None:
+    return None
+
+
 def fingerprint(*things: Any) -> Hashable | None:
     """A value that is equal only for things that trace alike, or None if that can't be known."""
     try:

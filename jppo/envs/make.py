@@ -1,5 +1,6 @@
 """From a name or an object to a checked `Env`."""
 
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,8 +8,7 @@ from typing import Any
 import jax
 
 from jppo.core.errors import InputError
-from jppo.core.fingerprints import Recent, Token, fingerprint
-from jppo.core.types import float_dtype
+from jppo.core.fingerprints import Recent, Token, fingerprint, jax_state
 from jppo.envs import catalog
 from jppo.envs.base import Env
 from jppo.envs.boundary import conform, warn_of_ignored_mask, warn_of_statistics
@@ -49,12 +49,18 @@ def _named(full_name: str | None, kwargs: Mapping[str, Any]) -> Env:
         raise catalog.unknown_env(full_name)
     makers = getattr(suite.adapter, "makers", lambda name: ())(name)
     is_stock = all(maker.__module__.split(".")[0] == suite.package for maker in makers)
-    settings = float_dtype(), jax.config.values["jax_default_prng_impl"]
-    if not is_stock or (key := fingerprint(full_name, kwargs, settings)) is None:
+    if not is_stock or (key := fingerprint(full_name, kwargs)) is None:
         return conform(_by_name(full_name, kwargs))
     return _STOCK.get(
-        (key, makers), lambda: conform(_by_name(full_name, kwargs)).replace(token=Token())
+        (key, makers, tuple(map(_methods, makers)), jax_state()),
+        lambda: conform(_by_name(full_name, kwargs)).replace(token=Token()),
     )
+
+
+def _methods(maker: Any) -> tuple[Any, ...]:
+    """Those of a class and of its bases, which differ once the user has patched one."""
+    members = (x for base in getattr(maker, "__mro__", ()) for x in vars(base).values())
+    return tuple(x for x in members if inspect.isroutine(x) or isinstance(x, property))
 
 
 def _by_name(full_name: str, kwargs: Mapping[str, Any]) -> Env:

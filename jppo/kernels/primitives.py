@@ -49,7 +49,8 @@ def primitive(
     lower_plain = mlir.lower_fun(over_runs, multiple_results=True)
 
     def lower_for_cpu(context: Any, *values: Any, **params: Any) -> Any:
-        if not has_kernel or context.module_context.lowering_parameters.for_export:
+        module = context.module_context
+        if not has_kernel or module.lowering_parameters.for_export or _is_split_by_xla(module):
             return lower_plain(context, *values, **params)
         return jax.ffi.ffi_lowering(TARGET)(context, *values, **params["stack"].attributes())
 
@@ -60,3 +61,11 @@ def primitive(
     mlir.register_lowering(new, lower_plain)
     mlir.register_lowering(new, lower_for_cpu, platform="cpu")
     return new
+
+
+def _is_split_by_xla(module: Any) -> bool:
+    """On several devices and outside `shard_map`, each would get all of a custom call to do."""
+    axes = module.axis_context
+    if hasattr(axes, "manual_axes"):
+        return any(n > 1 for axis, n in axes.mesh.shape.items() if axis not in axes.manual_axes)
+    return getattr(axes, "num_devices", 1) > 1

@@ -45,6 +45,11 @@ class Architecture:
     own_network: Functions | None = None
     tuning: Tuning = field(default_factory=Tuning)
 
+    @property
+    def has_own_layers(self) -> bool:
+        """Whether a layer of the user's takes the output of a built-in one."""
+        return self.own_head is not None or bool(self.memory and self.memory.cell is not None)
+
     def seen_by(self, role: str, tree: PyTree) -> PyTree:
         """The part of an observation, or of its space, that the torso called `role` encodes."""
         if not isinstance(tree, dict):

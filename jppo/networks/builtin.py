@@ -66,7 +66,8 @@ def builtin_network(spec: Architecture) -> Network:
     module = ActorCritic(spec)
 
     def init(key: jax.Array, init_std: Scalar) -> PyTree:
-        return init_params(module, key, None, spec.example_inputs(1), init_std)
+        inputs = None, spec.example_inputs(1), init_std
+        return init_params(module, key, *inputs, has_own_layers=spec.has_own_layers)
 
     def apply(params: PyTree, carry: PyTree, inputs: Inputs) -> Outputs:
         outputs = module.apply({"params": params}, carry, inputs)

@@ -29,13 +29,13 @@ class CNN(nn.Module):
             if stack := self.tuning.kernel_for(x, weights, activation="relu", stride=stride):
                 x = fused(stack, x, *weights)
                 continue
-            cpu, default = (functools.partial(f, stride=stride) for f in (_as_product, convolve))
+            cpu, default = (functools.partial(f, stride=stride) for f in (as_product, convolve))
             x = self.tuning.choose(x, weights[0], cpu=cpu, default=default)
             x = jax.nn.relu(x + weights[1][None, None, None])
         return x.reshape(x.shape[0], -1).astype(float_dtype())
 
 
-def _as_product(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+def as_product(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """An unpadded convolution as one matrix product over its patches.
 
     With its gradient, that is 8 to 25 times as fast on a CPU as XLA's own convolution.

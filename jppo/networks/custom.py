@@ -32,7 +32,7 @@ def custom_network(spec: Architecture, own: Functions) -> Network:
         if not has_torsos:
             return own.init(key, merge_leading(inputs.obs))
         memory_key, key = jax.random.split(key)
-        params = init_params(torsos, memory_key, None, inputs)
+        params = init_params(torsos, memory_key, None, inputs, has_own_layers=spec.has_own_layers)
         found: PyTree = torsos.apply({"params": params}, None, inputs)
         return {"memory": params, "network": own.init(key, found[1])}
 

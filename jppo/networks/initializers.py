@@ -7,11 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import flax.core
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from flax.traverse_util import unflatten_dict
 
 from jppo.core.types import PyTree, float_dtype
 
@@ -43,18 +45,27 @@ def orthogonal(gain: float = 1.0) -> Callable[..., Any]:
     return lambda key, shape, dtype: _Undrawn(jnp.full(shape, jnp.nan, dtype), gain)
 
 
-def init_params(module: nn.Module, key: jax.Array, *inputs: Any) -> PyTree:
-    """The parameters of `module`. Orthogonal ones are distributed as flax's own are."""
+def init_params(
+    module: nn.Module, key: jax.Array, *inputs: Any, has_own_layers: bool = False
+) -> PyTree:
+    """The parameters of `module`. Orthogonal ones are distributed as flax's own are.
+
+    A user's layer may compute its first parameters from its input. So if there is one, the other
+    parameters are made again once the orthogonal ones have their values.
+    """
     params = module.init_with_output(key, *inputs)[1].get("params", {})
-    leaves, tree = jax.tree.flatten(params, is_leaf=lambda x: isinstance(x, _Undrawn))
-    shapes = {
-        i: (math.prod(x.value.shape[:-1]), x.value.shape[-1])
-        for i, x in enumerate(leaves)
-        if isinstance(x, _Undrawn)
-    }
-    for i, matrix in zip(shapes, _orthogonal_matrices(key, list(shapes.values())), strict=True):
-        leaves[i] = leaves[i].gain * matrix.reshape(leaves[i].value.shape)
-    return jax.tree.unflatten(tree, leaves)
+    leaves, tree = jax.tree.flatten_with_path(params, is_leaf=lambda x: isinstance(x, _Undrawn))
+    undrawn = {path: x for path, x in leaves if isinstance(x, _Undrawn)}
+    shapes = [(math.prod(x.value.shape[:-1]), x.value.shape[-1]) for x in undrawn.values()]
+    matrices = zip(undrawn.items(), _orthogonal_matrices(key, shapes), strict=True)
+    drawn = {path: x.gain * matrix.reshape(x.value.shape) for (path, x), matrix in matrices}
+    if not has_own_layers:
+        return jax.tree.unflatten(tree, [drawn.get(path, x) for path, x in leaves])
+    known = unflatten_dict({tuple(part.key for part in path): x for path, x in drawn.items()})
+    complete = flax.core.apply(
+        lambda scope: module.clone(parent=scope)(*inputs), True, {"initializing": True}
+    )
+    return complete({"params": known}, rngs=key)[1]["params"]
 
 
 def _orthogonal_matrices(key: jax.Array, shapes: list[tuple[int, int]]) -> list[jax.Array]:

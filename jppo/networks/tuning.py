@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jppo.kernels.layers import Stack
 
 # Beyond this a layer's weights leave a core's cache, and XLA's own products are faster.
-_MOST_KERNEL_WEIGHTS = 1024 * 1024
+MOST_KERNEL_WEIGHTS = 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,6 @@ class Tuning:
             return None
         if any(array.dtype != jnp.float32 or array.size == 0 for array in (x, *weights)):
             return None
-        if any(weight.size > _MOST_KERNEL_WEIGHTS for weight in weights):
+        if any(weight.size > MOST_KERNEL_WEIGHTS for weight in weights):
             return None
         return Stack(instruction_set=self.instruction_set, **stack)

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jppo.agent.model import Model
 from jppo.kernels import library
+from jppo.networks.tuning import MOST_KERNEL_WEIGHTS
 from jppo.runs import hosts
 from jppo.runs.history import MetricHistory
 from jppo.runs.jobs.base import Job
@@ -50,7 +50,7 @@ class Progress:
         job, kind = self._job, jax.devices()[0].device_kind
         self.say(f"{job.model.env.name} on {job.num_devices} x {kind}", *job.describe())
         if jax.default_backend() == "cpu":
-            self.say(f"network    {_path_of(job.model)}")
+            self.say(f"network    {_path_of(job)}")
         if resumed_after is not None:
             step = resumed_after * self._steps_each
             self.say(f"Going on from step {step:,}." if step else "No checkpoint yet: starting.")
@@ -126,9 +126,12 @@ class Progress:
         return f"{_short(min(means))} to {_short(max(means))} over {len(means):,} settings"
 
 
-def _path_of(model: Model) -> str:
-    if model.tuning.instruction_set:
-        return f"by jppo's C++ kernel ({model.tuning.instruction_set})"
+def _path_of(job: Job) -> str:
+    if name := job.model.tuning.instruction_set:
+        runs = job.like.learner.lr_scale.size
+        largest = max((x.size // runs for x in jax.tree.leaves(job.like.learner.params)), default=0)
+        but = f", but by plain XLA for an MLP with a layer of over {MOST_KERNEL_WEIGHTS:,} weights"
+        return f"by jppo's C++ kernel ({name}){but if largest > MOST_KERNEL_WEIGHTS else ''}"
     reason = (
         "serves only the built-in network in float32" if library.chosen() else library.why_off()
     )

@@ -23,7 +23,7 @@ from jppo.train.arguments import check_env_params
 from jppo.train.program import CAPACITY, Functions, Program, can_run_now, uncommitted
 from jppo.train.result import Result, result_of
 from jppo.train.trainer import Trainer, make_trainer
-from jppo.train.whole_runs import SMALLER, functions_of, whole_run
+from jppo.train.whole_runs import functions_of, whole_run
 
 
 @takes(PARTS)
@@ -114,7 +114,6 @@ class Sweep:
             (self.trainer.length,),
             num_devices=layout.num_devices,
             specs=(sharding.SPLIT, sharding.SPLIT),
-            advice=f"Run fewer seeds and settings at a time. {SMALLER}",
         )
         return program, padded
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding
 
 from jppo.core import footprint
@@ -51,7 +52,7 @@ class Program:
     """The `functions` for these `arguments`, each compiled once and when needed.
 
     `shared` are the shapes of the chunk's further arguments. `specs` say how the state and the
-    metrics are split over the devices. A run that can't fit in memory is refused, with `advice`.
+    metrics are split over the devices.
     """
 
     def __init__(
@@ -62,7 +63,6 @@ class Program:
         *,
         num_devices: int = 1,
         specs: tuple[PyTree, PyTree] = (sharding.SAME, sharding.SAME),
-        advice: str,
     ) -> None:
         mesh = sharding.mesh_of(num_devices)
         state, metrics, same = jax.tree.map(
@@ -80,10 +80,14 @@ class Program:
         self._traced = chunk.trace(self.like, np.int32(1), *shared)
         self._compiled: Any = None
         self.metric_names = list(self._traced.out_info[1])
+        self._shared, self._num_devices = shared, num_devices
+
+    def check_fits(self, advice: str) -> None:
+        """Refuse a run that can't fit in memory, with `advice`."""
         shards = jax.tree.map(_shard_of, self.like, self._shardings)
-        held = footprint.total_bytes(jax.tree.leaves((shards, shared)))
+        held = footprint.total_bytes(jax.tree.leaves((shards, self._shared)))
         working = footprint.peak_bytes(self._traced.jaxpr.jaxpr, fused=True)
-        footprint.check_fits(held + working, num_devices, advice)
+        footprint.check_fits(held + working, self._num_devices, advice)
 
     def init(self, *arguments: PyTree) -> PyTree:
         return self._init(*arguments)
@@ -120,8 +124,11 @@ def can_run_now(*arguments: PyTree) -> bool:
 
     Under `jit`, `vmap` or `grad` it can't, nor where the caller has chosen the devices.
     """
-    leaves = [*jax.tree.leaves(arguments), jax.device_put(0)]  # which is traced under `jit`
-    if any(isinstance(x, jax.core.Tracer) or getattr(x, "committed", False) for x in leaves):
+    with jax.core.eval_context():
+        untransformed = get_opaque_trace_state()
+    if get_opaque_trace_state() != untransformed:
+        return False
+    if any(getattr(x, "committed", False) for x in jax.tree.leaves(arguments)):
         return False
     is_set = jax.config.jax_default_device or jax.config.jax_disable_jit  # type: ignore[attr-defined]
     return jax.process_count() == 1 and jax.sharding.get_abstract_mesh().empty and not is_set

@@ -19,7 +19,6 @@ from jppo.train.program import Functions, Program, can_run_now, repeat, uncommit
 from jppo.train.result import Result, result_of, scan_updates
 from jppo.train.trainer import Trainer, make_trainer
 
-SMALLER = "Lower num_envs, num_steps or the network's size, or raise num_minibatches."
 _FUNCTIONS = Recent[Functions](8)
 
 
@@ -101,6 +100,5 @@ def program_of(
         (trainer.length,),
         num_devices=trainer.config.num_devices or 1,
         specs=(sharding.STATE, sharding.SAME),
-        advice=SMALLER,
     )
     return program, arguments

@@ -97,7 +97,8 @@ def test_a_pool_resets_only_the_environment_that_blew_up():
         assert (step.valid & ~step.faulty).all()
 
 
-def test_a_pool_with_lives_that_is_no_atari_game_steps():
+def test_a_pool_with_lives_that_is_no_atari_game_steps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # ViZDoom writes its settings there
     with contextlib.closing(open_envs("envpool/D1Basic-v1", {}, None, 1)) as envs:
         envs.reset(0)
         step = envs.step(spaces.example(envs.spec.action_space, (1,)), False)

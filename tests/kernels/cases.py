@@ -8,11 +8,13 @@ import functools
 import itertools
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 
 from jppo.kernels import build, layers, library
+from jppo.networks.convolutions import as_product
 
 # Around the sizes of a vector, a block and a tile.
 WIDTHS = [1, 2, 3, 5, 8, 15, 16, 17, 31, 48, 64, 65, 100, 130]
@@ -70,9 +72,14 @@ def spoiled(arrays, grad, rng):
 
 def check(seed, instruction_sets):
     stack, arrays, grad = random_call(seed)
-    rng, plain = np.random.default_rng(seed), results(layers.plain, stack)
+    rng = np.random.default_rng(seed)
     inputs = [(arrays, grad), *(spoiled(arrays, grad, rng) for _ in range(8))]
-    expected = [jax.device_get(plain(*each)) for each in inputs]
+    expected = [jax.device_get(results(layers.plain, stack)(arrays, grad))]
+    # The gradient of XLA's convolution pads with zeros, which spreads an infinite weight to pixels
+    # that it never met. The form that plain training takes on a CPU does not.
+    with mock.patch.object(layers, "convolve", as_product):
+        plain = results(layers.plain, stack)
+        expected += [jax.device_get(plain(*each)) for each in inputs[1:]]
     assert all(np.isfinite(x).all() for x in expected[0])
     for name in instruction_sets:
         fused = results(layers.fused, dataclasses.replace(stack, instruction_set=name))

@@ -9,7 +9,10 @@ import pytest
 from gymnax.environments import spaces
 
 import jppo
+from jppo.agent.parts import Parts
 from jppo.kernels import layers, library
+from jppo.runs import progress
+from jppo.runs.jobs.compiled import AgentJob
 from tests.toys import BOX, Toy, assert_close, assert_same, shaken, tiny
 
 pytestmark = pytest.mark.usefixtures("instruction_sets")
@@ -77,6 +80,22 @@ def test_a_sweep_keeps_the_kernel_in_its_gradient():
     sweep = made(True, jppo.make_sweep, tiny(num_devices=1), env=Toy())
     text = jax.jit(sweep).lower(jax.random.split(KEY, 3)).as_text()
     assert len(re.findall(rf"@{library.TARGET}\((?:%\S+,? ?){{5}}\)", text)) == 2
+
+
+def test_seeds_that_xla_splits_over_devices_stay_split():
+    train = made(True, jppo.make_train, tiny(num_devices=1), env=Toy())
+    mesh, keys = jax.sharding.Mesh(jax.devices()[:2], ("seeds",)), jax.random.split(KEY, 6)
+    assert calls(jax.vmap(train), keys) > 0
+    assert (
+        calls(jax.vmap(train), jax.device_put(keys, jax.NamedSharding(mesh, jax.P("seeds")))) == 0
+    )
+
+
+@pytest.mark.parametrize(("width", "is_left"), [(1024, False), (1025, True)])
+def test_a_run_says_if_a_layer_is_too_large(width, is_left):
+    job = made(True, AgentJob, tiny(hidden_sizes=(width, 1024)), 0, Parts(env=Toy()))
+    assert ("by plain XLA" in progress._path_of(job)) == is_left
+    assert ("jppo_forward" not in str(job._program._traced.jaxpr)) == is_left
 
 
 def test_what_the_kernel_does_not_serve_is_left_to_xla():

@@ -1,5 +1,6 @@
 import re
 
+import flax.linen as nn
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -188,3 +189,14 @@ def test_a_mingru_with_a_gate_of_one_half(starts, before, expected):
     carry, h = MinGRU(1).apply(params, *inputs)
     assert (h.ravel().tolist(), carry.item()) == (expected, expected[-1])
     assert "scan" not in str(jax.make_jaxpr(MinGRU(1).apply)(params, *inputs))
+
+
+def test_a_users_head_is_initialized_on_the_real_features():
+    class Centered(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(2)(x - self.param("first", lambda key: x.mean(0)))
+
+    config = tiny(memory="transformer", memory_size=8, hidden_sizes=(4,))
+    params = jppo.make_ppo(config, env=Toy(), policy_head=Centered()).init(jax.random.key(0))
+    assert np.abs(params.learner.params["policy"]["first"]).min() > 0

@@ -119,3 +119,30 @@ def test_fingerprints():
     assert len({of(rnd()), of(rnd(steps=2)), of(rnd(sizes=(3,))), None}) == 4
     assert len({fingerprint(x) for x in (1, 1.0, True, "1", np.ones(1), jnp.ones(2), [1])}) == 7
     assert fingerprint({"a": [lambda: 0]}) is fingerprint(Toy()) is None
+
+
+@pytest.mark.parametrize("train", [by_make_train, by_make_sweep])
+def test_the_users_code_may_hold_what_an_outer_transformation_traces(train):
+    def norm(weight):
+        def extra_loss(params, minibatch, predictions):
+            return weight * predictions.entropy.mean()
+
+        config = tiny(hidden_sizes=(4,), num_devices=1, total_timesteps=32)
+        return train(config, 0, env=Toy(), extra_loss=extra_loss).metrics["grad_norm"].sum()
+
+    assert_close(jax.vmap(norm)(jnp.array([0.5, 2.0]))[1], norm(2.0), 1e-4)
+
+
+def test_a_patched_environment_is_made_anew(monkeypatch):
+    def gravity():
+        return jppo.make_ppo(FIRST)._trainer.model.env.params.gravity
+
+    cartpole, params = gymnax.make("CartPole-v1")
+    assert gravity() == pytest.approx(9.8)
+    light = property(lambda self: params.replace(gravity=params.gravity / scale))
+    monkeypatch.setattr(type(cartpole), "default_params", light)
+    scale = 2
+    assert gravity() == pytest.approx(4.9)
+    scale = 4  # which jppo can't see
+    jax.clear_caches()
+    assert gravity() == pytest.approx(2.45)

@@ -18,6 +18,8 @@ from jppo.train.program import CAPACITY, Functions, Program, repeat
 from jppo.train.trainer import make_trainer
 from jppo.train.whole_runs import functions_of, program_of
 
+SMALLER = "Lower num_envs, num_steps or the network's size, or raise num_minibatches."
+
 
 class CompiledJob(Job):
     most_at_once = CAPACITY
@@ -39,6 +41,7 @@ class AgentJob(CompiledJob):
         self.use(trainer := make_trainer(config, parts))
         self.num_devices, key = self.config.num_devices, key_of_seed(seed)
         self._program, self._arguments = program_of(trainer, functions_of(trainer), key)
+        self._program.check_fits(SMALLER)
         self.like = self._program.like
 
     def start(self) -> PyTree:
@@ -65,7 +68,9 @@ class OfflineJob(CompiledJob):
             ),
             (self._seed, like),
             (like,),
-            advice="Lower batch_size or the network's size, or use a part of the data.",
+        )
+        self._program.check_fits(
+            "Lower batch_size or the network's size, or use a part of the data."
         )
         self.like = self._program.like
 

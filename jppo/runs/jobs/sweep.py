@@ -20,7 +20,7 @@ from jppo.core.types import PyTree
 from jppo.evaluation import episodes
 from jppo.evaluation.runners import MAX_STEPS
 from jppo.runs.jobs.base import EVALUATION_SEED, Metrics, Past
-from jppo.runs.jobs.compiled import CompiledJob
+from jppo.runs.jobs.compiled import SMALLER, CompiledJob
 from jppo.sweeps.layout import Layout
 from jppo.sweeps.plans import Plan
 from jppo.sweeps.population import Population, choose_parents, generation_scores, next_generation
@@ -39,6 +39,7 @@ class SweepJob(CompiledJob):
         self.labels, self.num_devices = plan.labels, layout.num_devices
         self.config = self.config._with_choices(num_devices=layout.num_devices)
         self._program, self._arguments = sweep.program(arguments, layout)
+        self._program.check_fits(f"Run fewer seeds and settings at a time. {SMALLER}")
         self.like = without_padding.eval_shape(self._program.like, layout)
 
     def start(self) -> PyTree:
