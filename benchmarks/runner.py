@@ -1,17 +1,14 @@
-"""What `jppo.run` costs: its time beside `make_train`, its memory, and its start with the cache."""
+"""What `jppo.run` costs: its time beside `make_train`, and its memory."""
 
-import os
 import resource
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks.options import make_parser
-from benchmarks.workers import ROOT, timed
+from benchmarks.workers import timed
 
 
 def overhead(repeats: int, scale: float) -> None:
@@ -81,33 +78,8 @@ def memory(repeats: int, scale: float) -> None:
     )
 
 
-def start(repeats: int, scale: float) -> None:
-    """From launching `jppo train CartPole-v1` to its first line of progress."""
-
-    def until_first_line(cache: str) -> float:
-        command, began = [sys.executable, "-m", "jppo", "train", "CartPole-v1"], time.perf_counter()
-        env = os.environ | {"XDG_CACHE_HOME": cache}
-        with subprocess.Popen(
-            command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True
-        ) as process:
-            next(line for line in process.stdout if line.startswith("step "))
-            seconds = time.perf_counter() - began
-            process.communicate()
-        return seconds
-
-    pairs = []
-    for _ in range(repeats):
-        with tempfile.TemporaryDirectory() as cache:
-            pairs.append((until_first_line(cache), until_first_line(cache)))
-    first, second = map(statistics.median, zip(*pairs, strict=True))
-    print(
-        f"start     {first:.1f} s, then {second:.1f} s: "
-        f"x{statistics.median(b / a for a, b in pairs):.2f}"
-    )
-
-
 def main() -> None:
-    parts = {"memory": memory, "overhead": overhead, "start": start}
+    parts = {"memory": memory, "overhead": overhead}
     parser = make_parser(__doc__, parts, repeats=5)
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on each run's length")
     args = parser.parse_args()

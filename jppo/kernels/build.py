@@ -1,6 +1,6 @@
 """Compiling the kernel. The package's build runs this file alone, so it imports nothing of jppo.
 
-After a change to the C++ files in a checkout, run `python -m jppo.kernels.build`.
+After a change to the C++ files in a checkout, run `python jppo/kernels/build.py`.
 """
 
 import importlib.util

@@ -4,8 +4,8 @@
 // function that was compiled for AVX. For the same reason no standard container is used.
 #pragma once
 
-#include <cstdlib>
 #include <cstring>
+#include <new>
 
 #include "layers.h"
 
@@ -47,17 +47,25 @@ inline void store(float* to, typename Floats<Lanes>::Type value) {
   *reinterpret_cast<typename Floats<Lanes>::Type*>(to) = value;
 }
 
-// Memory that starts on a cache line. glibc's own aligned_alloc takes as long as a small layer.
+// Memory that starts on a cache line. A small array is on the stack, since an allocation takes as
+// long as a small layer. AddressSanitizer gets allocations alone, whose exact ends it knows.
 template <class T>
 class Scratch {
-  void* const block_;
+#if defined(__SANITIZE_ADDRESS__)
+  static constexpr Size kOnStack = 1;
+#else
+  static constexpr Size kOnStack = 20'000 / sizeof(T);
+#endif
+  static constexpr std::align_val_t kLine{64};
+  alignas(64) T small_[kOnStack];
 
  public:
   explicit Scratch(Size count)
-      : block_(std::malloc(count * sizeof(T) + 64)),
-        data(reinterpret_cast<T*>((reinterpret_cast<std::uintptr_t>(block_) + 63) / 64 * 64)) {}
+      : data(count > kOnStack ? static_cast<T*>(operator new(count * sizeof(T), kLine)) : small_) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { std::free(block_); }
+  ~Scratch() {
+    if (data != small_) operator delete(data, kLine);
+  }
   T* const data;
 };
 

@@ -16,6 +16,9 @@ from jppo.train import sharding
 
 # The part of a device's memory that a sweep plans to use.
 _MEMORY_USED = 0.7
+# On a CPU a batch is faster if its states stay in a core's cache, and slower if it has too few runs
+# to share the cost of each operation.
+_CACHE_BYTES, _FEWEST_RUNS = 2**20, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,16 +51,27 @@ class Layout:
 
 
 def lay_out(
-    sizes: Callable[[], tuple[int, int]],
+    sizes: Callable[[], tuple[int, int, int]],
     runs: int,
     num_devices: int | None,
     runs_per_batch: int | None,
 ) -> Layout:
-    """By default a batch's size follows from one run's `sizes`: at its peak, and of its result."""
+    """By default a batch's size follows from one run's `sizes`: its peak, result and state."""
     num_devices = num_devices or sharding.most_devices(runs)
     per_device = math.ceil(runs / num_devices)
-    most = runs_per_batch or _most_that_fit(*sizes(), per_device, num_devices)
-    return Layout(runs=runs, num_devices=num_devices, batches=math.ceil(per_device / most))
+    if runs_per_batch is None:
+        working, result, state = sizes()
+        fitting = _most_that_fit(working, result, per_device, num_devices)
+        runs_per_batch = min(fitting, _fastest(state, per_device))
+    batches = math.ceil(per_device / runs_per_batch)
+    return Layout(runs=runs, num_devices=num_devices, batches=batches)
+
+
+def _fastest(state: int, per_device: int) -> int:
+    """The size of a batch, for speed. It is less than all runs only if that needs no padding."""
+    most = max(_FEWEST_RUNS, _CACHE_BYTES // state) if jax.default_backend() == "cpu" else 0
+    sizes = (n for n in range(_FEWEST_RUNS, most + 1) if per_device % n == 0)
+    return max(sizes, default=per_device) if most < per_device else per_device
 
 
 def _most_that_fit(working: int, result: int, per_device: int, num_devices: int) -> int:

@@ -95,13 +95,13 @@ class Sweep:
     def lay_out(self, arguments: Arguments, updates: int) -> Layout:
         """The layout for keeping the metrics of that many `updates`."""
 
-        def sizes() -> tuple[int, int]:
+        def sizes() -> tuple[int, int, int]:
             row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), arguments.rows)
             state = jax.jit(self._one.init).eval_shape(*arguments.of_run(row))
             traced = jax.jit(self._one.chunk).trace(state, np.int32(1), self.trainer.length)
             held, metrics = (footprint.total_bytes(jax.tree.leaves(x)) for x in traced.out_info)
             results = held + metrics // CAPACITY * updates
-            return results + footprint.peak_bytes(traced.jaxpr.jaxpr), results
+            return results + footprint.peak_bytes(traced.jaxpr.jaxpr), results, held
 
         return lay_out(sizes, len(arguments.rows[0]), self._num_devices, self._runs_per_batch)
 

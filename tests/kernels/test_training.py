@@ -85,10 +85,8 @@ def test_a_sweep_keeps_the_kernel_in_its_gradient():
 def test_seeds_that_xla_splits_over_devices_stay_split():
     train = made(True, jppo.make_train, tiny(num_devices=1), env=Toy())
     mesh, keys = jax.sharding.Mesh(jax.devices()[:2], ("seeds",)), jax.random.split(KEY, 6)
-    assert calls(jax.vmap(train), keys) > 0
-    assert (
-        calls(jax.vmap(train), jax.device_put(keys, jax.NamedSharding(mesh, jax.P("seeds")))) == 0
-    )
+    split = jax.device_put(keys, jax.NamedSharding(mesh, jax.P("seeds")))
+    assert calls(jax.vmap(train), keys) > calls(jax.vmap(train), split) == 0
 
 
 @pytest.mark.parametrize(("width", "is_left"), [(1024, False), (1025, True)])

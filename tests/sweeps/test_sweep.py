@@ -6,6 +6,7 @@ import pytest
 
 import jppo
 from jppo.core import footprint
+from jppo.sweeps.layout import lay_out
 from tests.toys import Toy, ToyParams, assert_close, assert_same, tiny
 
 TOY = Toy(limit=5, reward=lambda s, action: action * s.secret)
@@ -92,3 +93,12 @@ def test_a_sweep_too_large_for_memory_runs_in_batches(monkeypatch):
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         jppo.make_sweep(CONFIG, env=TOY)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("runs", "state", "batches"),
+    [(16, 10**4, 1), (16, 120_000, 2), (16, 10**7, 4), (17, 10**7, 1), (3, 10**7, 1)],
+)
+def test_on_a_cpu_a_batch_stays_in_the_cache_unless_that_takes_padding(runs, state, batches):
+    layout = lay_out(lambda: (1, 1, state), runs, 1, None)
+    assert layout.batches == (batches if jax.default_backend() == "cpu" else 1)
