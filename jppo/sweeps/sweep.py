@@ -38,7 +38,8 @@ def make_sweep(
 
     Args:
         runs_per_batch: How many runs each device does at once; further ones wait their turn. By
-            default, as many as fit its memory. The other arguments are those of `make_ppo`.
+            default, as many as fit its memory, or a CPU's cache. The other arguments are those of
+            `make_ppo`.
 
     >>> sweep = make_sweep(Config(env="CartPole-v1", total_timesteps=4096))
     >>> jax.eval_shape(sweep, jax.random.split(jax.random.key(0), 3)).metrics["entropy"].shape
