@@ -5,6 +5,7 @@ jppo or in the user's code, gets a traceback.
 """
 
 import contextlib
+import gc
 import os
 import sys
 import traceback
@@ -38,6 +39,8 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is the command's own
+        _spare_the_collector()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -62,6 +65,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         _flush()
     return 0
+
+
+def _spare_the_collector() -> None:
+    """Looking for garbage among modules and traced programs takes a tenth of a short run."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def _run(argv: Sequence[str] | None) -> None:

@@ -44,13 +44,11 @@ def _episode_metrics(agent: Agent, raw: Rollout, scaled: Scaled) -> Metrics:
     for key, x in raw.info.items():
         if (split := split_key(key))[1] is not None:
             so_far[f"{split[1]}/{split[0]}"] = x
-    at_ends = {
-        name: jnp.where(raw.ended, x, 0).astype(float_dtype()).sum()
-        for name, x in (so_far | scaled.episode_sums).items()
-    }
-    sums, episodes = psum((at_ends, raw.ended.astype(float_dtype()).sum()), agent._axis_name)
-    means = {f"episode_{name}": ratio_or_nan(total, episodes) for name, total in sums.items()}
-    return means | {"episodes": episodes.astype(jnp.int32)}
+    so_far |= scaled.episode_sums
+    rows = jnp.stack([x.astype(float_dtype()) for x in (raw.ended, *so_far.values())])
+    sums = psum(jnp.where(raw.ended[None], rows, 0).sum(axis=(1, 2)), agent._axis_name)
+    means = zip(so_far, ratio_or_nan(sums[1:], sums[0]), strict=True)
+    return {f"episode_{name}": x for name, x in means} | {"episodes": sums[0].astype(jnp.int32)}
 
 
 def _step_metrics(agent: Agent, raw: Rollout, targets: Values, before: Statistics) -> Metrics:
