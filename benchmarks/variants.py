@@ -44,8 +44,8 @@ def show(label: str, scores: np.ndarray) -> np.ndarray:
 
 def deep_sea(trial: Trial) -> bool:
     """Claim: RND solves DeepSea on every seed, and PPO on none. The best return is 0.99."""
-    fields = {"total_timesteps": 300_000, "entropy_coef": 0.05, "normalize_reward": False}
-    config = trial.config(env="DeepSea-bsuite", env_kwargs={"size": 12}, **fields)
+    fields = {"total_timesteps": 400_000, "entropy_coef": 0.05, "normalize_reward": False}
+    config = trial.config(env="DeepSea-bsuite", env_kwargs={"size": 16}, **fields)
     plain = show("PPO", jppo.summarize(trial.sweep(config)).scores)
     rnd = algorithms.rnd(rnd_weight=2)
     curious = show("RND", jppo.summarize(trial.sweep(config, algorithm=rnd)).scores)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import math
 import os
 import warnings
@@ -27,9 +26,6 @@ _CPU_FLAGS = {
     # No effect without AVX-512.
     "--xla_cpu_prefer_vector_width": "512",
 }
-# LLVM's level 3 takes a third longer to compile, and gives a CPU nothing for it. This flag would
-# reach an accelerator's compiler too.
-_FLAGS_WITHOUT_ACCELERATOR = {"--xla_backend_optimization_level": "2"}
 _CACHE_FROM = "jax_persistent_cache_min_compile_time_secs"
 _CACHE_SIZE, _MOST_CACHED_BYTES = "jax_compilation_cache_max_size", 2 * 10**9
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -98,9 +94,7 @@ def _is_tried_jaxlib() -> bool:
 def _set_compiler_flags() -> None:
     """XLA reads its flags once. A child process with another XLA would die on them."""
     own = os.environ.get("XLA_FLAGS", "")
-    may_accelerate = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    flags = _CPU_FLAGS | ({} if may_accelerate else _FLAGS_WITHOUT_ACCELERATOR)
-    added = [f"{flag}={value}" for flag, value in flags.items() if flag not in own]
+    added = [f"{flag}={value}" for flag, value in _CPU_FLAGS.items() if flag not in own]
     if not own or own.lstrip().startswith("--"):  # otherwise it names a file of flags
         with environment_variable("XLA_FLAGS", " ".join([own, *added]).strip()):
             xla_client.CompileOptions()  # which reads them, and starts no backend

@@ -130,15 +130,3 @@ def test_gymnaxs_drawing_libraries_are_imported_only_to_draw():
         assert sys.modules["seaborn"].__file__ and matplotlib.pyplot.get_fignums()
     """
     run(code)
-
-
-@pytest.mark.parametrize("plugin", [None, "jax_plugins", "libtpu"])
-def test_an_accelerators_compiler_keeps_its_optimization_level(plugin, monkeypatch):
-    seen = []
-    monkeypatch.delenv("XLA_FLAGS", raising=False)
-    monkeypatch.setattr(process.importlib.util, "find_spec", lambda name: name == plugin)
-    monkeypatch.setattr(
-        process.xla_client, "CompileOptions", lambda: seen.append(os.environ["XLA_FLAGS"])
-    )
-    process._set_compiler_flags()
-    assert ("--xla_backend_optimization_level=2" in seen[0]) == (plugin is None)
