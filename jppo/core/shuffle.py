@@ -1,5 +1,7 @@
 """Dealing samples into random groups of equal size, without a sort."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -15,7 +17,8 @@ def random_groups(key: jax.Array, deals: int, num_groups: int, group_size: int) 
     functions: always a permutation, in which any two samples share a group as often as under a
     uniform shuffle.
     """
-    turns = jax.random.bits(key, (deals, _ROUNDS, num_groups + group_size), jnp.uint32)
+    shape = (deals, _ROUNDS, num_groups + group_size)
+    turns = jax.random.bits(key, (math.prod(shape),), jnp.uint32).reshape(shape)
     return jax.vmap(lambda turns: deal(turns, num_groups, group_size))(turns)
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jppo.agent.model import Model
 from jppo.core.keys import as_key
-from jppo.core.trees import take
+from jppo.core.trees import split_leading, take
 from jppo.core.types import PyTree
 from jppo.envs.base import Env
 
@@ -66,5 +66,5 @@ def draw_resets(
         pool = jax.vmap(reset)(keys[:size].ravel())
         return None, lambda row, used: take(pool, used % size * envs + jnp.arange(envs))
     if is_small(reset.eval_shape(keys[0, 0])):
-        return jax.vmap(jax.vmap(reset))(keys), lambda row, used: row
+        return split_leading(jax.vmap(reset)(keys.ravel()), len(keys)), lambda row, used: row
     return keys, lambda row, used: jax.vmap(reset)(row)
