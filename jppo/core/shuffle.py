@@ -1,9 +1,9 @@
 """Dealing samples into random groups of equal size, without a sort."""
 
-import math
-
 import jax
 import jax.numpy as jnp
+
+from jppo.core.threefry import unrolled
 
 _ROUNDS = 3
 
@@ -17,8 +17,7 @@ def random_groups(key: jax.Array, deals: int, num_groups: int, group_size: int) 
     functions: always a permutation, in which any two samples share a group as often as under a
     uniform shuffle.
     """
-    shape = (deals, _ROUNDS, num_groups + group_size)
-    turns = jax.random.bits(key, (math.prod(shape),), jnp.uint32).reshape(shape)
+    turns = jax.random.bits(unrolled(key), (deals, _ROUNDS, num_groups + group_size), jnp.uint32)
     return jax.vmap(lambda turns: deal(turns, num_groups, group_size))(turns)
 
 

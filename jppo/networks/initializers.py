@@ -15,6 +15,7 @@ import numpy as np
 from flax import struct
 from flax.traverse_util import unflatten_dict
 
+from jppo.core.threefry import unrolled
 from jppo.core.types import PyTree, float_dtype
 
 # Matrices whose longer side is at most this are padded alike, and share one factorization's code.
@@ -79,7 +80,7 @@ def _orthogonal_matrices(key: jax.Array, shapes: list[tuple[int, int]]) -> list[
         groups.setdefault(max(*sides, _SHORT), []).append(i)
     padded = [(len(of), rows, max(min(shapes[i]) for i in of)) for rows, of in groups.items()]
     ends = np.cumsum([0, *map(math.prod, padded)])
-    draws, found = jax.random.normal(key, (ends[-1],), float_dtype()), {}
+    draws, found = jax.random.normal(unrolled(key), (ends[-1],), float_dtype()), {}
     for members, shape, end in zip(groups.values(), padded, ends[1:], strict=True):
         is_real = np.arange(shape[1])[None] < np.array([[max(shapes[i])] for i in members])
         normal = jnp.where(

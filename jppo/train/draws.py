@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jppo.agent.model import Model
 from jppo.core.keys import as_key
+from jppo.core.threefry import split_data
 from jppo.core.trees import split_leading, take
 from jppo.core.types import PyTree
 from jppo.envs.base import Env
@@ -42,8 +43,7 @@ def draw_rollout(model: Model, key_data: jax.Array, num_steps: int) -> Draws:
     """From each environment's own key. Large noise is left as a key, and drawn in its step."""
     is_ready = 4 * model.noise_size <= _SMALL
     each = 2 + (math.ceil(model.noise_size / 2) if is_ready else 1)
-    keys = jax.vmap(lambda key: jax.random.split(key, 1 + num_steps * each))(as_key(key_data))
-    data = jax.random.key_data(keys)
+    data = jax.vmap(lambda key: split_data(key, 1 + num_steps * each))(as_key(key_data))
     steps = data[:, 1:].reshape(len(data), num_steps, 2 * each).swapaxes(0, 1)
     first = data[:, 0], as_key(steps[..., :2]), as_key(steps[..., 2:4])
     if not is_ready:

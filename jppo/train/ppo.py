@@ -13,8 +13,9 @@ from jppo.agent.view import Metrics
 from jppo.config.hyperparams import Hyperparams
 from jppo.core import losses
 from jppo.core.advantages import gae
-from jppo.core.keys import next_key
+from jppo.core.keys import as_key, next_key
 from jppo.core.moments import count_samples
+from jppo.core.threefry import split_data
 from jppo.core.types import PyTree
 from jppo.train import normalizers, stages, streams
 from jppo.train.agent import Agent
@@ -31,7 +32,7 @@ from jppo.train.trainer import Trainer, at_its_precision
 @at_its_precision
 def init(trainer: Trainer, key: jax.Array, hp: Hyperparams, env_params: PyTree) -> State:
     """A new network, the algorithm's own state, and this device's environments."""
-    keys = jax.random.split(key, 2 + 2 * trainer.config.num_envs)
+    keys = as_key(split_data(key, 2 + 2 * trainer.config.num_envs))
     statistics = normalizers.empty_statistics(trainer)
     learner = new_learner(trainer.model, trainer.optimizer, keys[0], keys[1], hp, statistics)
     learner = learner.replace(env_params=env_params)
