@@ -1,8 +1,8 @@
 """JAX's default random numbers, bit for bit, from code that a CPU compiles faster.
 
 On a CPU JAX makes a loop of Threefry's rounds, which is about twelve kernels for each split or
-draw. Written out, they fuse into one. That does not pay for draws that feed each other, so these
-keys serve only jppo's own few large draws, and are never stored or given to users' code.
+draw. Written out, they fuse into one. These keys have a dtype of their own, so they are never
+stored or given to users' code.
 """
 
 import math

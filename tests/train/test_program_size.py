@@ -19,7 +19,7 @@ key = jax.random.key(0)
 for function, argument in ((ppo.init, key), (ppo.train_step, jax.eval_shape(ppo.init, key))):
     print(jax.jit(function).lower(argument).compile().as_text().count(" fusion("))
 """
-MOST = {"kernel": (45, 222), "plain": (45, 277)}
+MOST = {"kernel": (36, 212), "plain": (36, 267)}
 
 
 @pytest.mark.slow

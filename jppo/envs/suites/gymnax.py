@@ -10,6 +10,7 @@ import numpy as np
 
 from jppo.core.errors import InputError
 from jppo.core.optional import postponed, require
+from jppo.core.threefry import unrolled
 from jppo.core.trees import select
 from jppo.core.types import PyTree
 from jppo.envs import spaces
@@ -52,7 +53,13 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     arguments = {k: v for k, v in kwargs.items() if takes_any or k in accepted}
     env, _ = _imported().make(name, **arguments)
     rest = {k: v for k, v in kwargs.items() if k not in arguments}
-    return adapt(env, rest, other_names=tuple(accepted))
+    adapted = adapt(env, rest, other_names=tuple(accepted))
+    if not type(env).__module__.startswith("gymnax."):  # a user's own might store its key
+        return adapted
+    return adapted.replace(
+        reset=lambda key, *args: adapted.reset(unrolled(key), *args),
+        step=lambda key, *args: adapted.step(unrolled(key), *args),
+    )
 
 
 def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()) -> Env:
