@@ -68,6 +68,7 @@ def test_32_seeds_of_orthogonal_layers_finish():
 
 @pytest.mark.slow
 def test_a_sweep_too_large_for_memory_runs_in_batches(monkeypatch):
+    monkeypatch.setattr("jppo.sweeps.layout._CACHE_BYTES", 10**12)  # so that only memory decides
     config = tiny(num_envs=64, num_steps=32, total_timesteps=2048, num_devices=1)
     keys = jax.random.split(jax.random.key(0), 24)
 
