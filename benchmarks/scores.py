@@ -125,7 +125,7 @@ def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     figure.supxlabel(
-        "seconds to the goal (no mark: most seeds did not reach it)", fontsize="medium"
+        "seconds to the goal (no mark: half the seeds or more missed it)", fontsize="medium"
     )
     figure.legend(loc="outside upper center", ncols=4, frameon=False, handletextpad=0.1)
     figure.savefig(path, dpi=120)
