@@ -20,10 +20,10 @@ from jppo.core.types import PyTree
 from jppo.sweeps.layout import Layout, lay_out
 from jppo.train import sharding
 from jppo.train.arguments import check_env_params
-from jppo.train.program import CAPACITY, Functions, Program, can_run_now, uncommitted
-from jppo.train.result import Result, result_of
+from jppo.train.program import CAPACITY, Functions, Program, can_run_now
+from jppo.train.result import Result
 from jppo.train.trainer import Trainer, make_trainer
-from jppo.train.whole_runs import functions_of, whole_run
+from jppo.train.whole_runs import as_result, functions_of, whole_run
 
 
 @takes(PARTS)
@@ -65,8 +65,7 @@ def make_sweep(
         layout = runs.lay_out(arguments, updates)
         program, padded = runs.program(arguments, layout)
         state, metrics = program.advance_all(program.init(padded), updates, trainer.length)
-        state, metrics = uncommitted(without_padding(state, layout)), layout.cut(metrics)
-        return result_of(state, jax.device_put(metrics), trainer.model, trainer.policy, layout.runs)
+        return as_result(trainer, without_padding(state, layout), layout.cut(metrics), layout.runs)
 
     return sweep
 

@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -30,7 +30,9 @@ from jppo.train.algorithm import Algorithm, as_algorithm, info_needs
 from jppo.train.arguments import check_hyperparams, check_schedules, default_hyperparams
 from jppo.train.sharding import Devices, choose_devices, sizes_on
 
-_JITTED = Recent[Any](32)
+T = TypeVar("T")
+# For each of the last few fingerprints, what `Trainer.reused` has made.
+_REUSED = Recent[dict[Hashable, Any]](8)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -84,10 +86,17 @@ class Trainer:
     def with_length(self, length: jax.Array) -> "Trainer":
         return dataclasses.replace(self, progress_per_step=length)
 
+    def reused(self, name: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, or what it gave under that `name` for a trainer of the same fingerprint."""
+        made = _REUSED.get(self.fingerprint, dict)
+        if name not in made:
+            made[name] = make()
+        return made[name]
+
     def jit(self, function: Callable[..., Any]) -> Any:
-        """`function(trainer, *args)`, compiled as `(length, *args)`, and shared with its likes."""
-        return _JITTED.get(
-            self.fingerprint and (self.fingerprint, function),
+        """`function(trainer, *args)`, compiled as `(length, *args)`, and reused."""
+        return self.reused(
+            function,
             lambda: jax.jit(lambda length, *args: function(self.with_length(length), *args)),
         )
 

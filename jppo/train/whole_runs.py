@@ -9,7 +9,6 @@ from jppo.agent.parts import PARTS, Parts, takes
 from jppo.config.config import Config
 from jppo.config.hyperparams import Hyperparams
 from jppo.config.limits import check_scan_length
-from jppo.core.fingerprints import Recent
 from jppo.core.keys import check_key
 from jppo.core.types import PyTree
 from jppo.train import sharding
@@ -18,8 +17,6 @@ from jppo.train.entry import PPO
 from jppo.train.program import Functions, Program, can_run_now, repeat, uncommitted
 from jppo.train.result import Result, result_of, scan_updates
 from jppo.train.trainer import Trainer, make_trainer
-
-_FUNCTIONS = Recent[Functions](8)
 
 
 @takes(PARTS)
@@ -44,7 +41,7 @@ def make_train(config: Config | Mapping[str, Any], **parts: Any) -> Callable[...
         state, metrics = program.advance_all(
             program.init(*arguments), trainer.config.num_updates, trainer.length
         )
-        return result_of(uncommitted(state), jax.device_put(metrics), trainer.model, trainer.policy)
+        return as_result(trainer, state, metrics)
 
     return train
 
@@ -68,6 +65,12 @@ def whole_run(trainer: Trainer) -> Callable[..., Result]:
     return train
 
 
+def as_result(trainer: Trainer, state: PyTree, metrics: PyTree, *runs: int) -> Result:
+    """What a `Program` has ended with, as the same run under `jit` would return it."""
+    state, metrics = uncommitted(state), jax.device_put(metrics)
+    return result_of(state, metrics, trainer.model, trainer.policy, *runs)
+
+
 def functions_of(trainer: Trainer) -> Functions:
     """Those of `trainer`, or of an earlier one that differs only in what they take as arguments."""
 
@@ -78,7 +81,7 @@ def functions_of(trainer: Trainer) -> Functions:
             chunk=repeat(lambda state, length: PPO(trainer.with_length(length)).train_step(state)),
         )
 
-    return _FUNCTIONS.get(trainer.fingerprint, make)
+    return trainer.reused(Functions, make)
 
 
 def program_of(

@@ -56,19 +56,14 @@ class OfflineJob(CompiledJob):
     def __init__(self, trainer: OfflineTrainer, dataset: Dataset, seed: int, env: Any) -> None:
         self.use(trainer)
         self.env = env
-        self._seed, self._dataset, checksum = np.uint32(seed), dataset, 0
+        self._key, self._dataset, checksum = key_of_seed(seed), dataset, 0
         for column in jax.tree.leaves(dataset):
             checksum = zlib.crc32(np.ascontiguousarray(column).data, checksum)
         self.fingerprint = {"rows": len(dataset), "crc32": checksum}
         self._prepare, self._data = jax.jit(trainer.prepare), None
         like = self._prepare.eval_shape(dataset)
-        self._program = Program(
-            Functions(
-                lambda seed, data: trainer.init(jax.random.key(seed), data), repeat(trainer.update)
-            ),
-            (self._seed, like),
-            (like,),
-        )
+        functions = Functions(trainer.init, repeat(trainer.update))
+        self._program = Program(functions, (self._key, like), (like,))
         self._program.check_fits(
             "Lower batch_size or the network's size, or use a part of the data."
         )
@@ -79,7 +74,7 @@ class OfflineJob(CompiledJob):
         return self.config.steps_per_update
 
     def start(self) -> PyTree:
-        return self._program.init(self._seed, self._prepared())
+        return self._program.init(self._key, self._prepared())
 
     def advance(self, state: PyTree, updates: int, past: Past) -> tuple[PyTree, Metrics]:
         return self._program.advance(state, updates, self._prepared())
