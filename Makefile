@@ -43,6 +43,7 @@ benchmark: .venv/has-benchmark .venv-rejax/has-peer
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
 benchmark-setup: .venv/has-benchmark .venv-rejax/has-peer .venv-tianshou/has-peer
+benchmark-setup: .venv-extras/has-all .venv-brax/has-peer
 
 benchmark-accelerator: .venv/has-base .venv-rejax/has-peer
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)
@@ -75,7 +76,13 @@ $(BIN)/python:
 	.venv-newest/bin/python $(PIP) --upgrade --editable . jax flax optax pytest pytest-xdist
 	@touch $@
 
-# Each peer has an environment of its own, with the same JAX or torch. Rejax needs an older gymnax.
+# Brax's PPO needs an older JAX.
+.venv-brax/has-peer: benchmarks/brax-requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) -r $< $(JAX)
+	@touch $@
+
+# Each other peer has its own environment, with the same JAX or torch. Rejax needs an older gymnax.
 .venv-%/has-peer: benchmarks/%-requirements.txt constraints/main.txt
 	$(PYTHON) -m venv $(@D)
 	grep -E '^(jax|jaxlib|flax|optax|torch)==' constraints/main.txt > $(@D)/constraints.txt

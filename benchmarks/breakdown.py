@@ -15,10 +15,10 @@ import jppo
 from benchmarks.options import make_parser
 from benchmarks.trainers import jppo_config, jppo_parts
 from benchmarks.workers import timed
-from benchmarks.workloads import NUM_EPOCHS, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 
-def flops_per_step(params: Any, obs_shape: tuple[int, ...]) -> int:
+def flops_per_step(params: Any, obs_shape: tuple[int, ...], epochs: int) -> int:
     """The products of one forward pass, and in each epoch of another and of its gradients.
 
     Zeros count like any other number, though the CPU kernel skips those of a sparse input.
@@ -29,7 +29,7 @@ def flops_per_step(params: Any, obs_shape: tuple[int, ...]) -> int:
             continue
         patches = math.prod(n - x.shape[0] + 1 for n in obs_shape[:2]) if x.ndim == 4 else 1
         is_first = x.ndim == 4 or ("dense_0" in str(path) and x.shape[0] == math.prod(obs_shape))
-        total += 2 * x.size * patches * (1 + NUM_EPOCHS * (3 - is_first))  # inputs need no gradient
+        total += 2 * x.size * patches * (1 + epochs * (3 - is_first))  # inputs need no gradient
     return total
 
 
@@ -58,7 +58,7 @@ def measure(name: str, repeats: int, flops: float) -> None:
     ppo = jppo.make_ppo(jppo_config(work), **jppo_parts(work))
     parts, key = (ppo.init, ppo.collect, ppo.learn), jax.random.key(0)
     one = jax.eval_shape(ppo.init, key)
-    limit = flops / flops_per_step(one.learner.params, one.collector.obs.shape[1:])
+    limit = flops / flops_per_step(one.learner.params, one.collector.obs.shape[1:], work.num_epochs)
     if work.seeds > 1:
         key = jax.random.split(key, work.seeds)
         parts = tuple(on_devices(part, work.seeds, jax.device_count()) for part in parts)

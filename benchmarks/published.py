@@ -3,7 +3,8 @@
 Rejax's are from `configs/gymnax` in its repository, where those for MountainCar are marked as not
 fitted. Pendulum's ask for 150,000 steps, but their `eval_freq` makes Rejax take 750,000, as here.
 Stable-Baselines3's are from `hyperparams/ppo.yml` of its RL Zoo, where "lin" anneals to 0.
-Breakout's are PureJaxRL's for MinAtar. What is not named has the library's default.
+Brax's are from its training notebook, and Breakout's are PureJaxRL's for MinAtar. What is not named
+has the library's default.
 """
 
 from typing import Any
@@ -24,6 +25,8 @@ MINATAR = {
     "SpaceInvaders-MinAtar": 131,
     "Seaquest-MinAtar": None,
 }
+# CleanRL's training returns at 1M steps, on version 4 of each task.
+MUJOCO = {"HalfCheetah": 1443, "Hopper": 2383, "Walker2d": 2288}
 
 
 def _table(columns: str, rows: dict[str, tuple[Any, ...]]) -> dict[str, dict[str, Any]]:
@@ -66,3 +69,20 @@ SB3 = _table(
     },
 )
 # fmt: on
+_BRAX_PENDULUMS = {
+    "episode_length": 1000,
+    "num_envs": 2048,
+    "unroll_length": 5,
+    "batch_size": 1024,
+    "num_minibatches": 32,
+    "num_updates_per_batch": 4,
+    "discounting": 0.97,
+    "learning_rate": 3e-4,
+    "entropy_cost": 0.01,
+    "reward_scaling": 10,
+    "normalize_observations": True,
+}
+BRAX = {
+    "inverted_pendulum": _BRAX_PENDULUMS | {"num_timesteps": 2_000_000},
+    "inverted_double_pendulum": _BRAX_PENDULUMS | {"num_timesteps": 5_000_000},
+}

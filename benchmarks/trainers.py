@@ -48,7 +48,7 @@ def jppo_config(work: Workload) -> dict[str, Any]:
         "num_envs": work.num_envs,
         "num_steps": work.num_steps,
         "num_minibatches": work.num_minibatches,
-        "num_epochs": workloads.NUM_EPOCHS,
+        "num_epochs": work.num_epochs,
         "learning_rate": workloads.LEARNING_RATE,
         "num_devices": work.num_devices,
         "anneal_lr": False,
@@ -56,8 +56,8 @@ def jppo_config(work: Workload) -> dict[str, Any]:
         "value_clip": workloads.CLIP_EPS,
         "entropy_coef": workloads.ENTROPY_COEF,
         "max_grad_norm": workloads.MAX_GRAD_NORM,
-        "normalize_obs": False,
-        "normalize_reward": False,
+        "normalize_obs": work.normalizes,
+        "normalize_reward": work.normalizes,
         "encoder": work.encoder,
         "hidden_sizes": work.hidden_sizes,
         "activation": work.activation,
@@ -116,7 +116,7 @@ def prepare_rejax(work: Workload) -> Prepared:
         num_envs=work.num_envs,
         num_steps=work.num_steps,
         num_minibatches=work.num_minibatches,
-        num_epochs=workloads.NUM_EPOCHS,
+        num_epochs=work.num_epochs,
         learning_rate=workloads.LEARNING_RATE,
         clip_eps=workloads.CLIP_EPS,
         ent_coef=workloads.ENTROPY_COEF,
@@ -137,17 +137,19 @@ def prepare_sb3(work: Workload) -> Prepared:
     from sb3_contrib import RecurrentPPO
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
 
     is_lstm = work.memory == "lstm"
     memory = {"lstm_hidden_size": 64} if is_lstm else {}
 
     def train() -> float:
+        envs = make_vec_env(work.env.removeprefix("gymnasium/"), work.num_envs)
         model = (RecurrentPPO if is_lstm else PPO)(
             "MlpLstmPolicy" if is_lstm else "MlpPolicy",
-            make_vec_env(work.env.removeprefix("gymnasium/"), work.num_envs),
+            VecNormalize(envs) if work.normalizes else envs,
             n_steps=work.num_steps,
             batch_size=work.num_envs * work.num_steps // work.num_minibatches,
-            n_epochs=workloads.NUM_EPOCHS,
+            n_epochs=work.num_epochs,
             learning_rate=workloads.LEARNING_RATE,
             clip_range=workloads.CLIP_EPS,
             clip_range_vf=workloads.CLIP_EPS,

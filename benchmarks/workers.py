@@ -12,6 +12,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 REJAX_PYTHON = str(ROOT / ".venv-rejax/bin/python")
+BRAX_PYTHON = str(ROOT / ".venv-brax/bin/python")
 TIANSHOU_PYTHON = str(ROOT / ".venv-tianshou/bin/python")
 
 # A function that does one run, and facts about it. If it returns a float, those are its seconds.

@@ -1,8 +1,4 @@
-"""The throughput workloads.
-
-All use separate networks for the actor and the critic, 4 epochs, a clipped value loss and
-float32, and normalize neither observations nor rewards.
-"""
+"""The throughput workloads. All have separate actors and critics, and a clipped value loss."""
 
 from dataclasses import dataclass
 
@@ -17,6 +13,8 @@ class Workload:
     num_envs: int = 4
     num_steps: int = 128
     num_minibatches: int = 4
+    num_epochs: int = 4
+    normalizes: bool = False  # observations and rewards; only beside Stable-Baselines3
     activation: str = "tanh"
     seeds: int = 1
     hidden_sizes: tuple[int, ...] = (64, 64)
@@ -55,10 +53,18 @@ WORKLOADS = {
     "recurrent": Workload(memory="lstm", updates=16, peer="sb3_contrib"),
     "mingru": Workload(memory="mingru", updates=64, peer="jppo_lstm"),
     "host": Workload(env="gymnasium/CartPole-v1", updates=60, peer="sb3"),
+    "cheetah": Workload(
+        env="gymnasium/HalfCheetah-v5",
+        num_envs=16,
+        num_minibatches=32,
+        num_epochs=10,
+        normalizes=True,
+        updates=12,
+        peer="sb3",
+    ),
 }
 
 LEARNING_RATE = 2.5e-4
-NUM_EPOCHS = 4
 CLIP_EPS = 0.2
 ENTROPY_COEF = 0.01
 MAX_GRAD_NORM = 0.5

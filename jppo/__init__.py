@@ -18,7 +18,7 @@ from jppo.offline.train import make_offline, offline_algorithm
 from jppo.runs.entry import run, run_offline, run_sweep
 from jppo.runs.loading import load_policy
 from jppo.runs.plots import plot
-from jppo.runs.policies import evaluate, export, record, save_gif
+from jppo.runs.policies import evaluate, export, record, save_gif, save_video
 from jppo.runs.process import setup
 from jppo.sweeps.plans import grid, plan_sweep, random_search
 from jppo.sweeps.population import Population
@@ -78,6 +78,7 @@ __all__ = [
     "run_sweep",
     "save_dataset",
     "save_gif",
+    "save_video",
     "setup",
     "summarize",
     "value_loss",

@@ -14,7 +14,7 @@ MODULE = """
 import flax.linen as nn
 import jppo
 from tests.host_toys import HostWalk
-from tests.toys import Walk
+from tests.toys import Dial, Walk, any_gain
 
 class Short(Walk):
     def __init__(self, pay=0.0):
@@ -138,6 +138,47 @@ def test_a_host_env_and_an_offline_learner_of_ones_own(command, tmp_path):
     assert [(row["idle"], "eval_return" in row) for row in log_of(tmp_path / "b")] == [(1, True)]
 
 
+def test_a_randomizer_and_other_parameters(command, refusal, tmp_path):
+    own, drawn = "--env mine:Dial", "--randomize mine:any_gain"
+    command(f"train {own} {drawn} {SIZES} --hidden-sizes 4 --out a")
+    assert 6 < log_of(tmp_path / "a")[-1]["episode_return"] < 9
+    assert f"Add {drawn}," in refusal(f"train {own} --out a --resume")
+    assert f"Add {drawn}, or --randomize none" in refusal(f"train {own} --config a/run.json")
+
+    def score(options):
+        return json.loads(command(f"eval a {own} --json --episodes 2 {options}"))["mean_return"]
+
+    assert (score(""), score('--env-params {"gain":2}')) == (3, 6)
+    assert 6 < score(drawn) < 9
+
+
+@pytest.mark.slow
+def test_a_student_is_distilled_fine_tuned_resumed_and_filmed(command, refusal, tmp_path):
+    command(f"train CartPole-v1 --preset none {SIZES} --hidden-sizes 4 --out teacher")
+    student = "distill teacher --actor-obs 0,2 --memory gru --memory-size 4 --out student"
+    assert "Fine-tuning" in command(f"{student} --finetune-steps 96")
+    assert [row["warming_up"] for row in log_of(tmp_path / "student/finetuned")] == [1, 0, 0]
+    config = jppo.load_policy("student/finetuned").model.config
+    assert (config.actor_obs, config.memory, config.hidden_sizes) == (("0", "2"), "gru", (4,))
+
+    assert "one of `jppo distill`" in refusal("train --out student --resume")
+    command("distill teacher --out student --resume --finetune-steps 128")
+    command("train --out student/finetuned --resume --total-timesteps 160")
+    assert len(log_of(tmp_path / "student/finetuned")) == 5
+    assert "the teacher's folder" in refusal("distill teacher --out teacher")
+    assert "give --out" in refusal("distill teacher --finetune-steps 64")
+    command("eval student --video a.mp4 --episodes 1")
+    assert (tmp_path / "a.mp4").read_bytes()[4:8] == b"ftyp"
+
+
+def test_options_go_on_top_of_a_converted_config(command, tmp_path):
+    entry = "CartPole-v1: {n_timesteps: 64, n_steps: 16, n_envs: 2, batch_size: 32, gamma: 0.5}"
+    (tmp_path / "ppo.yml").write_text(entry)
+    command("train CartPole-v1 --from-sb3 ppo.yml --num-epochs 1 --hidden-sizes 4 --out a")
+    config = json.loads((tmp_path / "a/run.json").read_text())["config"]
+    assert (config["gamma"], config["num_epochs"], config["learning_rate"]) == (0.5, 1, 3e-4)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -153,6 +194,11 @@ def test_a_host_env_and_an_offline_learner_of_ones_own(command, tmp_path):
         ("train CartPole-v1 --hyperparam gamma=1", "PPO's own are options"),
         ("train CartPole-v1 --network lsmt", "Did you mean 'lstm'?"),
         ("train CartPole-v1 --network gru --memory lstm", "Give only one"),
+        ("train CartPole-v1 --algorithm distill", "Use `jppo distill TEACHER`"),
+        ("train CartPole-v1 --randomize", "comes with no randomizer"),
+        ("train CartPole-v1 --randomize mass", "takes module:name"),
+        ("train CartPole-v1 --from-brax", "Only a playground/ task"),
+        ("train CartPole-v1 --entry CartPole-v1", "needs --from-sb3"),
         ("sweep CartPole-v1 --population-every 9", "needs --population-range"),
         ("sweep CartPole-v1 --population-range gamma=1", "(lowest, highest)"),
     ],

@@ -156,6 +156,24 @@ class Walk:
         return np.full((4, 6, 3), 40 * state[1] * 4, np.uint8)
 
 
+class Dial:
+    """Shows and pays its parameter `gain`, in episodes of 3 steps. `wind.speed` is paid too."""
+
+    observation_space, action_space, max_episode_steps = spaces.Box(-9.0, 9.0, (2,)), TWO, 3
+    default_params = {"gain": 1.0, "wind": {"speed": 0.0}, "unread": 0.0}  # noqa: RUF012
+
+    def reset(self, key, params):
+        return jnp.array([params["gain"], 0.0]), jnp.zeros(())
+
+    def step(self, key, state, action, params):
+        obs, reward = jnp.array([params["gain"], state + 1]), params["gain"]
+        return obs, state + 1, reward + params["wind"]["speed"], False, False, {}
+
+
+def any_gain(key, params, progress):
+    return params | {"gain": jax.random.uniform(key, minval=2, maxval=3)}
+
+
 def log_of(folder):
     """The rows of a run's log, which must be strict JSON."""
 

@@ -44,7 +44,8 @@ class Predictions(Node):
 
     Attributes:
         distribution: The policy, with action masks applied.
-        policy: The network's raw output: logits, `(mean, log_std)`, or your distribution object.
+        policy: The network's raw output: logits, `(mean, log_std)`, the pair of a beta head, or
+            your distribution object.
         log_probs: Those of the actions that were taken.
         stream_values: The critic's values for each of the algorithm's further reward streams.
         aux: The third output of your network, if it has one.
@@ -82,7 +83,7 @@ def forward(
     if isinstance(outputs.policy, OwnDistribution):
         return outputs.policy, outputs
     masks = merge_leading(read_masks(space, inputs.obs, inputs.episode_start.shape))
-    return ActionDistribution(space, outputs.policy, masks, model.config.squash_actions), outputs
+    return ActionDistribution(space, outputs.policy, masks, model.config.box_kind), outputs
 
 
 def predict(
@@ -124,7 +125,7 @@ def act(policy: "Policy", obs: PyTree, history: History, noise: PyTree) -> Decis
     value, stream_values = split_values(outputs.values)
     return Decision(
         action=action,
-        env_action=to_env_action(_bounds(policy), action, config.squash_actions),
+        env_action=to_env_action(_bounds(policy), action, config.is_squashed),
         log_prob=distribution.log_prob(action),
         value=value,
         stream_values=stream_values,

@@ -16,12 +16,11 @@ from jppo.config.base import unused_error
 from jppo.config.model import ModelConfig
 from jppo.core.errors import InputError
 from jppo.core.fingerprints import fingerprint
-from jppo.core.names import unknown
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs.base import Env
 from jppo.envs.spaces import Box, has_box
 from jppo.kernels import library
-from jppo.networks.actions import UNBOUNDED, as_noise, draw_noise, needs_scaling, noise_size
+from jppo.networks import actions
 from jppo.networks.architecture import Architecture
 from jppo.networks.base import Network
 from jppo.networks.builtin import builtin_network
@@ -30,6 +29,7 @@ from jppo.networks.encoders import image_axes
 from jppo.networks.masks import check_masks
 from jppo.networks.memories import Memory
 from jppo.networks.modules import Functions, as_functions
+from jppo.networks.sensors import make_sensors
 from jppo.networks.tuning import Tuning
 
 
@@ -96,16 +96,21 @@ class Model:
         """The randomness for one action, as the policy's `from_noise` takes it."""
         if self.network.has_own_distribution:
             return jax.random.key_data(key)
-        return draw_noise(self.env.action_space, key)
+        return actions.draw_noise(self._noise_space, key)
 
     @property
     def noise_size(self) -> int:
         """How many random `uint32` one action takes."""
-        return 2 if self.network.has_own_distribution else noise_size(self.env.action_space)
+        return 2 if self.network.has_own_distribution else actions.noise_size(self._noise_space)
 
     def as_noise(self, bits: jax.Array) -> PyTree:
         """What `draw_noise` gives, from random `uint32[..., noise_size]`."""
-        return bits if self.network.has_own_distribution else as_noise(self.env.action_space, bits)
+        is_own = self.network.has_own_distribution
+        return bits if is_own else actions.as_noise(self._noise_space, bits)
+
+    @property
+    def _noise_space(self) -> PyTree:
+        return actions.noise_space(self.env.action_space, self.config.box_kind == "beta")
 
     def replace(self, **changes: Any) -> "Model":
         return dataclasses.replace(self, **changes)
@@ -184,6 +189,8 @@ def _check_parts(config: ModelConfig, parts: Parts, is_recurrent: bool) -> None:
 
 
 def _hide_privileged(config: ModelConfig, env: Env) -> ModelConfig:
+    if config.actor_obs:  # which says all that the actor sees
+        return config
     if env.privileged and config.shared_torso:
         raise InputError(
             f"Only the critic may see {', '.join(env.privileged)} of {env.name}, so it needs a "
@@ -194,14 +201,14 @@ def _hide_privileged(config: ModelConfig, env: Env) -> ModelConfig:
 
 def _scales_actions(config: ModelConfig, env: Env, own: dict[str, Functions]) -> bool:
     is_built_in = not own.keys() & {"network", "policy_head"}
-    can_scale = is_built_in and not config.squash_actions and has_box(env.action_space)
+    can_scale = is_built_in and not config.is_squashed and has_box(env.action_space)
     if config.scale_actions and not can_scale:
         raise unused_error(
-            "scale_actions", "Box actions, the built-in policy head and no squashing"
+            "scale_actions", "Box actions, and the built-in Gaussian policy without squashing"
         )
-    if config.scale_actions is not None or config.squash_actions:
+    if config.scale_actions is not None or config.is_squashed:
         return bool(config.scale_actions)
-    return can_scale and needs_scaling(env.action_space)
+    return can_scale and actions.needs_scaling(env.action_space)
 
 
 def _architecture(
@@ -223,7 +230,11 @@ def _architecture(
         hidden_sizes=config.hidden_sizes,
         activation=config.activation,
         shared_torso=config.shared_torso,
-        critic_keys=config.critic_keys,
+        sensors=make_sensors(env.observation_space, config.actor_obs, config.critic_keys),
+        critic_hidden_sizes=config.critic_hidden_sizes,
+        layer_norm=config.layer_norm,
+        action_distribution=config.action_distribution,
+        state_dependent_std=config.state_dependent_std,
         memory=None if config.memory == "none" else memory,
         dtype=None if config.compute_dtype == "float32" else config.compute_dtype,
         streams=streams,
@@ -236,11 +247,6 @@ def _architecture(
 
 
 def _check_spaces(config: ModelConfig, spec: Architecture) -> None:
-    for name in config.critic_keys:
-        if not isinstance(spec.observation_space, dict):
-            raise InputError("critic_keys has no effect here: it needs a dict observation.")
-        if name not in spec.observation_space:
-            raise unknown("entry in critic_keys", name, spec.observation_space)
     if not jax.tree.leaves(spec.seen_by("actor", spec.observation_space)):
         raise InputError(
             "The observation holds nothing for the actor, since it has only a mask and critic_keys."
@@ -253,32 +259,39 @@ def _check_spaces(config: ModelConfig, spec: Architecture) -> None:
             "encoder='cnn' needs an observation with two to four axes, but the shapes are "
             f"{[part.shape for part in parts]}. Set encoder='mlp'."
         )
-    if config.squash_actions and not all(map(_is_bounded, jax.tree.leaves(spec.action_space))):
-        raise InputError("squash_actions needs finite action bounds. Set it to False.")
+    if config.is_squashed and not all(map(_is_bounded, jax.tree.leaves(spec.action_space))):
+        if config.squash_actions:
+            raise InputError("squash_actions needs finite action bounds. Set it to False.")
+        raise InputError("action_distribution='beta' needs finite action bounds. Use 'gaussian'.")
 
 
 def _is_bounded(space: Any) -> bool:
     if not isinstance(space, Box):
         return True
-    return max(np.abs(space.low).max(), np.abs(space.high).max()) <= UNBOUNDED
+    return max(np.abs(space.low).max(), np.abs(space.high).max()) <= actions.UNBOUNDED
 
 
 def _unused_fields(
     config: ModelConfig, env: Env, own: dict[str, Functions], network: Network
 ) -> dict[str, str]:
     unused: dict[str, str] = {}
+    of_head = ("init_std", "action_distribution", "state_dependent_std")
+    if config.action_distribution == "beta":
+        unused["init_std"] = "action_distribution='gaussian'"
+    if not config.hidden_sizes and not config.critic_hidden_sizes:
+        unused["layer_norm"] = "a layer in hidden_sizes"
     if network.has_own_distribution:
         unused["squash_actions"] = "a policy of (mean, log_std), not a distribution object"
     if "policy_head" in own:
-        unused["init_std"] = "the built-in policy head"
+        unused |= dict.fromkeys(of_head, "the built-in policy head")
     if "encoder" in own:
         unused["encoder"] = "the built-in encoder"
     if not has_box(env.action_space):
-        unused |= dict.fromkeys(("init_std", "squash_actions"), "Box actions")
+        unused |= dict.fromkeys((*of_head, "squash_actions"), "Box actions")
     if not can_normalize(env.observation_space):
         unused["normalize_obs"] = "an observation with a Box in it"
     if "network" in own:
-        names = ["hidden_sizes", "init_std", "compute_dtype"]
+        names = [*of_head, "hidden_sizes", "critic_hidden_sizes", "layer_norm", "compute_dtype"]
         if config.memory != "stack" or config.memory_layers == 1:
             names += ["activation"]
         if own["network"].initial_carry is not None:

@@ -15,6 +15,7 @@ class Parts:
     """Each is a keyword argument of the entry points. `make_ppo` explains them."""
 
     env: Any = None
+    randomize: Any = None
     algorithm: Any = None
     network: Any = None
     encoder: Any = None
@@ -37,7 +38,7 @@ class Parts:
 
     def names(self) -> list[str]:
         """The names of those that were given."""
-        return sorted(name for name, part in vars(self).items() if part is not None)
+        return sorted(name for name, x in vars(self).items() if x is not None and x is not False)
 
 
 PARTS = tuple(Parts.__dataclass_fields__)

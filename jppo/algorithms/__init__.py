@@ -3,6 +3,8 @@
 Each variant's file uses only jppo's public names, so you can copy it and change it.
 """
 
+from jppo.algorithms.distill import distill
+from jppo.algorithms.finetune import finetune
 from jppo.algorithms.kl_penalty import kl_penalty
 from jppo.algorithms.lagrangian import lagrangian
 from jppo.algorithms.rnd import rnd
@@ -10,7 +12,7 @@ from jppo.algorithms.spo import spo
 from jppo.train.algorithm import Algorithm
 from jppo.train.ppo import STAGES
 
-__all__ = ["kl_penalty", "lagrangian", "ppo", "rnd", "spo"]
+__all__ = ["distill", "finetune", "kl_penalty", "lagrangian", "ppo", "rnd", "spo"]
 
 
 def ppo() -> Algorithm:

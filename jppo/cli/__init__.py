@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from jppo.cli import tools, training
+from jppo.cli import distilling, tools, training
 from jppo.cli.parser import parse
 from jppo.core import footprint
 from jppo.core.collectives import check_hosts_alike
@@ -29,6 +29,7 @@ from jppo.runs.writer import StorageFailure
 _COMMANDS = {
     "train": training.train,
     "sweep": training.sweep,
+    "distill": distilling.distill,
     "offline": training.offline,
     "eval": tools.evaluate,
     "record": tools.record,

@@ -1,4 +1,4 @@
-"""`--algorithm`, `--env` and `--network`: a shipped name, or `module:name` for the user's code.
+"""The parts that options name: a shipped one, or `module:name` for the user's code.
 
 Only what is typed on the command line is imported here, and never what a run's folder names.
 """
@@ -20,6 +20,7 @@ from jppo.core.names import unknown
 from jppo.envs import catalog
 from jppo.envs.make import make_env
 from jppo.offline.agent import OfflineAlgorithm
+from jppo.runs.records import SUITES_RANDOMIZER
 from jppo.train.algorithm import Algorithm
 from jppo.train.combining import combine
 
@@ -49,6 +50,8 @@ def load_algorithm(text: str, hyperparams: Mapping[str, Any], kept: Mapping[str,
     for name in text.split(","):
         if not (names_code(name) or name in algorithms.__all__):
             raise unknown("algorithm", name, [*algorithms.__all__, "module:name"])
+        if name == "distill":
+            raise InputError("Distillation needs a teacher. Use `jppo distill TEACHER`.")
         found = _import("--algorithm", name) if names_code(name) else getattr(algorithms, name)
         members.append(_instance("--algorithm", name, found, Algorithm))
     algorithm = combine(*members)
@@ -70,6 +73,17 @@ def load_network(text: str) -> Any:
     if inspect.isclass(found) and issubclass(found, nn.Module):
         return _call("--network", text, found)
     return found() if inspect.isfunction(found) and _takes_nothing(found) else found
+
+
+def load_randomizer(text: str) -> Any:
+    """What `randomize=` takes."""
+    if text == SUITES_RANDOMIZER:
+        return True
+    if not names_code(text):
+        raise InputError(
+            f"--randomize takes module:name, or none, or no value for the task's own; got {text!r}."
+        )
+    return _import("--randomize", text)
 
 
 def load_env(text: str, kwargs: Mapping[str, Any]) -> Any:

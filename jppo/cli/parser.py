@@ -15,9 +15,12 @@ from jppo.config.offline import OFFLINE_FIELDS
 from jppo.config.parsers import boolean, whole
 from jppo.core.errors import InputError
 from jppo.core.paths import local_path
+from jppo.runs.records import SUITES_RANDOMIZER
 
+_ALGORITHMS = [name for name in algorithms.__all__ if name != "distill"]
 Add = Callable[..., argparse.ArgumentParser]
-_SWITCHES = ("finite_horizon", "anneal_lr", "squash_actions", "scale_actions")  # may also be None
+# These are true or false, but may also be None.
+_SWITCHES = ("finite_horizon", "log_reward_terms", "anneal_lr", "squash_actions", "scale_actions")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,6 +70,16 @@ def _path(text: str) -> Path:
 def _add_training(add: Add) -> None:
     train = add("train", "ENV", "train an agent, and show its return as it learns")
     sweep = add("sweep", "ENV", "train many seeds and settings, and rank them")
+    distill = add("distill", "TEACHER", "train a student to act like the policy of a run")
+    option = distill.add_argument
+    option("teacher", metavar="TEACHER", type=_path, help="A run's folder. Its config is the base.")
+    _add_checkpoint_choice(distill)
+    option(
+        "--finetune-steps",
+        metavar="STEPS",
+        type=_whole(1),
+        help="Then go on with PPO for this long, in the folder finetuned within --out.",
+    )
     offline = add("offline", "DATA", "learn from logged data")
     offline.add_argument(
         "data",
@@ -111,22 +124,32 @@ def _add_training(add: Add) -> None:
     )
     option("--population-metric", metavar="NAME", help="What ranks the runs. Default: the return.")
 
-    for command in (train, sweep, offline):
+    for command in (train, sweep, distill, offline):
         _add_run_options(command)
         command.add_argument(
             "--network",
             metavar="NAME",
             help=f"One of {', '.join(NETWORKS)}, or module:name for your own.",
         )
+    for command in (train, sweep, distill):
+        option = command.add_argument
+        option("--env", metavar="ENV", default=argparse.SUPPRESS, help="ENV, as an option.")
+        _add_randomize(command)
+        option(
+            "--eval-randomize",
+            action="store_true",
+            default=None,
+            help="Evaluate under --randomize, and not with the nominal parameters.",
+        )
+        _add_fields(command, {name: field for name, field in FIELDS.items() if name != "env"})
     for command in (train, sweep):
         option = command.add_argument
         env_help = f"{FIELDS['env'].metadata['help']} Or module:name, for your own."
         option("name", metavar="ENV", nargs="?", help=env_help)
-        option("--env", metavar="ENV", default=argparse.SUPPRESS, help="The same, as an option.")
         option(
             "--algorithm",
             metavar="NAME",
-            help=f"One of {', '.join(algorithms.__all__)}, or module:name for your own. Combine "
+            help=f"One of {', '.join(_ALGORITHMS)}, or module:name for your own. Combine "
             "several with commas. Default: ppo.",
         )
         option(
@@ -143,12 +166,27 @@ def _add_training(add: Add) -> None:
             help="Start from this run's network and weights.",
         )
         own = "that of ENV, if it has one and no --config is given" if command is train else "none"
+        option("--entry", metavar="NAME", help="With --from-sb3, which. Default: that of ENV.")
+        option = command.add_mutually_exclusive_group().add_argument
+        option(
+            "--from-brax",
+            metavar="FILE",
+            nargs="?",
+            const=True,
+            type=_path,
+            help="Convert the arguments of Brax's PPO. Without a file, Playground's for ENV.",
+        )
+        option(
+            "--from-sb3",
+            metavar="FILE",
+            type=_path,
+            help="Convert an entry of Stable-Baselines3's zoo, such as one of its ppo.yml.",
+        )
         option(
             "--preset",
             metavar="NAME",
             help=f"Tuned values for the fields, or none. Default: {own}.",
         )
-        _add_fields(command, {name: field for name, field in FIELDS.items() if name != "env"})
         option = command.add_argument_group("several hosts").add_argument
         option(
             "--distributed",
@@ -173,6 +211,25 @@ def _add_training(add: Add) -> None:
             help="Without a cluster: which this is, from 0.",
         )
     _add_fields(offline, OFFLINE_FIELDS)
+
+
+def _add_randomize(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--randomize",
+        metavar="MODULE:NAME",
+        nargs="?",
+        const=SUITES_RANDOMIZER,
+        help="Draw the environment's parameters for each episode, by this function. Without a "
+        "name, by the Playground task's own.",
+    )
+
+
+def _add_checkpoint_choice(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option(
+        "--checkpoint", metavar="WHICH", default="last", help="last (the default), best, or a step."
+    )
+    option("--run", metavar="I", type=_whole(0), help="In a sweep, which of its runs.")
 
 
 def _add_run_options(command: argparse.ArgumentParser) -> None:
@@ -222,13 +279,7 @@ def _add_tools(add: Add) -> None:
     for command in (evaluate, record, export):
         option = command.add_argument
         option("folder", metavar="DIR", type=_path, help="A run's folder.")
-        option(
-            "--checkpoint",
-            metavar="WHICH",
-            default="last",
-            help="last (the default), best, or a step.",
-        )
-        option("--run", metavar="I", type=_whole(0), help="In a sweep, which of its runs.")
+        _add_checkpoint_choice(command)
         option("--network", metavar="MODULE:NAME", help="The run's own network, if it had one.")
     for command in (evaluate, record):
         option = command.add_argument
@@ -245,6 +296,15 @@ def _add_tools(add: Add) -> None:
     )
     evaluate.add_argument("--json", action="store_true", help="Print only JSON.")
     evaluate.add_argument("--gif", metavar="FILE", type=_path, help="Also draw one episode.")
+    evaluate.add_argument(
+        "--video", metavar="FILE", type=_path, help="The same in real time, as .mp4 or .gif."
+    )
+    evaluate.add_argument(
+        "--env-params",
+        metavar="MAPPING",
+        help="""Parameters of the environment that differ, such as '{"masspole": 0.5}'.""",
+    )
+    _add_randomize(evaluate)
     record.add_argument(
         "--greedy", action="store_true", help="Take the likeliest action, and don't sample."
     )
@@ -265,7 +325,10 @@ def _add_tools(add: Add) -> None:
         help="Those that differ only in seed make one curve.",
     )
     option(
-        "--metric", metavar="NAME", action="append", help="Repeat it for more. Default: the return."
+        "--metric",
+        metavar="NAME",
+        action="append",
+        help="A name, or a pattern like 'episode_sum/*'. Repeat it for more. Default: the return.",
     )
     option("--diagnostics", action="store_true", help="Draw every metric.")
     option("--title", metavar="TEXT")

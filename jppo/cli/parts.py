@@ -1,28 +1,32 @@
 """Which parts a training command uses: those that its options name, and those that it resumes."""
 
 from argparse import Namespace
+from collections.abc import Collection
 from typing import Any
 
 from jppo.cli import imports
 from jppo.cli.settings import read_pairs
 from jppo.config.config import Config
 from jppo.core.errors import InputError
+from jppo.runs.records import SUITES_RANDOMIZER
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
 
 
-def read_parts(args: Namespace, fields: dict[str, Any], stored: Record | None) -> dict[str, Any]:
-    """The parts as keyword arguments of `run`, with their `part_names`, or nothing."""
-    source = stored or _record_given_as_config(args)
+def read_parts(
+    args: Namespace, fields: dict[str, Any], stored: Record | None, teacher: Record | None = None
+) -> dict[str, Any]:
+    """The parts as keyword arguments of `run`, with their `part_names`, or nothing.
+
+    With a `teacher`, the algorithm is left to the caller.
+    """
+    source = stored or teacher or _record_given_as_config(args)
     before = (source.part_names if source else None) or {}
     names = _names(args, before)
     if stored is not None:
-        _check_resumable(args, stored, names, before)
-    elif source and source.algorithm and "algorithm" not in names and args.algorithm is None:
-        raise InputError(
-            f"The run of {args.config} had its own algorithm, and a file holds no code. Add "
-            f"--algorithm {before.get('algorithm', 'module:name')}, or --algorithm ppo."
-        )
+        _check_resumable(args, stored, [*names, *["algorithm"] * bool(teacher)], before)
+    elif source is not None:
+        _check_repeatable(args, source, names, before)
 
     parts: dict[str, Any] = {}
     if "env" in names:
@@ -30,6 +34,8 @@ def read_parts(args: Namespace, fields: dict[str, Any], stored: Record | None) -
         parts["env"] = imports.load_env(names["env"], env_kwargs)
     if "network" in names:
         parts["network"] = imports.load_network(names["network"])
+    if "randomize" in names:
+        parts["randomize"] = imports.load_randomizer(names["randomize"])
     hyperparams = read_pairs("--hyperparam", getattr(args, "hyperparam", []))
     if "algorithm" in names and args.command == "offline":
         parts["algorithm"] = imports.load_offline_algorithm(names["algorithm"])
@@ -56,6 +62,13 @@ def _names(args: Namespace, before: dict[str, str]) -> dict[str, str]:
         names["env"] = str(env)
     if args.network is not None and args.network not in imports.NETWORKS:
         names["network"] = args.network
+    randomize = getattr(args, "randomize", None)
+    if randomize is None and before.get("randomize") == SUITES_RANDOMIZER:
+        randomize = SUITES_RANDOMIZER
+    if randomize not in (None, "none"):
+        names["randomize"] = str(randomize)
+    if args.command == "distill":
+        return names
     if algorithm is None and imports.is_shipped_algorithm(before.get("algorithm", "")):
         algorithm = before["algorithm"]
     is_field = args.command == "offline" and not imports.names_code(algorithm)
@@ -64,12 +77,28 @@ def _names(args: Namespace, before: dict[str, str]) -> dict[str, str]:
     return names
 
 
+def _check_repeatable(
+    args: Namespace, source: Record, names: Collection[str], before: dict[str, str]
+) -> None:
+    """A run that takes the config of another must not leave out the other's code unnoticed."""
+    is_student = args.command == "distill"
+    ways_out = {"randomize": ", or --randomize none"}
+    ways_out |= {"env": ""} if is_student else {"algorithm": ", or --algorithm ppo"}
+    for part, way_out in ways_out.items():
+        had_it = source.algorithm if part == "algorithm" else part in source.parts
+        if had_it and part not in names and getattr(args, part, None) is None:
+            raise InputError(
+                f"The run of {args.teacher if is_student else args.config} had its own {part}, and "
+                f"a file holds no code. Add --{part} {before.get(part, 'module:name')}{way_out}."
+            )
+
+
 def _check_resumable(
-    args: Namespace, stored: Record, names: dict[str, str], before: dict[str, str]
+    args: Namespace, stored: Record, names: Collection[str], before: dict[str, str]
 ) -> None:
     missing = [part for part in stored.parts if part not in names]
     problem = f"The run in {args.out} had its own {', '.join(missing)}"
-    if set(missing) - {"env", "network", "algorithm"}:
+    if set(missing) - {"env", "network", "algorithm", "randomize"}:
         raise InputError(f"{problem}. Resume it from Python.")
     if missing:
         flags = " ".join(f"--{part} {before.get(part, 'module:name')}" for part in missing)

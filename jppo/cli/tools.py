@@ -12,9 +12,12 @@ import numpy as np
 
 from jppo.agent.policy import Policy
 from jppo.cli import imports
+from jppo.config.parsers import mapping, parse_argument
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.envs.catalog import GYMNAX, SUITES, Suite
+from jppo.envs.make import make_env
+from jppo.envs.parameters import with_defaults
 from jppo.offline.sources import save_dataset
 from jppo.runs import plots, policies
 from jppo.runs.loading import load_policy
@@ -23,8 +26,13 @@ from jppo.runs.storage.folder import Folder
 
 def evaluate(args: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # some suites print when they are imported
-        policy, options = _policy(args), _playing(args) | {"greedy": not args.sample}
-        found = policies.evaluate(policy, args.episodes, **options)
+        policy = _policy(args)
+        options = _playing(args, policy) | {"greedy": not args.sample}
+        conditions = _conditions(args)
+        if args.video is not None:  # first, so that a missing package shows at once
+            policies.save_video(policy, args.video, **options, **conditions)
+            print(f"Saved {args.video}")
+        found = policies.evaluate(policy, args.episodes, **options, **conditions)
     returns = np.asarray(found.returns, float)
     figures = {
         "mean_return": returns.mean(),
@@ -52,7 +60,8 @@ def evaluate(args: Namespace) -> None:
 def record(args: Namespace) -> None:
     if args.out.exists():
         raise InputError(f"{args.out} already exists. Move it, or give another --out.")
-    dataset = policies.record(_policy(args), args.episodes, greedy=args.greedy, **_playing(args))
+    policy = _policy(args)
+    dataset = policies.record(policy, args.episodes, greedy=args.greedy, **_playing(args, policy))
     save_dataset(dataset, args.out)
     episodes = int(dataset.ended.sum())
     mean = np.sum(dataset.rewards, dtype=float) / episodes
@@ -121,11 +130,21 @@ def _policy(args: Namespace) -> Policy:
     return load_policy(args.folder, checkpoint=args.checkpoint, run=args.run, network=network)
 
 
-def _playing(args: Namespace) -> dict[str, Any]:
+def _conditions(args: Namespace) -> dict[str, Any]:
+    values = parse_argument("--env-params", mapping, args.env_params)
+    randomize = args.randomize not in (None, "none") and imports.load_randomizer(args.randomize)
+    if args.gif is not None and (values or randomize):
+        raise InputError("--gif draws the nominal environment. Use --video FILE.gif.")
+    return {"env_params": values or None, "randomize": randomize}
+
+
+def _playing(args: Namespace, policy: Policy) -> dict[str, Any]:
     limit = {} if args.max_steps is None else {"max_steps": args.max_steps}
     env = args.env
     if imports.names_code(env):
         record = Folder(args.folder).record()
         is_own = (record.part_names or {}).get("env") == env
         env = imports.load_env(env, record.config["env_kwargs"] if is_own else {})
+        if is_own and (values := policy.model.env.stored_values):
+            env = with_defaults(make_env(None, {}, env), values)
     return {"seed": args.seed, "env": env, **limit}

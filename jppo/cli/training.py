@@ -3,7 +3,7 @@
 import contextlib
 import time
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from jppo.cli.parts import read_parts
 from jppo.cli.settings import read_population, read_settings
 from jppo.config import presets
 from jppo.config.config import Config
+from jppo.config.conversions import brax, sb3
+from jppo.config.conversions.settings import overridden
 from jppo.config.fields import FIELDS
 from jppo.config.files import read_fields
 from jppo.config.offline import OFFLINE_FIELDS
@@ -28,24 +30,25 @@ from jppo.sweeps.summary import summarize
 
 _OPTIONS = (
     *("out", "resume", "overwrite", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "tensorboard", "init_from"),
+    *("eval_every", "eval_episodes", "eval_randomize", "tensorboard", "init_from"),
 )
-_NOTHING_KEPT = "Nothing is kept. Give --out DIR for a log and checkpoints."
+NOTHING_KEPT = "Nothing is kept. Give --out DIR for a log and checkpoints."
 
 
 def train(args: Namespace) -> None:
-    stored = _resumed(args, "train")
-    fields, seed = _fields(args, FIELDS, stored)
+    stored = resumed(args, "train")
+    fields, seed = read_config_fields(args, FIELDS, stored)
     own = read_parts(args, fields, stored)
-    config = _config(args, fields, stored, own, has_own_preset=args.config is None)
-    run(config, seed, **own, **_options(args))
+    is_plain = args.config is None and args.from_brax is None and args.from_sb3 is None
+    config = _config(args, fields, stored, own, has_own_preset=is_plain)
+    run(config, seed, **own, **run_options(args))
     if args.out is None:
-        say(_NOTHING_KEPT)
+        say(NOTHING_KEPT)
 
 
 def sweep(args: Namespace) -> None:
-    stored = _resumed(args, "sweep")
-    fields, seed = _fields(args, FIELDS, stored)
+    stored = resumed(args, "sweep")
+    fields, seed = read_config_fields(args, FIELDS, stored)
     before = (stored and stored.runs) or []
     seeds = list(dict.fromkeys(label["seed"] for label in before)) or list(range(8))
     if seed is not None or args.seeds is not None:
@@ -61,24 +64,26 @@ def sweep(args: Namespace) -> None:
     )
     if args.out is None and not args.resume:
         args.out = Path("runs", time.strftime("sweep-%Y%m%d-%H%M%S"))
-    options = {"runs_per_batch": args.runs_per_batch, "population": population, **_options(args)}
+    options = {"runs_per_batch": args.runs_per_batch, "population": population, **run_options(args)}
     result = run_sweep(config, settings, seeds=seeds, **own, **options)
     say("", str(summarize(result)), "", f"Saved {Folder(args.out).summary}")
 
 
 def offline(args: Namespace) -> None:
-    stored = _resumed(args, "offline")
-    fields, seed = _fields(args, OFFLINE_FIELDS, stored)
+    stored = resumed(args, "offline")
+    fields, seed = read_config_fields(args, OFFLINE_FIELDS, stored)
     own, data = read_parts(args, fields, stored), args.data[0] if len(args.data) == 1 else args.data
-    run_offline(fields, data, seed, **own, **_options(args))
+    run_offline(fields, data, seed, **own, **run_options(args))
     if args.out is None:
-        say(_NOTHING_KEPT)
+        say(NOTHING_KEPT)
 
 
-def _resumed(args: Namespace, command: str) -> Record | None:
+def resumed(args: Namespace, command: str) -> Record | None:
     stored = stored_record(args.out) if args.resume else None
     if stored is not None:
         began = "offline" if stored.kind == "offline" else "sweep" if stored.runs else "train"
+        if (stored.part_names or {}).get("algorithm") == "distill":
+            began = "distill"
         if began != command:
             raise InputError(
                 f"The run in {args.out} is one of `jppo {began}`. Resume it with that."
@@ -86,11 +91,14 @@ def _resumed(args: Namespace, command: str) -> Record | None:
     return stored
 
 
-def _fields(
-    args: Namespace, known: Collection[str], stored: Record | None
+def read_config_fields(
+    args: Namespace,
+    known: Collection[str],
+    stored: Record | None,
+    inherited: Mapping[str, Any] | None = None,
 ) -> tuple[dict[str, Any], Any]:
     """The fields and the seed. Options override the file, and that the run which is resumed."""
-    fields = {} if stored is None else dict(stored.config)
+    fields = dict((inherited or {}) if stored is None else stored.config)
     fields.pop("num_devices", None)  # this machine may have fewer
     if stored is not None and (getattr(args, "preset", None) or "none").lower() != "none":
         fields |= presets.fields_of(args.preset, {}) | {"env": fields["env"]}
@@ -107,9 +115,23 @@ def _fields(
             del typed[name]
     if "env" not in typed and ("env" not in of_file or args.config.name == "run.json"):
         catalog.refuse_import(fields.get("env"))
-    fields |= typed
+    if converted := _converted(args, (fields | typed).get("env")):
+        fields = overridden(fields | converted, of_file | typed)
+    else:
+        fields |= typed
     seed = fields.pop("seed", None)
     return fields, seed if args.seed is None else args.seed
+
+
+def _converted(args: Namespace, env: str | None) -> dict[str, Any]:
+    """The fields of --from-brax or --from-sb3."""
+    if getattr(args, "from_sb3", None) is not None:
+        return sb3.fields_of(args.from_sb3, env, args.entry)
+    if getattr(args, "entry", None) is not None:
+        raise InputError("--entry needs --from-sb3 FILE.")
+    if (source := getattr(args, "from_brax", None)) is not None:
+        return brax.fields_of(None if source is True else source, env)
+    return {}
 
 
 def _config(
@@ -132,7 +154,7 @@ def _config(
         is_off = args.preset.lower() == "none"
         return Config(**fields) if is_off else Config.preset(args.preset, **fields)
     if has_own_preset and args.init_from is None and fields.get("env") in presets.names():
-        if own:
+        if own.keys() - {"randomize", "part_names"}:
             say(
                 f"Using the plain defaults, since the preset for {fields['env']} is tuned for PPO "
                 "with the built-in network. For a fair comparison, run that with --preset none."
@@ -148,5 +170,5 @@ def _config(
     return Config(**fields)
 
 
-def _options(args: Namespace) -> dict[str, Any]:
+def run_options(args: Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in _OPTIONS if hasattr(args, name)}

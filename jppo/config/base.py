@@ -17,7 +17,17 @@ Requirement = tuple[tuple[str, ...], str, Callable[[Any], bool]]
 
 MODEL_REQUIREMENTS: tuple[Requirement, ...] = (
     (("obs_clip",), "normalize_obs=True", lambda c: c.normalize_obs),
-    (("critic_keys",), "shared_torso=False", lambda c: not c.shared_torso),
+    (("critic_keys",), "an empty actor_obs, which hides all else", lambda c: not c.actor_obs),
+    (
+        ("critic_keys", "actor_obs", "critic_hidden_sizes"),
+        "shared_torso=False",
+        lambda c: not c.shared_torso,
+    ),
+    (
+        ("squash_actions", "state_dependent_std"),
+        "action_distribution='gaussian'",
+        lambda c: c.action_distribution == "gaussian",
+    ),
     (("memory_heads",), "memory='transformer'", lambda c: c.memory == "transformer"),
     (
         ("memory_window",),

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jppo.config import presets
+from jppo.config.conversions import brax, sb3
+from jppo.config.conversions.settings import overridden
 from jppo.config.fields import Fields
 from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
 from jppo.config.sizes import Sizes
@@ -46,6 +48,30 @@ class Config(Fields):
         5.0
         """
         return cls(**presets.fields_of(name, fields))
+
+    @classmethod
+    def from_brax(cls, settings: Any = None, **fields: Any) -> "Config":
+        """A config of Brax's PPO, with `fields` on top. A warning names what does not carry over.
+
+        `settings` holds the arguments of its `ppo.train`, as a mapping or a file. Without it, the
+        field `env` names a Playground task, whose published config is used.
+
+        >>> Config.from_brax({"num_timesteps": 5120, "num_envs": 512}, env="brax/ant").num_steps
+        10
+        """
+        return cls(**overridden(brax.fields_of(settings, fields.get("env")), fields))
+
+    @classmethod
+    def from_sb3(cls, settings: Any, *, entry: str | None = None, **fields: Any) -> "Config":
+        """The same for an entry of Stable-Baselines3's zoo.
+
+        `settings` is one entry, or a file such as the zoo's `ppo.yml`. Of several it takes that of
+        the field `env`, or else the one called `entry`.
+
+        >>> Config.from_sb3({"n_timesteps": 1e5, "batch_size": 256}).num_minibatches
+        8
+        """
+        return cls(**overridden(sb3.fields_of(settings, fields.get("env"), entry), fields))
 
     @property
     def batch_size(self) -> int:

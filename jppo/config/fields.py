@@ -6,13 +6,21 @@ from typing import Any
 
 from jppo.config import limits, parsers
 from jppo.config.base import MODEL_REQUIREMENTS, BaseConfig, option
-from jppo.config.model import ACTIVATIONS, ENCODERS, MEMORIES, NEWEST_CONVENTIONS, PRECISIONS
+from jppo.config.model import (
+    ACTIVATIONS,
+    DISTRIBUTIONS,
+    ENCODERS,
+    MEMORIES,
+    NEWEST_CONVENTIONS,
+    PRECISIONS,
+)
 from jppo.config.parsers import boolean, choice, optional, real, sequence, text, whole
 from jppo.config.schedules import parse_schedules
 from jppo.core.losses import CLIP_MODES
 
 _positive, _fraction = real(0, above=True), real(0, 1)
 _names = sequence(text, "names")
+_sensors = sequence(parsers.name_or_index, "names, indices or ranges such as '0:5'")
 _widths = sequence(
     whole(1, limits.MOST_WIDTH),
     f"positive whole numbers up to {limits.MOST_WIDTH:,}",
@@ -35,6 +43,9 @@ class Fields(BaseConfig):
     info_keys: tuple[str, ...] = option((), _names,
         "Entries of the environment's info to average into the metrics. Write a/b if nested, and "
         "NAME:sum or NAME:last for each episode's sum or last value.")
+    log_reward_terms: bool | None = option(None, optional(boolean),
+        "Log each reward term's sum over an episode, in Brax, Playground and Gymnasium's MuJoCo "
+        "tasks. None means True, unless a run that did not is resumed.")
     env_conventions: int | None = option(None, optional(whole(1, NEWEST_CONVENTIONS)),
         "The version of the rules for images, action_masks() and privileged observations. None is "
         "the newest, or that of the run which is resumed or started from.")
@@ -112,12 +123,20 @@ class Fields(BaseConfig):
         "Clip normalized observations to plus or minus this.")
     normalize_reward: bool = option(True, boolean,
         "Divide rewards by the running standard deviation of the discounted return.")
+    reward_scale: float | None = option(None, optional(_positive),
+        "Multiply rewards by this, after normalize_reward if that is on.")
+    reward_clip: float | None = option(None, optional(_positive),
+        "Clip rewards to plus or minus this, after normalizing and scaling them.")
 
     encoder: str = option("auto", choice(ENCODERS),
         "mlp flattens every observation. cnn puts observations with two to four axes through "
         "convolutions, and auto only those that look like images.")
     hidden_sizes: tuple[int, ...] = option((64, 64), _widths,
         "The widths of the MLP's layers.")
+    critic_hidden_sizes: tuple[int, ...] | None = option(None, optional(_widths),
+        "The widths of the critic's layers, if they differ from hidden_sizes.")
+    layer_norm: bool = option(False, boolean,
+        "Apply layer normalization after the activation of each of the MLP's layers.")
     activation: str = option("tanh", choice(ACTIVATIONS),
         f"The MLP's activation: {', '.join(ACTIVATIONS)}.")
     compute_dtype: str = option("float32", choice(("float32", "bfloat16")),
@@ -130,6 +149,13 @@ class Fields(BaseConfig):
         "The actor and the critic share one encoder, memory and MLP.")
     critic_keys: tuple[str, ...] = option((), _names,
         "Entries of a dict observation that only the critic sees.")
+    actor_obs: tuple[str, ...] = option((), _sensors,
+        "All that the actor sees: entries of a dict observation, even privileged ones, or elements "
+        "of a vector, as in 0:5 or state/0:5. By default, everything but critic_keys.")
+    action_distribution: str = option("gaussian", choice(DISTRIBUTIONS),
+        "The distribution of Box actions: gaussian, or beta, which is stretched to their bounds.")
+    state_dependent_std: bool = option(False, boolean,
+        "The actor computes the Gaussian's standard deviation from the observation.")
     squash_actions: bool = option(False, boolean,
         "Bring Box actions into their bounds by tanh, rather than by clipping.")
     scale_actions: bool | None = option(None, optional(boolean),

@@ -1,22 +1,14 @@
 """Config files in TOML, YAML or JSON."""
 
-import io
 import json
-import tomllib
-from collections.abc import Callable, Mapping
 from typing import Any
-
-from ruamel.yaml import YAMLError
 
 from jppo.config import spellings
 from jppo.config.config import Config
+from jppo.config.documents import blaming, read_entries
 from jppo.config.plain import PathLike, from_json
 from jppo.config.stored import upgraded
-from jppo.config.yaml import MOST_DEPTH, read_yaml
-from jppo.core.errors import InputError
 from jppo.core.paths import local_path
-
-_MOST_BYTES = 1_000_000
 
 
 def load_config(path: PathLike, **changes: Any) -> Config:
@@ -27,34 +19,9 @@ def load_config(path: PathLike, **changes: Any) -> Config:
 
 def read_fields(path: PathLike) -> dict[str, Any]:
     """The entries of a config file, under the config's own names."""
-    path = local_path(path, "A config file")
-    if (parse := _PARSERS.get(path.suffix.lower())) is None:
-        raise InputError(f"A config file's name must end in {', '.join(_PARSERS)}; got {path}.")
-    with path.open("rb") as file:
-        data = file.read(_MOST_BYTES + 1)
-    if len(data) > _MOST_BYTES:
-        size = max(path.stat().st_size, len(data))
-        raise InputError(f"{path} has {size:,} bytes, but a config may have {_MOST_BYTES:,}.")
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-        entries = parse(text.replace("\N{NO-BREAK SPACE}", " "))
-        if not entries:
-            raise InputError("it sets nothing.")
-        if not isinstance(entries, Mapping):
-            raise InputError(f"it must map fields to values, but holds a {type(entries).__name__}")
+    entries = read_entries(path)
+    with blaming(local_path(path, "A config file")):
         if {"format", "kind", "config"} <= entries.keys():  # a run's own `run.json`
             config = upgraded(from_json(json.dumps(entries["config"])), entries["kind"])
             entries = config | {"seed": entries.get("seed")}
         return spellings.as_fields(entries)
-    except RecursionError:
-        raise InputError(f"{path}: it is nested more than {MOST_DEPTH} levels deep.") from None
-    except (ValueError, TypeError, YAMLError) as error:
-        raise InputError(f"{path}: {' '.join(str(error).split())}") from None
-
-
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".toml": tomllib.loads,
-    ".yaml": read_yaml,
-    ".yml": read_yaml,
-    ".json": read_yaml,  # which also takes what Python users type: True, 'text' and 1_000
-}

@@ -40,6 +40,8 @@ class Hyperparams(Node):
     entropy_coef: Scalar
     obs_clip: Scalar | None
     init_std: Scalar
+    reward_scale: Scalar | None = None
+    reward_clip: Scalar | None = None
     of_algorithm: dict[str, Scalar] | None = None
 
     def __getattr__(self, name: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 ENCODERS = ("auto", "mlp", "cnn")
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "swish")  # functions of `jax.nn`
 MEMORIES = ("none", "stack", "gru", "lstm", "mingru", "transformer", "custom")
+DISTRIBUTIONS = ("gaussian", "beta")
 PRECISIONS = ("default", "high", "highest")
 # Version 1 knows only images of three axes with at most 4 channels first, ignores action_masks(),
 # and shows EnvPool's privileged observations to the actor.
@@ -37,6 +38,23 @@ class ModelConfig:
     matmul_precision: str | None = None
     scale_actions: bool | None = False
     env_conventions: int = NEWEST_CONVENTIONS
+    critic_hidden_sizes: tuple[int, ...] | None = None
+    layer_norm: bool = False
+    actor_obs: tuple[str, ...] = ()
+    action_distribution: str = "gaussian"
+    state_dependent_std: bool = False
+
+    @property
+    def box_kind(self) -> str:
+        """The distribution of Box actions."""
+        if self.action_distribution == "beta":
+            return "beta"
+        return "squashed Gaussian" if self.squash_actions else "Gaussian"
+
+    @property
+    def is_squashed(self) -> bool:
+        """Whether a sample becomes a Box action by tanh, and not by clipping."""
+        return self.box_kind != "Gaussian"
 
     @classmethod
     def of_fields(cls, fields: Mapping[str, Any]) -> "ModelConfig":

@@ -91,9 +91,14 @@ class OfflineConfig(BaseConfig):
     obs_clip: float | None = _like_ppo("obs_clip")
     encoder: str = _like_ppo("encoder")
     hidden_sizes: tuple[int, ...] = _like_ppo("hidden_sizes")
+    critic_hidden_sizes: tuple[int, ...] | None = _like_ppo("critic_hidden_sizes")
+    layer_norm: bool = _like_ppo("layer_norm")
     activation: str = _like_ppo("activation")
     shared_torso: bool = _like_ppo("shared_torso")
     critic_keys: tuple[str, ...] = _like_ppo("critic_keys")
+    actor_obs: tuple[str, ...] = _like_ppo("actor_obs")
+    action_distribution: str = _like_ppo("action_distribution")
+    state_dependent_std: bool = _like_ppo("state_dependent_std")
     squash_actions: bool = _like_ppo("squash_actions")
     memory: str = _like_ppo("memory")
     memory_size: int = _like_ppo("memory_size")
@@ -114,7 +119,11 @@ class OfflineConfig(BaseConfig):
             "algorithm='td3bc'",
             lambda c: c.algorithm == "td3bc",
         ),
-        (("shared_torso",), "algorithm='bc' or 'awr'", lambda c: c.algorithm != "td3bc"),
+        (
+            ("shared_torso", "action_distribution", "state_dependent_std"),
+            "algorithm='bc' or 'awr'",
+            lambda c: c.algorithm != "td3bc",
+        ),
         (
             ("history_length",),
             "a recurrent memory",

@@ -142,6 +142,10 @@ def text(value: Any) -> str:
     return value
 
 
+def name_or_index(value: Any) -> str:
+    return text(value) if isinstance(value, str) else str(whole(0)(value))
+
+
 def sequence(parser: Parser, of: str, most: float = math.inf) -> Parser:
     """A list, one item, or text such as `64,64`, as a tuple."""
 

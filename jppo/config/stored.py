@@ -5,7 +5,7 @@ from typing import Any
 
 # For each kind of run: the fields whose default does not do what jppo did before it had them.
 _BEFORE = {
-    "ppo": {"env_conventions": 1, "scale_actions": False},
+    "ppo": {"env_conventions": 1, "scale_actions": False, "log_reward_terms": False},
     "offline": {"env_conventions": 1},
 }
 

@@ -12,10 +12,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy import special
 
 # Finite, so that 0 * log(0) and its gradient are 0 rather than NaN.
 ILLEGAL = -1e30
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+# Each try at a gamma variable succeeds with over 95%, so all fail in under 3 of 10 million draws.
+_GAMMA_TRIES = 5
+# The normal numbers for one beta variable: two gamma variables, and two numbers for each try.
+BETA_NOISE = 2 * _GAMMA_TRIES * 2
 
 
 def mask_logits(logits: jax.Array, legal: jax.Array | None) -> jax.Array:
@@ -104,3 +109,61 @@ class TanhGaussian(Gaussian):
 def _log_tanh_slope(u: jax.Array) -> jax.Array:
     """`log(1 - tanh(u)**2)`, in a form that stays finite."""
     return 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
+
+
+@dataclass(frozen=True)
+class Beta:
+    """Independent beta variables x on [0, 1], with `alpha` and `beta` of at least 1.
+
+    As in `TanhGaussian`, an action is represented by the u for which x = (1 + tanh u) / 2. Its
+    noise is `BETA_NOISE` standard normal numbers for each variable.
+    """
+
+    alpha: jax.Array
+    beta: jax.Array
+
+    def sample(self, noise: jax.Array) -> jax.Array:
+        first, second = jnp.unstack(noise.reshape(*self.alpha.shape, 2, _GAMMA_TRIES, 2), axis=-3)
+        return jnp.log(_gamma(self.alpha, first) / _gamma(self.beta, second)) / 2
+
+    def mode(self) -> jax.Array:
+        """A flat distribution's is taken to be its middle."""
+        up, down = (jnp.maximum(x - 1, 1e-6) for x in (self.alpha, self.beta))
+        return jnp.log(up / down) / 2
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        log_x, log_rest = jax.nn.log_sigmoid(2 * action), jax.nn.log_sigmoid(-2 * action)
+        return ((self.alpha - 1) * log_x + (self.beta - 1) * log_rest - self._log_norm).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        return -self._mean_log_prob(self)
+
+    def kl(self, other: "Beta") -> jax.Array:
+        """KL(self || other)."""
+        return self._mean_log_prob(self) - self._mean_log_prob(other)
+
+    def _mean_log_prob(self, of: "Beta") -> jax.Array:
+        """The mean of the log-density `of` a distribution, over the samples of this one."""
+        both = special.digamma(self.alpha + self.beta)
+        log_x, log_rest = special.digamma(self.alpha) - both, special.digamma(self.beta) - both
+        return ((of.alpha - 1) * log_x + (of.beta - 1) * log_rest - of._log_norm).sum(-1)
+
+    @property
+    def _log_norm(self) -> jax.Array:
+        log_gamma = special.gammaln
+        return log_gamma(self.alpha) + log_gamma(self.beta) - log_gamma(self.alpha + self.beta)
+
+
+def _gamma(shape: jax.Array, noise: jax.Array) -> jax.Array:
+    """Gamma variables of a `shape` of at least 1 (Marsaglia and Tsang, 2000), without a loop.
+
+    `noise` is `[..., tries, 2]`. Where every try is rejected, the result is near the median.
+    """
+    found = d = shape - 1 / 3
+    for pair in jnp.unstack(noise, axis=-2):
+        x, log_uniform = pair[..., 0], jnp.log(special.ndtr(pair[..., 1]))
+        root = 1 + x * jax.lax.rsqrt(9 * d)
+        v = jnp.where(root > 0, root, 1) ** 3
+        is_accepted = (root > 0) & (log_uniform < x**2 / 2 + d * (1 - v + jnp.log(v)))
+        found = jnp.where(is_accepted, d * v, found)
+    return found

@@ -46,6 +46,12 @@ def peak_bytes(jaxpr: Any, *, fused: bool = False) -> int:
     return peak
 
 
+def count_operations(jaxpr: Any) -> int:
+    """How many operations run, with each turn of a scan counted, and one turn of other loops."""
+    inner = ((eqn, sum(map(count_operations, _inner_jaxprs(eqn)))) for eqn in jaxpr.eqns)
+    return sum(eqn.params.get("length", 1) * count if count else 1 for eqn, count in inner)
+
+
 def _devices_sharing(eqn: Any) -> int:
     """The results around a `shard_map` have the shapes of all its devices' parts together."""
     if eqn.primitive.name == "shard_map":

@@ -1,7 +1,10 @@
 """Small operations on pytrees whose leaves share their leading axes."""
 
+import zlib
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jppo.core.types import PyTree
 
@@ -45,6 +48,14 @@ def split_leading(tree: PyTree, parts: int) -> PyTree:
 def all_finite(tree: PyTree) -> jax.Array:
     """Whether no leaf holds NaN or an infinity."""
     return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()
+
+
+def checksum(tree: PyTree) -> int:
+    """The CRC-32 of all its arrays."""
+    crc = 0
+    for x in jax.tree.leaves(tree):
+        crc = zlib.crc32(np.ascontiguousarray(x).data, crc)
+    return crc
 
 
 def shapes_of(tree: PyTree) -> PyTree:

@@ -1,7 +1,7 @@
 """The record that every environment is adapted to."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from jppo.core.fingerprints import Token
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 
-_UNDER_TOKEN = {"reset", "step", "action_space_for", "params", "draw"}
+_UNDER_TOKEN = {"reset", "step", "action_space_for", "params", "draw", "randomizer"}
 _DETACHED = Token()
 
 
@@ -48,10 +48,15 @@ class Env:
         steps_per_reset: If resets are costly, the length of a short episode. Each rollout then
             prepares one first state for that many steps, and not one for every step.
         draw: `(states, params) -> RGB images`, if the environment can draw itself.
+        uses_opengl: Whether MuJoCo draws it.
+        steps_per_second: The rate at which a video shows it in real time, if that is known.
+        randomizer: The suite's own function for domain randomization, if it has one.
+        reward_terms: The entries of its info that are terms of the reward.
         sparse_info: The entries of its info that start like this are 0 before an episode's end.
         privileged: The entries of a dict observation that only a critic may see.
         is_detached: Only the spaces are real. See `detached`.
         is_stored: It is known from a run's folder, whose names must not lead to an import.
+        stored_values: If it is, the parameters that the run had in place of the defaults.
         token: Stands for its functions and parameters, if no code of the user's is among them.
     """
 
@@ -65,10 +70,15 @@ class Env:
     finite_horizon: bool = False
     steps_per_reset: int | None = None
     draw: Callable[[Sequence[PyTree], PyTree], Iterable[np.ndarray]] | None = None
+    uses_opengl: bool = False
+    steps_per_second: float | None = None
+    randomizer: Callable[..., PyTree] | None = None
+    reward_terms: tuple[str, ...] = ()
     sparse_info: tuple[str, ...] = ()
     privileged: tuple[str, ...] = ()
     is_detached: bool = False
     is_stored: bool = False
+    stored_values: Mapping[str, Any] | None = None
     token: Token | None = None
 
     @property

@@ -93,6 +93,18 @@ def inner_bounds(space: Box) -> tuple[Any, Any]:
     return rounded(space.low, np.inf), rounded(space.high, -np.inf)
 
 
+def clip(space: PyTree, value: PyTree) -> PyTree:
+    """`value` with each Box within its bounds. It is of NumPy's arrays if both are."""
+
+    def within(leaf: Leaf, x: Any) -> Any:
+        if not isinstance(leaf, Box):
+            return x
+        xp = np if isinstance(x, np.ndarray) else jnp
+        return x.clip(*(xp.broadcast_to(b, x.shape) for b in inner_bounds(leaf))).astype(x.dtype)
+
+    return jax.tree.map(within, space, value)
+
+
 def example(space: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
     """Zeros in the shape and dtype of `space`, with `leading` axes in front."""
     return jax.tree.map(lambda leaf: jnp.zeros(leading + leaf.shape, dtype(leaf)), space)

@@ -20,6 +20,7 @@ from jppo.core.nodes import Node
 from jppo.core.trees import select, take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import faults
+from jppo.envs.randomization import Drawn
 
 
 class Episodes(Node):
@@ -58,11 +59,13 @@ class Evaluation(Node):
     """The `returns` and `lengths` of N episodes, and whether each `finished` in time.
 
     An episode that has blown up has a return of NaN, and is left out of both means.
+    `env_params` has by name the parameters that were drawn for the episodes, if any were.
     """
 
     returns: jax.Array
     lengths: jax.Array
     finished: jax.Array
+    env_params: dict[str, jax.Array] | None = None
 
     @property
     def mean_return(self) -> jax.Array:
@@ -136,7 +139,9 @@ def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, 
 def start_tally(policy: Policy, key: jax.Array, count: int) -> Tally:
     returns, lengths = jnp.zeros(count, float_dtype()), jnp.zeros(count, jnp.int32)
     nothing = Evaluation(returns=returns, lengths=lengths, finished=jnp.zeros(count, bool))
-    return start(policy, key, count), nothing
+    running = start(policy, key, count)
+    drawn = running.env_state.params if isinstance(running.env_state, Drawn) else None
+    return running, nothing.replace(env_params=drawn)
 
 
 @functools.partial(jax.jit, static_argnames="greedy")
@@ -150,7 +155,9 @@ def score(policy: Policy, tally: Tally, limit: int, greedy: bool) -> Tally:
         running, step = advance(policy, tally[0], greedy)
         reward = jnp.where(step.playing, jnp.where(step.faulty, jnp.nan, step.reward), 0)
         returns, lengths = tally[1].returns + reward, tally[1].lengths + step.playing
-        return running, Evaluation(returns=returns, lengths=lengths, finished=~running.playing)
+        return running, tally[1].replace(
+            returns=returns, lengths=lengths, finished=~running.playing
+        )
 
     return jax.lax.while_loop(goes_on, play, tally)
 

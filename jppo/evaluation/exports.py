@@ -16,6 +16,7 @@ from jppo.core.trees import take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.networks.builtin import builtin_network
+from jppo.networks.sensors import Sensors
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -55,12 +56,16 @@ def serialize(policy: Policy, *, as_onnx: bool) -> tuple[bytes, str]:
 
 def _as_function(policy: Policy) -> tuple[Callable[..., Any], dict[str, PyTree]]:
     """The policy as a function of batches, and one row of each of its arguments, in their order."""
-    model = policy.model
-    inputs = {"obs": spaces.example(model.env.observation_space)}
+    model, example = policy.model, spaces.example(policy.model.env.observation_space)
+    sensors = model.architecture.sensors if model.config.actor_obs else Sensors()
+    inputs = {"obs": sensors.narrow(example)}
+
+    def step(obs: PyTree, history: History | None) -> tuple[PyTree, History]:
+        decision = decide(policy, take(sensors.widen(obs, example), None), history, None)
+        return take(decision.env_action, 0), decision.history
+
     if not model.has_memory:
-        return jax.vmap(
-            lambda obs: take(decide(policy, take(obs, None), None, None).env_action, 0)
-        ), inputs
+        return jax.vmap(lambda obs: step(obs, None)[0]), inputs
 
     first = first_history(model, 1)
     inputs["carry"] = _pack(first)
@@ -68,9 +73,8 @@ def _as_function(policy: Policy) -> tuple[Callable[..., Any], dict[str, PyTree]]
         inputs["reward"] = jnp.zeros((), float_dtype())
 
     def act(obs: PyTree, carry: jax.Array, reward: jax.Array | None = None) -> PyTree:
-        history = _unpack(carry, first).replace(last_reward=take(reward, None))
-        decision = decide(policy, take(obs, None), history, None)
-        return take(decision.env_action, 0), _pack(decision.history)
+        action, history = step(obs, _unpack(carry, first).replace(last_reward=take(reward, None)))
+        return action, _pack(history)
 
     return jax.vmap(act), inputs
 

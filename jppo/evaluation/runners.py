@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -16,11 +16,13 @@ from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.envs import catalog, spaces
-from jppo.envs.base import Env, Step
+from jppo.envs.base import Env, Step, detached
 from jppo.envs.host.make import can_open_more, open_envs
 from jppo.envs.host.vector import HostEnvs
 from jppo.envs.make import make_env
+from jppo.envs.parameters import with_defaults
 from jppo.evaluation import episodes
+from jppo.evaluation.conditions import NOMINAL, Conditions
 from jppo.evaluation.episodes import STEPS_PER_PIECE, Evaluation, Pieces, Transition
 
 # Some environments have no time limit, and a good policy may never end their episodes.
@@ -35,43 +37,44 @@ class EpisodeRunner(abc.ABC):
 
     @abc.abstractmethod
     def transitions(
-        self, policy: Policy, seed: int, greedy: bool, limit: int
+        self, policy: Policy, seed: int, greedy: bool, limit: int, draw_every: int = 0
     ) -> Iterator[Transition]:
-        """Every step of the episodes, as NumPy arrays."""
+        """Every step of the episodes, as NumPy arrays. One in `draw_every` has a `scene`."""
 
     @abc.abstractmethod
     def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Pieces:
         """The episodes' returns and lengths."""
 
     @abc.abstractmethod
-    def draw(self, transitions: Sequence[Transition]) -> Iterable[np.ndarray]:
-        """An RGB image of the first environment for each of `transitions`."""
+    def draw(self, transitions: Iterable[Transition]) -> Iterable[np.ndarray]:
+        """An RGB image of the first environment, for each of `transitions` with a `scene`."""
 
     def close(self) -> None:  # noqa: B027
         """Release the environments."""
 
 
 class _JaxRunner(EpisodeRunner):
-    def __init__(self, model: Model, env: Env, count: int, *, drawn: bool) -> None:
-        self.env, self._model, self._count, self._drawn = env, model, count, drawn
-        self._is_own = env is model.env
+    def __init__(self, model: Model, env: Env, count: int, conditions: Conditions) -> None:
+        self._count, self._is_own = count, env is model.env
+        self.env = env = there = conditions.applied_to(env)
         if not self._is_own:  # the policy keeps its own bounds, to which it may squash its actions
 
             def step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Step:
-                return env.step(key, state, _within(env.action_space, action), params)
+                return env.step(key, state, spaces.clip(env.action_space, action), params)
 
             there = env.replace(step=step, action_space=model.env.action_space)
-            self._model = model.replace(env=there)
+        self._model = model if there is model.env else model.replace(env=there)
 
     def transitions(
-        self, policy: Policy, seed: int, greedy: bool, limit: int
+        self, policy: Policy, seed: int, greedy: bool, limit: int, draw_every: int = 0
     ) -> Iterator[Transition]:
         policy = self._here(policy)
         self._params = policy.env_params_in_use
         running = episodes.start(policy, jax.random.key(np.uint32(seed)), self._count)
-        for _ in range(limit):
+        for i in range(limit):
             running, transition = episodes.advance(policy, running, greedy)
-            yield jax.device_get(transition if self._drawn else transition.replace(scene=None))
+            is_drawn = draw_every and i % draw_every == 0
+            yield jax.device_get(transition if is_drawn else transition.replace(scene=None))
             if not np.asarray(running.playing).any():
                 return
 
@@ -81,12 +84,11 @@ class _JaxRunner(EpisodeRunner):
         play = functools.partial(episodes.score, policy, greedy=greedy)
         yield from episodes.in_pieces(play, tally, limit)
 
-    def draw(self, transitions: Sequence[Transition]) -> Iterable[np.ndarray]:
+    def draw(self, transitions: Iterable[Transition]) -> Iterable[np.ndarray]:
         if self.env.draw is None:
             raise InputError(f"{self.env.name} can't draw itself.")
-        return self.env.draw(
-            [take(transition.scene, 0) for transition in transitions], self._params
-        )
+        states = [take(step.scene, 0) for step in transitions if step.scene is not None]
+        return self.env.draw(states, self._params)
 
     def _here(self, policy: Policy) -> Policy:
         env_params = policy.env_params if self._is_own else None
@@ -96,12 +98,12 @@ class _JaxRunner(EpisodeRunner):
 class _HostRunner(EpisodeRunner):
     """Each environment plays a fixed number of episodes, however short they are."""
 
-    def __init__(self, envs: HostEnvs, count: int, *, drawn: bool) -> None:
-        self.env, self._envs, self._drawn = envs.spec, envs, drawn
+    def __init__(self, envs: HostEnvs, count: int) -> None:
+        self.env, self._envs = envs.spec, envs
         self._quotas = (count + np.arange(envs.num_envs)[::-1]) // envs.num_envs
 
     def transitions(
-        self, policy: Policy, seed: int, greedy: bool, limit: int
+        self, policy: Policy, seed: int, greedy: bool, limit: int, draw_every: int = 0
     ) -> Iterator[Transition]:
         rng = np.random.default_rng(seed)
         left = self._quotas.copy()
@@ -110,9 +112,9 @@ class _HostRunner(EpisodeRunner):
             is_active, lengths = left > 0, np.zeros_like(left)
             while is_active.any():
                 key = None if greedy else rng.integers(2**32, size=2, dtype=np.uint32)
-                scene = self._envs.draw() if self._drawn else None
+                scene = self._envs.draw() if draw_every and lengths[0] % draw_every == 0 else None
                 decision = decide(policy, obs, history, key)
-                action = _within(self.env.action_space, jax.device_get(decision.env_action))
+                action = spaces.clip(self.env.action_space, jax.device_get(decision.env_action))
                 step = self._envs.step(action, policy.model.allows_inf)
                 playing, ended = is_active & step.valid, step.terminated | step.truncated
                 lengths = np.where(step.game_over, 0, lengths + playing)
@@ -150,23 +152,25 @@ class _HostRunner(EpisodeRunner):
         returns, lengths, finished = map(np.array, zip(*found, strict=True))
         yield Evaluation(returns=returns, lengths=lengths.astype(np.int32), finished=finished)  # type: ignore[arg-type]
 
-    def draw(self, transitions: Sequence[Transition]) -> Iterable[np.ndarray]:
-        if transitions[0].scene is None:
-            raise InputError(
-                f"{self.env.name} can't draw itself: it needs render_mode='rgb_array'."
-            )
-        return [transition.scene for transition in transitions]
+    def draw(self, transitions: Iterable[Transition]) -> Iterable[np.ndarray]:
+        return (step.scene for step in transitions if step.scene is not None and step.playing[0])
 
     def close(self) -> None:
         self._envs.close()
 
 
 def open_runner(
-    model: Model, env: Any, count: int, *, trained_in: Any = None, drawn: bool = False
+    model: Model,
+    env: Any,
+    count: int,
+    *,
+    trained_in: Any = None,
+    drawn: bool = False,
+    conditions: Conditions = NOMINAL,
 ) -> EpisodeRunner:
     """A runner in `env`, which is an object or a name, or for None where `model` was trained."""
     if env is None and not model.env.is_detached:
-        return _JaxRunner(model, model.env, count, drawn=drawn)
+        return _JaxRunner(model, model.env, count, conditions)
     name, kwargs = model.config.env, dict(model.config.env_kwargs)
     if env is None:
         env = trained_in
@@ -180,14 +184,18 @@ def open_runner(
 
     runner: EpisodeRunner
     if catalog.is_host(name, env):
+        conditions.applied_to(detached(name or "The environment", None, None))  # which refuses any
         if drawn and env is None:
             kwargs["render_mode"] = "rgb_array"
         space = model.env.observation_space
         conventions = None if isinstance(space, dict) and spaces.ACTION_MASK in space else 1
         envs = open_envs(name, kwargs, env, min(count, _MOST_HOST_ENVS), conventions=conventions)
-        runner = _HostRunner(envs, count, drawn=drawn)
+        runner = _HostRunner(envs, count)
     else:
-        runner = _JaxRunner(model, make_env(name, kwargs, env), count, drawn=drawn)
+        made = make_env(name, kwargs, env)
+        if model.env.stored_values and env is None and name == model.config.env:
+            made = with_defaults(made, model.env.stored_values)
+        runner = _JaxRunner(model, made, count, conditions)
     for side in ("observation_space", "action_space"):
         ours, theirs = (spaces.outline(getattr(e, side)) for e in (model.env, runner.env))
         if ours != theirs:
@@ -196,16 +204,6 @@ def open_runner(
                 f"The policy's {side} is {ours}, but that of {runner.env.name} is {theirs}."
             )
     return runner
-
-
-def _within(space: PyTree, action: PyTree) -> PyTree:
-    def clip(leaf: spaces.Leaf, x: Any) -> Any:
-        if not isinstance(leaf, spaces.Box):
-            return x
-        bounds = (np.broadcast_to(bound, x.shape) for bound in spaces.inner_bounds(leaf))
-        return x.clip(*bounds).astype(x.dtype)
-
-    return jax.tree.map(clip, space, action)
 
 
 def _check_can_make(name: str | None, kwargs: dict[str, Any], env: Any) -> None:

@@ -1,11 +1,13 @@
 """Actions: the randomness that they are sampled with, and their way to the environment."""
 
+import dataclasses
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppo.core.distributions import BETA_NOISE
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.envs.spaces import Box, Discrete, Leaf, MultiDiscrete
@@ -23,6 +25,17 @@ def output_size(space: Leaf) -> int:
         case MultiDiscrete():
             return sum(space.sizes)
     return spaces.size(space)
+
+
+def noise_space(action_space: PyTree, is_beta: bool) -> PyTree:
+    """The space whose noise a policy needs, since a beta variable takes several numbers."""
+
+    def widen(space: Leaf) -> Leaf:
+        if not (is_beta and isinstance(space, Box)):
+            return space
+        return dataclasses.replace(space, shape=(*space.shape, BETA_NOISE))
+
+    return jax.tree.map(widen, action_space)
 
 
 def noise_size(action_space: PyTree) -> int:

@@ -1,5 +1,6 @@
 """What a network is asked to be, and the torsos that follow from it."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from jppo.networks.encoders import Encoder, as_parts
 from jppo.networks.layers import MLP, Features
 from jppo.networks.memories import Memory, MemoryLayers
 from jppo.networks.modules import Functions
+from jppo.networks.sensors import Sensors
 from jppo.networks.tuning import Tuning
 from jppo.networks.windows import stack_frames
 
@@ -34,8 +36,12 @@ class Architecture:
     hidden_sizes: tuple[int, ...]
     activation: str
     shared_torso: bool
-    critic_keys: tuple[str, ...]
     memory: Memory | None
+    sensors: Sensors = field(default_factory=Sensors)
+    critic_hidden_sizes: tuple[int, ...] | None = None
+    layer_norm: bool = False
+    action_distribution: str = "gaussian"
+    state_dependent_std: bool = False
     dtype: Any = None  # of the MLP's and the convolutions' products, if not that of their inputs
     streams: tuple[str, ...] = ()
     scales_actions: bool = False
@@ -52,10 +58,19 @@ class Architecture:
 
     def seen_by(self, role: str, tree: PyTree) -> PyTree:
         """The part of an observation, or of its space, that the torso called `role` encodes."""
+        tree = self.sensors.narrow(tree) if role == "actor" else tree
         if not isinstance(tree, dict):
             return tree
-        hidden = (spaces.ACTION_MASK, *(self.critic_keys if role == "actor" else ()))
-        return {name: part for name, part in tree.items() if name not in hidden}
+        return {name: part for name, part in tree.items() if name != spaces.ACTION_MASK}
+
+    def mlp(self, role: str) -> MLP:
+        """The MLP of the torso called `role`. Call it in a compact module."""
+        own = self.critic_hidden_sizes if role == "critic" else None
+        sizes = self.hidden_sizes if own is None else own
+        return MLP(sizes, self.activation, self.dtype, self.tuning, self.layer_norm, name="mlp")
+
+    def without_mlp(self) -> "Architecture":
+        return dataclasses.replace(self, hidden_sizes=(), critic_hidden_sizes=None)
 
     def example_inputs(self, batch: int, steps: int = 1) -> Inputs:
         """Zeros for `steps` steps of `batch` environments."""
@@ -84,8 +99,7 @@ class Torso(nn.Module):
         else:
             features = spec.own_encoder.call_within(self, "own_encoder", obs)
             parts = [_check_features(features, starts.size)]
-        encoder = Encoder(spec.dtype, spec.tuning, name="encoder")
-        mlp = MLP(spec.hidden_sizes, spec.activation, spec.dtype, spec.tuning, name="mlp")
+        encoder, mlp = Encoder(spec.dtype, spec.tuning, name="encoder"), spec.mlp(role)
         if spec.memory is None:
             return (), mlp(encoder(parts))
 

@@ -12,7 +12,10 @@ from jppo.networks.actions import center_and_scale, output_size
 from jppo.networks.architecture import Architecture, run_torsos, zero_carry
 from jppo.networks.base import REWARD, Inputs, Network, Outputs
 from jppo.networks.initializers import init_params
+from jppo.networks.layers import Features, Layer
 from jppo.networks.outputs import read_policy
+
+_LEAST_STD = 0.001  # of one that depends on the state, as in Brax
 
 
 class ActorCritic(nn.Module):
@@ -24,8 +27,8 @@ class ActorCritic(nn.Module):
         carry, actor, critic = run_torsos(spec, carry, inputs)
 
         policy_heads = {
-            (suffix := jax.tree_util.keystr(path)): actor.head(
-                output_size(space), 0.01, f"policy{suffix}"
+            (suffix := jax.tree_util.keystr(path)): _policy_head(
+                spec, actor, space, init_std, f"policy{suffix}"
             )
             for path, space in jax.tree.leaves_with_path(spec.action_space)
             if spec.own_head is None
@@ -43,12 +46,18 @@ class ActorCritic(nn.Module):
             output = output_of[suffix := jax.tree_util.keystr(path)]
             if not isinstance(space, Box):
                 return output
-            std = jnp.full(output.shape[1:], init_std, float_dtype())
-            if spec.scales_actions:
-                center, scale = (x.astype(output.dtype) for x in center_and_scale(space))
-                output, std = center[None] + scale[None] * output, jnp.where(std == 1, scale, std)
-            log_std = self.param(f"log_std{suffix}", lambda _: jnp.log(std))
-            return output, jnp.broadcast_to(log_std, output.shape)
+            if spec.action_distribution == "beta":
+                return tuple(jnp.split(output, 2, axis=1))
+            center, scale = (x.astype(output.dtype)[None] for x in center_and_scale(space))
+            if spec.state_dependent_std:
+                output, spread = jnp.split(output, 2, axis=1)
+                std = jax.nn.softplus(spread) + _LEAST_STD
+                log_std = jnp.log(scale * std if spec.scales_actions else std)
+            else:
+                first = _first_std(spec, space, init_std)
+                log_std = self.param(f"log_std{suffix}", lambda _: jnp.log(first))
+            mean = center + scale * output if spec.scales_actions else output
+            return mean, jnp.broadcast_to(log_std, mean.shape)
 
         if spec.own_head is None:
             policy = jax.tree.map_with_path(part, spec.action_space)
@@ -56,6 +65,28 @@ class ActorCritic(nn.Module):
             own = spec.own_head.call_within(self, "policy", actor.array)
             policy = read_policy(spec, own, len(actor.array))
         return Outputs(policy=policy, values=values, carry=carry)
+
+
+def _policy_head(
+    spec: Architecture, actor: Features, space: Leaf, init_std: Scalar, name: str
+) -> Layer:
+    """For a beta distribution or a state-dependent std, it has two outputs for each element."""
+    size, is_beta = output_size(space), spec.action_distribution == "beta"
+    if not (isinstance(space, Box) and (is_beta or spec.state_dependent_std)):
+        return actor.head(size, 0.01, name)
+    if is_beta:
+        return actor.head(2 * size, 0.01, name)
+    scale = center_and_scale(space)[1].astype(float_dtype()) if spec.scales_actions else 1
+    std = jnp.maximum(_first_std(spec, space, init_std) / scale - _LEAST_STD, _LEAST_STD / 10)
+    spread = std + jnp.log(-jnp.expm1(-std))  # the inverse of softplus
+    return actor.head(2 * size, 0.01, name, bias=jnp.concatenate([jnp.zeros(size), spread]))
+
+
+def _first_std(spec: Architecture, space: Box, init_std: Scalar) -> jax.Array:
+    std = jnp.full(output_size(space), init_std, float_dtype())
+    if not spec.scales_actions:
+        return std
+    return jnp.where(std == 1, center_and_scale(space)[1].astype(std.dtype), std)
 
 
 def value_head_name(stream: str) -> str:

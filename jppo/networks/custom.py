@@ -24,7 +24,7 @@ _PROBE_STEPS, _PROBE_BATCH = 3, 7
 
 def custom_network(spec: Architecture, own: Functions) -> Network:
     """`own` maps observations `[N, ...]`, or a torso's features, to `(policy, value[, aux])`."""
-    torsos = Torsos(dataclasses.replace(spec, hidden_sizes=()))
+    torsos = Torsos(spec.without_mlp())
     has_torsos = spec.memory is not None or spec.own_encoder is not None
 
     def init(key: jax.Array, init_std: Scalar) -> PyTree:
@@ -42,7 +42,7 @@ def custom_network(spec: Architecture, own: Functions) -> Network:
             (carry, for_actor, for_critic), params = found, params["network"]
         else:
             for_critic = merge_leading(inputs.obs)
-            for_actor = _without_critic_keys(spec, for_critic)
+            for_actor = spec.sensors.blank(for_critic)
         batch = (inputs.episode_start.size,)
         policy, values, aux = read_outputs(spec, own.apply(params, for_actor), batch)
         if for_critic is not for_actor:
@@ -55,9 +55,9 @@ def custom_network(spec: Architecture, own: Functions) -> Network:
 def recurrent_network(spec: Architecture, own: Functions) -> Network:
     """`own` maps `(carry, obs[T, B, ...], episode_start[T, B])` to `(carry, policy, value[, aux])`.
 
-    With `critic_keys` it runs once as the actor and once as the critic, each with its own carry.
+    If the actor sees less than the critic, it runs once as each, and each has its own carry.
     """
-    roles = ("actor", "critic") if spec.critic_keys else ("actor",)
+    roles = ("actor", "critic") if spec.sensors else ("actor",)
 
     def first_carry(batch: int) -> PyTree:
         assert own.initial_carry is not None
@@ -76,7 +76,7 @@ def recurrent_network(spec: Architecture, own: Functions) -> Network:
     def apply(params: PyTree, carry: PyTree, inputs: Inputs) -> Outputs:
         carries, results = {}, []
         for role in roles:
-            obs = _without_critic_keys(spec, inputs.obs) if role == "actor" else inputs.obs
+            obs = spec.sensors.blank(inputs.obs) if role == "actor" else inputs.obs
             found = own.apply(params, carry[role], obs, inputs.episode_start)
             carries[role], *outputs = found if isinstance(found, tuple | list) else [found]
             results.append(read_outputs(spec, outputs, inputs.episode_start.shape))
@@ -91,11 +91,6 @@ def recurrent_network(spec: Architecture, own: Functions) -> Network:
     return Network(
         init=init, initial_carry=lambda batch: dict.fromkeys(roles, first_carry(batch)), apply=apply
     )
-
-
-def _without_critic_keys(spec: Architecture, obs: PyTree) -> PyTree:
-    blanks = {name: jax.tree.map(jnp.zeros_like, obs[name]) for name in spec.critic_keys}
-    return obs | blanks if blanks else obs
 
 
 def probed(spec: Architecture, network: Network, *, is_recurrent: bool) -> Network:

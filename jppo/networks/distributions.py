@@ -12,15 +12,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jppo.core.distributions import ILLEGAL, Categorical, Gaussian, TanhGaussian, mask_logits
+from jppo.core.distributions import ILLEGAL, Beta, Categorical, Gaussian, TanhGaussian, mask_logits
 from jppo.core.errors import InputError
 from jppo.core.keys import as_key
 from jppo.core.types import PyTree, as_float
 from jppo.envs import spaces
 from jppo.envs.spaces import Box, Discrete, Leaf, MultiBinary, MultiDiscrete
-from jppo.networks.actions import as_samples, draw_noise, noise_shape
+from jppo.networks.actions import as_samples, draw_noise, noise_shape, noise_space
 
-_Part = Categorical | Gaussian
+_Part = Categorical | Gaussian | Beta
+_BOXES: dict[str, Callable[..., _Part]] = {
+    "Gaussian": Gaussian,
+    "squashed Gaussian": TanhGaussian,
+    "beta": lambda a, b: Beta(1 + jax.nn.softplus(a), 1 + jax.nn.softplus(b)),
+}
 _OPTIONAL_METHODS = {
     "kl": (("kl", "kl_divergence"), "the exact KL divergence"),
     "mode": (("mode", "mean"), "greedy actions"),
@@ -55,14 +60,15 @@ class ActionDistribution:
     """The built-in `Distribution`, whose parts are independent given the state.
 
     `outputs` mirrors `space`, with logits `[..., output_size]` for each discrete part and a pair
-    `(mean, log_std)` of that shape for each Box. `masks` mirrors it too, with `[..., output_size]`
-    flags for the legal choices, or None. Actions are `[..., *space.shape]`.
+    of that shape for each Box: `(mean, log_std)`, or the two outputs of a beta head. `masks`
+    mirrors it too, with `[..., output_size]` flags for the legal choices, or None. Actions are
+    `[..., *space.shape]`.
     """
 
     space: PyTree
     outputs: PyTree
     masks: PyTree = None
-    squash: bool = False
+    box_kind: str = "Gaussian"
 
     def log_prob(self, action: PyTree) -> jax.Array:
         def log_prob(space: Leaf, part: _Part, action: jax.Array) -> jax.Array:
@@ -82,11 +88,16 @@ class ActionDistribution:
         return self._total(jax.tree.map(lambda a, b: a.kl(b), self._parts(), other._parts()))
 
     def sample(self, key: jax.Array) -> PyTree:
-        return self.from_noise(draw_noise(self.space, key, self._shape))
+        space = noise_space(self.space, self.box_kind == "beta")
+        return self.from_noise(draw_noise(space, key, self._shape))
 
     def mode(self) -> PyTree:
-        zeros = jax.tree.map(lambda part: jnp.zeros(self._shape + noise_shape(part)), self.space)
-        return self.from_noise(zeros)
+        def mode(space: Leaf, part: _Part) -> jax.Array:
+            zeros = jnp.zeros(self._shape + noise_shape(space))
+            action = part.mode() if isinstance(part, Beta) else part.sample(zeros)
+            return action.reshape(self._shape + space.shape)
+
+        return jax.tree.map(mode, self.space, self._parts())
 
     def from_noise(self, noise: PyTree) -> PyTree:
         """The actions that `draw_noise`'s randomness leads to."""
@@ -105,12 +116,12 @@ class ActionDistribution:
         leaves, tree = jax.tree.flatten(self.space)
         bare = (Box(None, None, x.shape, x.dtype) if isinstance(x, Box) else x for x in leaves)
         children = [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in ("outputs", "masks")]
-        return children, (tree, tuple(bare), self.squash)
+        return children, (tree, tuple(bare), self.box_kind)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "ActionDistribution":
-        (tree, leaves, squash), (outputs, masks) = static, children
-        return cls(jax.tree.unflatten(tree, leaves), outputs, masks, squash)
+        (tree, leaves, box_kind), (outputs, masks) = static, children
+        return cls(jax.tree.unflatten(tree, leaves), outputs, masks, box_kind)
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -119,7 +130,7 @@ class ActionDistribution:
     def _parts(self) -> PyTree:
         def part(space: Leaf, output: PyTree, legal: jax.Array | None) -> _Part:
             if isinstance(space, Box):
-                return (TanhGaussian if self.squash else Gaussian)(*output)
+                return _BOXES[self.box_kind](*output)
             return Categorical(_logit_table(space, mask_logits(output, legal)))
 
         masks = jax.tree.map(lambda _: None, self.space) if self.masks is None else self.masks

@@ -37,10 +37,10 @@ class Weights(nn.Module):
     """The parameters of such a layer, for the caller to apply."""
 
     @nn.compact
-    def __call__(self, shape: tuple[int, ...], outputs: int, gain: float) -> Layer:
+    def __call__(self, shape: tuple[int, ...], outputs: int, gain: float, bias: Any = 0) -> Layer:
         return (
             self.param("kernel", orthogonal(gain), shape, float_dtype()),
-            self.param("bias", nn.initializers.zeros, (outputs,), float_dtype()),
+            self.param("bias", lambda _: jnp.full(outputs, bias, float_dtype())),
         )
 
 
@@ -67,12 +67,12 @@ class Features:
             return fused(stack, x, *weights)
         return plain(Stack(activation=self.activation), x, *weights).astype(float_dtype())
 
-    def head(self, outputs: int, gain: float, name: str) -> Layer:
+    def head(self, outputs: int, gain: float, name: str, bias: Any = 0) -> Layer:
         """A new linear layer on these features. Call it in a compact module.
 
         Its matrix is `[outputs, size]`, which makes that matrix's gradient a wide product.
         """
-        return Weights(name=name)((outputs, self.size), outputs, gain)
+        return Weights(name=name)((outputs, self.size), outputs, gain, bias)
 
     def through(self, heads: list[Layer]) -> list[jax.Array]:
         """The `[N, outputs]` of each of the `heads`."""
@@ -106,12 +106,19 @@ class MLP(nn.Module):
     activation: str
     dtype: Any = None
     tuning: Tuning = Tuning()
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> Features:
         weights: list[jax.Array] = []
         for i, shape in enumerate(itertools.pairwise((x.shape[1], *self.sizes))):
             weights += Weights(name=f"dense_{i}")(shape, shape[1], math.sqrt(2))
+            if self.layer_norm:
+                norm = nn.LayerNorm(param_dtype=float_dtype(), name=f"norm_{i}")
+                x, weights = norm(self._features(x, weights).array), []
+        return self._features(x, weights)
+
+    def _features(self, x: jax.Array, weights: list[jax.Array]) -> Features:
         if weights:
             x, *weights = nn.dtypes.promote_dtype(x, *weights, dtype=self.dtype)
         return Features(inputs=x, weights=weights, activation=self.activation, tuning=self.tuning)

@@ -55,7 +55,8 @@ class OfflineAgent(BaseAgent):
     def as_samples(self, actions: PyTree) -> PyTree:
         """Logged actions as the samples that lead to them, which is what `log_prob` takes."""
         space = self._policy.model.env.action_space
-        return from_env_action(space, as_samples(space, actions), self.config.squash_actions)
+        is_squashed = self._policy.model.config.is_squashed
+        return from_env_action(space, as_samples(space, actions), is_squashed)
 
     def descend(
         self, state: OfflineState, loss: Callable[[PyTree], Any]

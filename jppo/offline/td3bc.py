@@ -17,7 +17,6 @@ from jppo.networks.actions import to_unit_range
 from jppo.networks.architecture import Architecture, Torso
 from jppo.networks.base import Inputs
 from jppo.networks.initializers import init_params
-from jppo.networks.layers import MLP
 from jppo.offline.agent import Batch, OfflineAgent, OfflineAlgorithm, OfflineState
 from jppo.offline.dataset import Dataset
 from jppo.offline.horizons import Horizon, look_ahead
@@ -30,10 +29,9 @@ class Critic(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: Inputs, action: jax.Array) -> jax.Array:
-        torso = Torso(dataclasses.replace(self.spec, hidden_sizes=()), name="critic")
+        torso = Torso(self.spec.without_mlp(), name="critic")
         x = jnp.concatenate([torso(None, inputs)[1].array[-len(action) :], action], axis=-1)
-        mlp = MLP(self.spec.hidden_sizes, self.spec.activation, None, self.spec.tuning, name="mlp")
-        features = mlp(x)
+        features = self.spec.mlp("critic")(x)
         return features.through([features.head(1, 1.0, "value")])[0][:, 0]
 
 

@@ -173,7 +173,8 @@ def make_trainer(config: OfflineConfig, dataset: Dataset, parts: Parts) -> Offli
     model = make_model(model_config(config, known, parts.network is not None), env, parts)
     if is_td3bc and model.network.has_own_distribution:
         raise InputError("td3bc needs a policy of (mean, log_std), not a distribution object.")
-    still_used = ("normalize_obs", "hidden_sizes", "activation") if is_td3bc else ("normalize_obs",)
+    of_critics = ("hidden_sizes", "critic_hidden_sizes", "layer_norm", "activation")
+    still_used = ("normalize_obs", *(of_critics if is_td3bc else ()))
     config.refuse_changed({k: need for k, need in model.unused.items() if k not in still_used})
     return OfflineTrainer(
         config=config._with_choices(env_conventions=model.config.env_conventions),

@@ -95,7 +95,7 @@ def _read(
         alike = [
             record.config | {"num_devices": None},
             own,
-            record.data,
+            [record.data, record.env_params],
             [record.part_names, record.algorithm, record.population],
             record.options["init_from"],
         ]

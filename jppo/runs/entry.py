@@ -8,6 +8,7 @@ from jppo.config.config import Config
 from jppo.config.offline import OfflineConfig
 from jppo.config.plain import PathLike
 from jppo.core.errors import InputError
+from jppo.core.types import PyTree
 from jppo.envs import catalog
 from jppo.offline.sources import load_dataset
 from jppo.offline.train import OFFLINE_PARTS, make_trainer
@@ -31,6 +32,7 @@ def run(
     *,
     resume: bool = False,
     callback: Callable[[Row], object] | None = None,
+    env_params: PyTree = None,
     **options: Any,
 ) -> RunResult:
     """Train as `make_train` does with `jax.random.key(seed)`, but watched, logged and saved.
@@ -40,6 +42,7 @@ def run(
         out: The run's folder. Without one, nothing is written.
         resume: Go on from the last checkpoint in `out`, or start if it has none.
         callback: Gets each update's row: `step` and the metrics. True stops the run there.
+        env_params: The environment's parameters, or a dict of those that differ from its defaults.
         env: Also a host environment: a Gymnasium vector env, or a function that makes one env.
             The other parts are those of `make_ppo`.
 
@@ -49,13 +52,18 @@ def run(
         checkpoint_every: Steps between checkpoints. By default, one each minute.
         keep_checkpoints: How many to keep, besides the best. 3 by default.
         eval_every: Steps between greedy evaluations of `eval_episodes` (32), in any `eval_env`.
+        eval_randomize: Evaluate under `randomize` at a progress of 1, and not nominally.
         tensorboard: Also log for TensorBoard.
         init_from: The folder of a run, offline or not, whose weights this one starts from.
     """
     config, parts = Config.of(config), Parts.take_from(options, PARTS)
     kind = HostJob if catalog.is_host(config.env, parts.env) else AgentJob
     chosen = RunOptions(out=out, resume=resume, callback=callback, **options)
-    return launch(lambda config, seed: kind(config, seed, parts), config, seed, parts, chosen)
+
+    def make_job(config: Config, seed: int) -> Job:
+        return kind(config, seed, parts, env_params)
+
+    return launch(make_job, config, seed, parts, chosen)
 
 
 @takes(PARTS)

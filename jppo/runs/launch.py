@@ -16,6 +16,7 @@ from jppo.config.plain import PathLike, from_json, to_json
 from jppo.core import footprint
 from jppo.core.collectives import check_hosts_alike
 from jppo.core.errors import InputError
+from jppo.evaluation.conditions import Conditions
 from jppo.runs import hosts, loading, records
 from jppo.runs.jobs.base import Job
 from jppo.runs.loop import Loop, Start
@@ -132,8 +133,11 @@ def _prepare(
         raise InputError(
             f"A population that is ranked by {job.population.metric} needs eval_every."
         )
+    if options.eval_randomize and "randomize" not in parts.names():
+        raise InputError("eval_randomize needs randomize=, or --randomize.")
     if options.eval_every:
-        job.open_evaluation(options.eval_env, options.eval_episodes or 1)
+        conditions = Conditions(randomize=parts.randomize if options.eval_randomize else None)
+        job.open_evaluation(options.eval_env, options.eval_episodes or 1, conditions)
     start = _first_start(job, options) if stored is None else None
     return _Plan(job, options, record, stored, start)
 

@@ -23,6 +23,8 @@ from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.envs.base import detached
 from jppo.envs.make import make_env
+from jppo.envs.parameters import with_defaults
+from jppo.envs.spaces import from_plain
 from jppo.networks.builtin import value_head_name
 from jppo.offline.dataset import Spaces
 from jppo.offline.train import model_config
@@ -147,14 +149,17 @@ def _model_config(record: Record) -> ModelConfig:
 
 def _model(record: Record, run: int | None, parts: Parts) -> Model:
     known, config = Spaces.from_plain(record.spaces), _model_config(record)
-    env = detached(config.env or "the run's environment", known.observation, known.action)
     label = {} if record.runs is None or run is None else record.runs[run]
-    varied = {k.removeprefix("env."): v for k, v in label.items() if k.startswith("env.")}
-    if varied and config.env is not None:  # they may move the bounds of its actions
-        config = config.replace(env_kwargs={**config.env_kwargs, **varied})
-        env = make_env(config.env, config.env_kwargs)
+    values = {k.removeprefix("env."): v for k, v in label.items() if k.startswith("env.")}
+    actions = known.action  # other parameters may move their bounds
+    if record.env_params is not None:
+        values, actions = record.env_params["values"], from_plain(record.env_params["actions"])
+    elif values and config.env is not None:
+        actions = with_defaults(make_env(config.env, config.env_kwargs), values).action_space
+    env = detached(config.env or "the run's environment", known.observation, actions)
+    env = env.replace(is_stored=True, stored_values=values)
     streams = tuple(record.algorithm["streams"]) if record.algorithm else ()
-    return make_model(config, env.replace(is_stored=True), parts, streams, known.action)
+    return make_model(config, env, parts, streams, known.action)
 
 
 def _policy(model: Model, record: Record, arrays: Arrays) -> Policy:

@@ -20,6 +20,7 @@ _KEPT = {
     "keep_checkpoints": whole(),
     "eval_every": whole(),
     "eval_episodes": whole(1, 1_000_000),
+    "eval_randomize": boolean,
     "tensorboard": boolean,
     "init_from": lambda path: str(path.absolute()),
 }
@@ -40,6 +41,7 @@ class RunOptions:
     keep_checkpoints: int | None = None
     eval_every: int | None = None
     eval_episodes: int | None = None
+    eval_randomize: bool | None = None
     tensorboard: bool | None = None
     init_from: PathLike | None = None
     # How the command line named each part, such as {"network": "module:name"}.
@@ -83,6 +85,8 @@ class RunOptions:
             )
         if values.get("eval_every") is None and (self.eval_episodes or self.eval_env is not None):
             raise InputError("eval_episodes and eval_env have no effect without eval_every.")
+        if values.get("eval_every") is None and self.eval_randomize:
+            raise InputError("eval_randomize has no effect without eval_every.")
         completed = dataclasses.replace(self, **values)
         for name, default in _DEFAULTS.items():  # not checked again, since nobody asked for them
             if getattr(completed, name) is None:

@@ -1,5 +1,6 @@
 """`plot`: learning curves, and a panel of the diagnostics."""
 
+import fnmatch
 import io
 import math
 import warnings
@@ -35,7 +36,8 @@ def plot(
         sources: Runs' folders, results of any kind of run, or dicts from labels to one or a list
             of those. Folders that differ only in their seed make one curve, and a sweep makes one
             for each of its settings.
-        metrics: What to draw, each in a panel of its own. By default the return.
+        metrics: What to draw, each in a panel of its own. By default the return. A name may be a
+            pattern, such as `episode_sum/*` for the terms of the reward.
         labels: A name for each source, where equal names make one curve. Or a dict for each run
             of a sweep, as the `labels` of its plan are.
         diagnostics: Draw every metric.
@@ -85,9 +87,11 @@ def _choose(
         raise InputError("diagnostics draws every metric, so leave metrics out.")
     if not metrics:
         return main + [name for name in known if name not in main] if everything else main[:1]
-    names = [metrics] if isinstance(metrics, str) else list(metrics)
-    if strangers := [name for name in names if name not in known]:
-        raise unknown("metric", strangers[0], known)
+    names = []
+    for name in [metrics] if isinstance(metrics, str) else metrics:
+        if not (matches := [name] if name in known else fnmatch.filter(known, name)):
+            raise unknown("metric", name, known)
+        names += matches
     return names
 
 

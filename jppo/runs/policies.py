@@ -1,6 +1,7 @@
 """The entry points for a trained policy, which may be in a folder or in a result."""
 
 import contextlib
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -10,15 +11,18 @@ import jax
 import numpy as np
 
 from jppo.agent.policy import Policy
-from jppo.config.parsers import parse_argument, whole
+from jppo.config.parsers import optional, parse_argument, real, whole
 from jppo.config.plain import PathLike
 from jppo.core.errors import InputError
 from jppo.core.paths import local_path
 from jppo.core.trees import take
+from jppo.core.types import PyTree
+from jppo.envs import opengl
+from jppo.evaluation import videos
+from jppo.evaluation.conditions import NOMINAL, Conditions
 from jppo.evaluation.episodes import Evaluation, played_steps
 from jppo.evaluation.exports import serialize
 from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
-from jppo.evaluation.videos import as_gif
 from jppo.offline.columns import flatten, from_table
 from jppo.offline.dataset import Dataset, Spaces
 from jppo.runs.loading import load_policy
@@ -51,6 +55,8 @@ def evaluate(
     seed: int = 0,
     env: Any = None,
     max_steps: int = MAX_STEPS,
+    env_params: PyTree = None,
+    randomize: Any = None,
 ) -> Evaluation:
     """Play whole episodes. Their number is fixed beforehand, so short ones get no extra weight.
 
@@ -59,8 +65,14 @@ def evaluate(
         greedy: Take the likeliest actions, and don't sample.
         env: An environment or its name. By default, the one that the policy was trained on.
         max_steps: An episode is cut off here, and counts with its return so far.
+        env_params: Other parameters of the environment, or a dict of those that differ. By
+            default the nominal ones: those of the training, before any randomization.
+        randomize: As in `make_ppo`, at a progress of 1. The result's `env_params` then has what
+            was drawn for each episode.
     """
-    with _runner(policy, env, episodes, seed, max_steps) as (runner, policy, seed, limit):
+    conditions = Conditions(env_params=env_params, randomize=randomize)
+    with _runner(policy, env, episodes, seed, max_steps, conditions) as opened:
+        runner, policy, seed, limit = opened
         found = next(x for x in runner.score(policy, seed, greedy, limit) if x is not None)
     is_dropped = np.isnan(found.returns)
     _report_dropped(int(is_dropped.sum()), is_dropped.all())
@@ -102,6 +114,32 @@ def record(
     return from_table(flatten(named), known, is_exact=True)
 
 
+def save_video(
+    policy: Any,
+    path: PathLike,
+    *,
+    greedy: bool = True,
+    seed: int = 0,
+    env: Any = None,
+    max_steps: int = 1000,
+    fps: float | None = None,
+    env_params: PyTree = None,
+    randomize: Any = None,
+) -> None:
+    """Draw one episode, or its first `max_steps`. The other arguments are those of `evaluate`.
+
+    Args:
+        path: A file whose name ends in .mp4 or .gif.
+        fps: The steps that one second shows. Above 50, only some of them are drawn. By default a
+            simulation plays in real time.
+    """
+    path, fps = local_path(path, "path"), parse_argument("fps", optional(real(0.1, 1e6)), fps)
+    encode = videos.encoder_for(path.suffix)
+    conditions = Conditions(env_params=env_params, randomize=randomize)
+    with _runner(policy, env, 1, seed, max_steps, conditions, drawn=True) as opened:
+        files.write_bytes(path, _film(*opened, greedy, fps, encode))
+
+
 def save_gif(
     policy: Any,
     path: PathLike,
@@ -112,18 +150,32 @@ def save_gif(
     max_steps: int = 500,
     fps: int = 25,
 ) -> None:
-    """Draw one episode, or its first `max_steps`. The other arguments are those of `evaluate`."""
-    path, fps = local_path(path, "path"), parse_argument("fps", whole(1, 50), fps)
-    with (  # without a driver, pygame looks for a sound card at each frame
-        environment_variable("SDL_AUDIODRIVER", os.environ.get("SDL_AUDIODRIVER", "dummy")),
-        _runner(policy, env, 1, seed, max_steps, drawn=True) as (runner, policy, seed, limit),
-    ):
-        transitions = [
-            transition
-            for transition in runner.transitions(policy, seed, greedy, limit)
-            if transition.playing[0]
-        ]
-        files.write_bytes(path, as_gif(runner.draw(transitions), fps))
+    """`save_video` with every step as a frame of a GIF, whatever the ending of `path`."""
+    path, fps = local_path(path, "path"), parse_argument("fps", whole(1, videos.MOST_FPS), fps)
+    with _runner(policy, env, 1, seed, max_steps, drawn=True) as opened:
+        files.write_bytes(path, _film(*opened, greedy, fps, videos.as_gif))
+
+
+def _film(
+    runner: EpisodeRunner,
+    policy: Policy,
+    seed: int,
+    limit: int,
+    greedy: bool,
+    fps: float | None,
+    encode: videos.Encode,
+) -> bytes:
+    fps = fps or runner.env.steps_per_second or 25
+    every = math.ceil(round(fps / videos.MOST_FPS, 3))
+    with contextlib.ExitStack() as stack:
+        for name in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # or pygame looks for real devices
+            stack.enter_context(environment_variable(name, os.environ.get(name, "dummy")))
+        if runner.env.uses_opengl:
+            stack.enter_context(environment_variable("MUJOCO_GL", opengl.backend()))
+            with opengl.context(1, 1):  # so that it fails before the episode is played
+                pass
+        frames = runner.draw(runner.transitions(policy, seed, greedy, limit, every))
+        return encode(frames, fps / every)
 
 
 def export(policy: Any, path: PathLike) -> str:
@@ -132,7 +184,7 @@ def export(policy: Any, path: PathLike) -> str:
     The file is ONNX if `path` ends in .onnx, and otherwise StableHLO, for `jax.export.deserialize`.
     It maps `obs` to `action`, for a batch of any size. With memory it maps `(obs, carry)` to
     `(action, carry)`, where a row of zeros in `carry` starts an episode. With `memory_feedback` it
-    also takes the last `reward`.
+    also takes the last `reward`. With `actor_obs`, its `obs` holds only what the actor sees.
 
     Args:
         policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.
@@ -153,11 +205,19 @@ def _report_dropped(count: int, is_all: Any) -> None:
 
 @contextlib.contextmanager
 def _runner(
-    source: Any, env: Any, episodes: int, seed: int, max_steps: int, *, drawn: bool = False
+    source: Any,
+    env: Any,
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    conditions: Conditions = NOMINAL,
+    *,
+    drawn: bool = False,
 ) -> Iterator[tuple[EpisodeRunner, Policy, int, int]]:
     episodes = parse_argument("episodes", whole(1, 1_000_000), episodes)
     seed = parse_argument("seed", whole(0, 2**32 - 1), seed)
     limit = parse_argument("max_steps", whole(1, 2**31 - 1), max_steps)
     policy = as_policy(source)
-    with contextlib.closing(open_runner(policy.model, env, episodes, drawn=drawn)) as runner:
+    runner = open_runner(policy.model, env, episodes, drawn=drawn, conditions=conditions)
+    with contextlib.closing(runner):
         yield runner, policy, seed, limit

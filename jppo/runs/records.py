@@ -10,6 +10,9 @@ import numpy as np
 from jppo.agent.parts import Parts
 from jppo.config.plain import to_plain
 from jppo.core.errors import InputError
+from jppo.core.trees import checksum
+from jppo.envs import spaces
+from jppo.envs.parameters import with_defaults
 from jppo.offline.dataset import Spaces
 from jppo.runs.jobs.base import Job
 from jppo.runs.options import RunOptions
@@ -19,6 +22,8 @@ from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
 from jppo.train.algorithm import Algorithm
 
+# The name of the part `randomize=True`, which the command line can give again by itself.
+SUITES_RANDOMIZER = "suite"
 _LENGTHS = ("total_timesteps", "gradient_steps")
 _WITHOUT_EFFECT_ON_A_RESUME = ("num_devices",)
 _ONLY_LONGER = (
@@ -28,6 +33,9 @@ _ONLY_LONGER = (
 
 
 def record_of(job: Job, seed: int | None, parts: Parts, options: RunOptions) -> Record:
+    names = options.part_names
+    if parts.randomize is True:
+        names = {**(names or {}), "randomize": SUITES_RANDOMIZER}
     return Record(
         kind=job.kind,
         config={f.name: getattr(job.config, f.name) for f in dataclasses.fields(job.config)},
@@ -41,12 +49,22 @@ def record_of(job: Job, seed: int | None, parts: Parts, options: RunOptions) -> 
         versions=files.versions(),
         algorithm=_describe(parts.algorithm) if isinstance(parts.algorithm, Algorithm) else None,
         population=dataclasses.asdict(job.population) if job.population else None,
-        part_names=options.part_names,
+        part_names=names,
+        env_params=_describe_env_params(job),
     )
 
 
+def _describe_env_params(job: Job) -> dict[str, Any] | None:
+    if not job.env_values:
+        return None
+    actions = with_defaults(job.model.env, job.env_values).action_space
+    return {"values": to_plain(job.env_values), "actions": spaces.to_plain(actions)}
+
+
 def _describe(algorithm: Algorithm) -> dict[str, Any]:
+    weights = {name: (x.params, x.obs_moments) for name, x in algorithm.references.items()}
     return {
+        **({"references": {k: checksum(x) for k, x in weights.items()}} if weights else {}),
         "name": algorithm.name,
         "hyperparams": algorithm.hyperparams,
         "needs": sorted(algorithm.needs),
@@ -68,6 +86,8 @@ def inherit(config: Any, stored: Record) -> Any:
         before = stored.config.get("num_devices") or 1
         if before <= jax.device_count() and config.num_envs == stored.config.get("num_envs"):
             changes["num_devices"] = before
+    if getattr(config, "log_reward_terms", False) is None:
+        changes["log_reward_terms"] = stored.config.get("log_reward_terms")
     return with_conventions_of(config, stored).replace(**changes)
 
 
@@ -104,7 +124,7 @@ def continued(stored: Record, now: Record, config: Any, folder: object) -> Recor
         now,
         first_updates=stored.first_updates,
         versions=stored.versions,
-        part_names=now.part_names or stored.part_names,
+        part_names={**(stored.part_names or {}), **(now.part_names or {})} or None,
     )
 
 
@@ -155,6 +175,8 @@ def _compared(defaults: Mapping[str, Any], record: Record) -> dict[str, Any]:
         "the algorithm": algorithm.get("name"),
         "what the algorithm needs": algorithm.get("needs", []),
         "the set of reward streams": algorithm.get("streams", {}),
+        "the checksum of its reference policies": algorithm.get("references"),
+        "env_params": record.env_params and record.env_params["values"],
         "the population": record.population,
         "seed": record.seed,
         "the list of runs": record.runs,

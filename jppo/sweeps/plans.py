@@ -23,6 +23,7 @@ from jppo.config.parsers import parse_argument, whole
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
+from jppo.envs import parameters
 from jppo.envs.make import make_env
 from jppo.train.algorithm import Algorithm, as_algorithm
 from jppo.train.arguments import default_hyperparams
@@ -152,19 +153,12 @@ def _number(name: str, value: Any) -> float | int:
 
 def _env_params(config: Config, env: Any, columns: Mapping[str, np.ndarray]) -> PyTree:
     params = make_env(config.env, config.env_kwargs, env).params
-    fields = dataclasses.fields(params) if dataclasses.is_dataclass(params) else ()
-    scalars = {
-        _ENV + field.name: value
-        for field in fields
-        if field.metadata.get("pytree_node", True)
-        and isinstance(value := getattr(params, field.name), numbers.Real | jax.Array | np.ndarray)
-        and getattr(value, "ndim", 0) == 0
-    }
+    scalars = {_ENV + name: x for name, x in parameters.named(params).items() if not jnp.ndim(x)}
     changes = {}
     for name, column in columns.items():
         if name not in scalars:
             raise unknown("scalar parameter of the environment", name, scalars)
         # The default's dtype, where that loses nothing.
         cast = column.astype(np.asarray(scalars[name]).dtype)
-        changes[name.removeprefix(_ENV)] = jnp.asarray(cast if (cast == column).all() else column)
-    return dataclasses.replace(params, **changes)
+        changes[name.removeprefix(_ENV)] = cast if (cast == column).all() else column
+    return parameters.with_values(params, changes)

@@ -17,9 +17,9 @@ from jppo.core import footprint
 from jppo.core.errors import InputError
 from jppo.core.keys import is_typed_key
 from jppo.core.types import PyTree
+from jppo.envs.parameters import check_env_params
 from jppo.sweeps.layout import Layout, lay_out
 from jppo.train import sharding
-from jppo.train.arguments import check_env_params
 from jppo.train.program import CAPACITY, Functions, Program, can_run_now
 from jppo.train.result import Result
 from jppo.train.trainer import Trainer, make_trainer

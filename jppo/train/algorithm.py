@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jppo.agent.acting import Predictions
+from jppo.agent.policy import Policy
 from jppo.agent.view import Metrics
 from jppo.config import parsers
 from jppo.config.fields import FIELDS
@@ -24,7 +25,10 @@ from jppo.train.rollout import Rollout
 
 Loss = Callable[[Agent, Minibatch, Predictions], jax.Array | tuple[jax.Array, Metrics]]
 
-STAGES = ("init", "prepare", "advantages", "policy_loss", "value_loss", "finish")
+STAGES = (
+    *("init", "curriculum", "prepare", "advantages", "reset_optimizer"),
+    *("policy_loss", "value_loss", "finish"),
+)
 _INFO = "info/"
 
 
@@ -79,11 +83,17 @@ class Algorithm:
         needs: What the rollout keeps only on request: "next_obs", "distribution", and "info/NAME"
             for an entry of the environment's info.
         streams: Further rewards, by name.
+        references: Trained policies, by name, that see every step and never act. A stage finds
+            their distributions in `rollout.references` and `minibatch.references`.
         init: `(agent, key) -> extras`. Runs once, and makes the algorithm's own state.
+        curriculum: `(agent, key, env_params) -> env_params`. Runs for each environment at each
+            reset, before any `randomize`.
         prepare: `(agent, rollout, key) -> (rollout, extras, metrics)`. Runs on each rollout,
             before the rewards are scaled.
         advantages: `(agent, rollout) -> (advantages, targets)`. Runs on the scaled rewards, and
             again for each stream. jppo normalizes the result.
+        reset_optimizer: `(agent) -> flag`. Where it is true, the optimizer's state is made anew
+            before the epochs.
         policy_loss: `(agent, minibatch, predictions) -> loss[N]`, or `(loss[N], metrics)`.
         value_loss: The same for the critic. It runs again for each stream.
         finish: `(agent, metrics) -> extras`. Runs after the epochs.
@@ -94,9 +104,12 @@ class Algorithm:
     ranges: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     needs: Collection[str] = ()
     streams: Mapping[str, Stream] = dataclasses.field(default_factory=dict)
+    references: Mapping[str, Policy] = dataclasses.field(default_factory=dict)
     init: Callable[[Agent, jax.Array], PyTree] | None = None
+    curriculum: Callable[[Agent, jax.Array, PyTree], PyTree] | None = None
     prepare: Callable[[Agent, Rollout, jax.Array], tuple[Rollout, PyTree, Metrics]] | None = None
     advantages: Callable[[Agent, Rollout], tuple[jax.Array, jax.Array]] | None = None
+    reset_optimizer: Callable[[Agent], jax.Array] | None = None
     policy_loss: Loss | None = None
     value_loss: Loss | None = None
     finish: Callable[[Agent, Metrics], PyTree] | None = None
@@ -109,9 +122,16 @@ class Algorithm:
         for need in needs:
             if need not in ("next_obs", "distribution") and not str(need).startswith(_INFO):
                 raise unknown("entry in needs", need, ("next_obs", "distribution", "info/NAME"))
-        for field in ("hyperparams", "ranges", "streams"):
+        for field in ("hyperparams", "ranges", "streams", "references"):
             _check_names(field, getattr(self, field))
         self._check_streams()
+        for name, policy in self.references.items():
+            if not isinstance(policy, Policy) or np.ndim(policy.steps.low):
+                raise InputError(
+                    f"The {name} must be one jppo.Policy; got {policy!r:.100}. Of a sweep's "
+                    "policies, take that of run i with jax.tree.map(lambda x: x[i], policy)."
+                )
+        object.__setattr__(self, "references", dict(self.references))
         object.__setattr__(self, "needs", tuple(dict.fromkeys(needs)))
         object.__setattr__(self, "streams", dict(self.streams))
         object.__setattr__(self, "hyperparams", self._parse_hyperparams())
@@ -119,7 +139,7 @@ class Algorithm:
     def __repr__(self) -> str:
         stages = [stage for stage in STAGES if getattr(self, stage) is not None]
         shown = {"name": self.name, "stages": stages, "hyperparams": self.hyperparams}
-        shown["streams"] = list(self.streams)
+        shown |= {"streams": list(self.streams), "references": list(self.references)}
         return f"Algorithm({', '.join(f'{name}={x!r}' for name, x in shown.items() if x)})"
 
     def replace(self, **changes: Any) -> "Algorithm":

@@ -1,4 +1,4 @@
-"""Checks of the hyperparameters and the environment parameters that `train` is called with."""
+"""Checks of the hyperparameters that `train` is called with."""
 
 import contextlib
 import dataclasses
@@ -16,8 +16,7 @@ from jppo.config.hyperparams import HYPERPARAMS, Hyperparams, as_dict
 from jppo.config.schedules import factor_range
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
-from jppo.core.types import PyTree, float_dtype
-from jppo.envs.base import Env
+from jppo.core.types import float_dtype
 from jppo.train.algorithm import Algorithm, parse_own
 
 _NEARLY_ZERO = 1e-6
@@ -100,18 +99,6 @@ def parse_value(algorithm: Algorithm, name: str, value: Any) -> Any:
     if name in HYPERPARAMS:
         return Config.parse_field(name, value)
     return parse_own(algorithm, name, value)
-
-
-def check_env_params(env: Env, env_params: PyTree) -> PyTree:
-    """`env_params`, if they are of the environment's kind."""
-    if env_params is not None and env.params is None:
-        raise InputError(f"{env.name} has no parameters. Set it up through env_kwargs instead.")
-    if env_params is not None and not isinstance(env_params, type(env.params)):
-        raise InputError(
-            f"env_params must be like the default_params of {env.name}, {type(env.params)}; got "
-            f"{type(env_params)}."
-        )
-    return env_params
 
 
 def _known_values(value: Any) -> list[Any]:

@@ -16,7 +16,9 @@ from jppo.envs import faults
 from jppo.envs.info import read_info, split_key
 from jppo.networks.base import REWARD, Inputs, Values
 from jppo.train import final_values
+from jppo.train.conditions import check_drawn, training_env
 from jppo.train.draws import draw_resets, draw_rollout, is_small
+from jppo.train.references import first_histories
 from jppo.train.rollout import Rollout, Totals, add_up, breaks, spoiled_steps, sum_info
 from jppo.train.state import Collector, State
 from jppo.train.trainer import Trainer, at_its_precision
@@ -28,8 +30,9 @@ def start_envs(trainer: Trainer, learner: Learner, keys: jax.Array) -> Collector
     """This device's environments, freshly reset. Each of all the envs has two of the `keys`."""
     model, count = trainer.model, trainer.config.num_envs // axis_size(trainer.axis_name)
     keys = keys.reshape(-1, count, 2)[axis_index(trainer.axis_name)]
-    env_params = trainer.policy(learner).env_params_in_use
-    obs, env_state = jax.vmap(model.env.reset, (0, None))(keys[:, 0], env_params)
+    env, env_params = training_env(trainer, learner), trainer.policy(learner).env_params_in_use
+    obs, env_state = jax.vmap(env.reset, (0, None))(keys[:, 0], env_params)
+    check_drawn(model.env, env_state)
     history = first_history(model, count)
     totals = Totals.zeros(history.episode_start)
     summed = [key for key in trainer.info_keys if split_key(key)[1] == "sum"]
@@ -41,6 +44,7 @@ def start_envs(trainer: Trainer, learner: Learner, keys: jax.Array) -> Collector
         key=jax.random.key_data(keys[:, 1]),
         stream_totals=dict.fromkeys(trainer.algorithm.streams, totals) or None,
         info_sums=dict.fromkeys(summed, totals.episode_return) or None,
+        reference_histories=first_histories(trainer.algorithm.references, count),
     )
     return varying(collector, trainer.axis_name)
 
@@ -51,13 +55,14 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
     model, axis_name, start = trainer.model, trainer.axis_name, state.collector
     policy, num_steps = trainer.policy(state.learner)._tuned(), trainer.config.num_steps
     key, step_keys, reset_keys, noises, get_noise = draw_rollout(model, start.key, num_steps)
-    resets, get_reset = draw_resets(model.env, reset_keys, policy.env_params_in_use)
+    env = training_env(trainer, state.learner)
+    resets, get_reset = draw_resets(env, reset_keys, policy.env_params_in_use)
     keeps_final_obs = not model.has_memory and is_small(take(start.obs, 0))
 
     def env_step(carry: PyTree, draws: PyTree) -> PyTree:
         (now, resets_used), (noise, step_key, reset) = carry, draws
         decision = act(policy, now.obs, now.history, get_noise(noise))
-        step = jax.vmap(model.env.step, (0, 0, 0, None))(
+        step = jax.vmap(env.step, (0, 0, 0, None))(
             step_key, now.env_state, decision.env_action, policy.env_params_in_use
         )
         faulty = faults.is_faulty(now.obs, step.reward, step.terminated, step.obs, model.allows_inf)

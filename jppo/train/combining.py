@@ -18,9 +18,9 @@ from jppo.train.rollout import Rollout
 def combine(*algorithms: Algorithm) -> Algorithm:
     """One algorithm that does what each of `algorithms` does.
 
-    Their hyperparameters, needs and streams are joined. Their `prepare` and `finish` stages run in
-    order. Each stage sees only its own `agent.extras`, and `state.learner.extras` is a tuple of
-    them. At most one of the algorithms may replace `advantages`, `policy_loss` or `value_loss`.
+    Their hyperparameters, needs, streams and references are joined. Their `curriculum`, `prepare`
+    and `finish` stages run in order. Each stage sees only its own `agent.extras`, and
+    `state.learner.extras` is a tuple of them. Each other stage may come from only one of them.
     """
     members = [as_algorithm(algorithm) for algorithm in algorithms]
     if len(members) < 2:
@@ -29,6 +29,12 @@ def combine(*algorithms: Algorithm) -> Algorithm:
     def init(agent: Agent, key: jax.Array) -> PyTree:
         keys = jax.random.split(key, len(members))
         return tuple(m.init and m.init(agent, key) for m, key in zip(members, keys, strict=True))
+
+    def curriculum(agent: Agent, key: jax.Array, params: PyTree) -> PyTree:
+        for i, member in enumerate(members):
+            if (stage := member.curriculum) is not None:
+                params = _with_own_extras(stage, i)(agent, jax.random.fold_in(key, i), params)
+        return params
 
     def prepare(agent: Agent, rollout: Rollout, key: jax.Array) -> tuple[Rollout, PyTree, Metrics]:
         extras, metrics = list(agent.extras), dict[str, jax.Array]()
@@ -57,7 +63,9 @@ def combine(*algorithms: Algorithm) -> Algorithm:
         ranges={name: bounds for member in members for name, bounds in member.ranges.items()},
         needs=[need for member in members for need in member.needs],
         streams=_join("stream", streams),
+        references=_join("reference", [member.references for member in members]),
         init=init,
+        curriculum=curriculum if any(member.curriculum for member in members) else None,
         prepare=prepare if any(member.prepare for member in members) else None,
         finish=finish if any(member.finish for member in members) else None,
         **_join("stage", [_replaced_stages(member, i) for i, member in enumerate(members)]),
@@ -71,7 +79,7 @@ def _with_own_extras(stage: Callable[..., Any], index: int) -> Callable[..., Any
 def _replaced_stages(algorithm: Algorithm, index: int) -> dict[str, Any]:
     return {
         name: _with_own_extras(stage, index)
-        for name in ("advantages", "policy_loss", "value_loss")
+        for name in ("advantages", "reset_optimizer", "policy_loss", "value_loss")
         if (stage := getattr(algorithm, name)) not in (None, getattr(ppo.STAGES, name))
     }
 

@@ -18,8 +18,9 @@ from jppo.core.collectives import axis_size
 from jppo.core.errors import InputError
 from jppo.core.keys import check_key
 from jppo.core.types import AxisName, PyTree
+from jppo.envs.parameters import check_env_params
 from jppo.train import ppo, sharding
-from jppo.train.arguments import check_env_params, default_hyperparams
+from jppo.train.arguments import default_hyperparams
 from jppo.train.collect import collect
 from jppo.train.rollout import Rollout
 from jppo.train.rollout_checks import check_rollout
@@ -49,6 +50,11 @@ class PPO:
     def hyperparams(self) -> Hyperparams:
         """The config's hyperparameters and the algorithm's, to `replace` some and pass them on."""
         return default_hyperparams(self.config, self._trainer.algorithm)
+
+    @property
+    def env_params(self) -> PyTree:
+        """The environment's default parameters, or None if it has none."""
+        return self._trainer.model.env.params
 
     def __repr__(self) -> str:
         return f"PPO({self.config!r}, algorithm={self._trainer.algorithm!r})"
@@ -150,6 +156,8 @@ def make_ppo(
         config: A `Config`, or a mapping of its fields.
         axis_name: The axis of the caller's own `shard_map`, over which the envs are split.
         env: A JAX environment object, in place of `config.env`.
+        randomize: `(key, params, progress) -> params` draws the environment's parameters for each
+            episode. Also a function in Playground's convention, or True for the task's own.
         algorithm: An `Algorithm`, whose stages replace PPO's own.
         network: A module that maps observations to `(policy, value)`: a linen or Equinox module,
             a function that builds an NNX or Equinox one, or functions `(init, apply)`.

@@ -63,6 +63,8 @@ def _step_metrics(agent: Agent, raw: Rollout, targets: Values, before: Statistic
 
     metrics = {f"info/{name}": mean["info", name] for name in per_step}
     metrics["value_mean"] = mean["value", REWARD] * reward_scale(before.returns)
+    if agent.hyperparams.reward_scale is not None:
+        metrics["value_mean"] /= agent.hyperparams.reward_scale
     for name in targets:
         unexplained = ratio_or_nan(var["error", name], var["target", name])
         metrics["explained_variance" + ("" if name == REWARD else f"/{name}")] = 1 - unexplained

@@ -34,6 +34,7 @@ class Minibatch(Node):
         extras: These samples' rows of `rollout.extras`.
         next_obs: With `needs=("next_obs",)`, what each step led to, normalized like `obs`.
         distribution: With `needs=("distribution",)`, the policy that acted.
+        references: The distribution of each of the algorithm's reference policies.
         stream_values: For each further reward stream. Its `stream_advantages` are not normalized.
     """
 
@@ -47,6 +48,7 @@ class Minibatch(Node):
     extras: PyTree
     next_obs: PyTree
     distribution: Distribution | None
+    references: dict[str, Distribution]
     stream_values: dict[str, jax.Array]
     stream_advantages: dict[str, jax.Array]
     stream_targets: dict[str, jax.Array]
@@ -108,7 +110,7 @@ def make_gather(
             "valid": rollout.valid,
         }
     )
-    names = ("actions", "extras", "next_obs", "distribution")
+    names = ("actions", "extras", "next_obs", "distribution", "references")
     others = {name: getattr(rollout, name) for name in names}
     columns = merge_leading((inputs, jnp.stack(scalars, axis=-1), others))
 

@@ -59,16 +59,16 @@ def add_observations(agent: Agent, statistics: Statistics, obs: PyTree) -> Stati
 
 
 def scale_rewards(
-    trainer: Trainer, agent: Agent, state: State, raw: Rollout, rollout: Rollout, is_collected: bool
+    trainer: Trainer, agent: Agent, state: State, raw: Rollout, rollout: Rollout, continues: bool
 ) -> Scaled:
     """Divide each reward by the running spread of its discounted return, this rollout included.
 
+    The environment's reward is then multiplied by `reward_scale`, and clipped at `reward_clip`.
     The returns are summed from the rewards as they are now, since a user may have changed them.
-    Episodes are those of the `raw` rollout, from before the stage `prepare`. If the rollout is the
-    collector's, the collector takes the sums on to the next one.
+    Episodes are those of the `raw` rollout, from before the stage `prepare`. If the rollout
+    `continues` the collector's episodes, the collector takes the sums on to the next one.
     """
     statistics, collector, ends = state.learner.statistics, state.collector, breaks(raw)
-    continues = is_collected and bool(collector) and len(collector.key) == ends.shape[1]
 
     def scale(
         rewards: jax.Array, start: Totals, ends: jax.Array, gamma: Scalar, seen: Moments | None
@@ -81,6 +81,10 @@ def scale_rewards(
     first, last = take(rollout.totals, 0), take(rollout.totals, -1)
     gamma = agent.hyperparams.gamma
     rewards, returns, end = scale(rollout.rewards, first, ends, gamma, statistics.returns)
+    if (factor := agent.hyperparams.reward_scale) is not None:
+        rewards = factor * rewards
+    if (limit := agent.hyperparams.reward_clip) is not None:
+        rewards = jnp.clip(rewards, -limit, limit)
     if continues and returns is not None:
         totals = collector.totals
         is_latest = totals.episode_length == jnp.where(ends[-1], 0, last.episode_length)

@@ -1,7 +1,7 @@
 """PPO, from top to bottom. It is the same on one device and on many, with memory and without.
 
 `advantages`, `policy_loss` and `value_loss` are PPO's own stages. An `Algorithm` replaces any of
-them, and may add `init`, `prepare` and `finish`. `stages` calls each and checks what it returns.
+them, and may add others, such as `prepare`. `stages` calls each and checks what it returns.
 """
 
 import jax
@@ -24,6 +24,7 @@ from jppo.train.collect import collect, start_envs
 from jppo.train.epochs import run_epochs
 from jppo.train.metrics import fault_metrics, rollout_metrics
 from jppo.train.minibatches import Minibatch, make_gather, minibatch_order
+from jppo.train.references import follow_references
 from jppo.train.rollout import Rollout, complete
 from jppo.train.state import State
 from jppo.train.trainer import Trainer, at_its_precision
@@ -48,13 +49,14 @@ def train_step(trainer: Trainer, state: State) -> tuple[State, Metrics]:
 @at_its_precision
 def learn(trainer: Trainer, state: State, given: Rollout) -> tuple[State, Metrics]:
     learner, algorithm = state.learner, with_ppo_stages(trainer.algorithm)
-    agent, is_collected = trainer.agent(learner), given.totals is not None
+    agent, continues = trainer.agent(learner), state.continues_in(given)
     raw = complete(trainer.model, given, agent.hyperparams.gamma, trainer.axis_name)
+    state, raw = follow_references(algorithm.references, state, raw, continues, trainer.axis_name)
 
     # The algorithm may change the rollout. Its rewards are then scaled.
     seeing_raw = agent._seeing(raw)
     agent, rollout, metrics = stages.prepare(algorithm, seeing_raw, raw, learner.key)
-    scaled = normalizers.scale_rewards(trainer, agent, state, raw, rollout, is_collected)
+    scaled = normalizers.scale_rewards(trainer, agent, state, raw, rollout, continues)
     statistics = normalizers.add_observations(seeing_raw, scaled.statistics, raw.obs)
 
     # Advantages are estimated and normalized once, for the whole rollout.
@@ -65,6 +67,7 @@ def learn(trainer: Trainer, state: State, given: Rollout) -> tuple[State, Metric
     # The epochs see observations as the rollout did, under the statistics from before it.
     gather = make_gather(agent, rollout, normalized, estimates, targets)
     order = minibatch_order(agent, learner.key, rollout, is_padded=given.valid is not None)
+    learner = stages.reset_optimizer(algorithm, agent, learner)
     params, opt_state, report = run_epochs(trainer, agent, learner, _loss, gather, order)
 
     # An update in which a gradient step was not finite leaves the running statistics as they were.

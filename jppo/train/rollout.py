@@ -58,6 +58,7 @@ class Rollout(Node):
         next_obs: With `needs=("next_obs",)`, what each step really led to, not normalized.
         distribution: With `needs=("distribution",)`, the policy that acted. It stays None for a
             distribution object of your own, which is made again for each minibatch.
+        references: The distribution of each of the algorithm's reference policies. `learn` sets it.
         stream_rewards: Those of the algorithm's further streams, by name. `prepare` sets them.
         stream_values: With `stream_next_values`, the critic's values for each of those streams.
     """
@@ -81,6 +82,7 @@ class Rollout(Node):
     stream_values: dict[str, jax.Array] = struct.field(default_factory=dict)
     stream_next_values: dict[str, jax.Array] = struct.field(default_factory=dict)
     dropped: jax.Array | None = None
+    references: dict[str, Distribution] = struct.field(default_factory=dict)
     # What a memory was given besides `obs`. It stays as it is when a stage changes the rewards.
     _memory_inputs: Inputs | None = None
 

@@ -15,7 +15,7 @@ from jppo.core.derivatives import one_seed_at_a_time
 from jppo.core.errors import InputError
 from jppo.core.keys import as_key, is_typed_key
 from jppo.core.nodes import describe
-from jppo.core.trees import take
+from jppo.core.trees import select, take
 from jppo.core.types import PyTree, float_dtype
 from jppo.train.agent import Agent
 from jppo.train.algorithm import Algorithm
@@ -73,6 +73,17 @@ def advantages(algorithm: Algorithm, agent: Agent, rollout: Rollout) -> tuple[ja
     if rollout.valid is None:
         return estimates, targets
     return jnp.where(rollout.valid, estimates, 0), jnp.where(rollout.valid, targets, 0)
+
+
+def reset_optimizer(algorithm: Algorithm, agent: Agent, learner: Learner) -> Learner:
+    """`learner`, with a new state of its optimizer if the stage asks for one."""
+    if algorithm.reset_optimizer is None:
+        return learner
+    flag = call("reset_optimizer", algorithm.reset_optimizer, agent)
+    if _shape(flag) != ():
+        raise misfit("reset_optimizer", "one flag", flag)
+    fresh = agent.optimizer_state(learner.params)
+    return learner.replace(opt_state=select(jnp.asarray(flag, bool), fresh, learner.opt_state))
 
 
 def loss(

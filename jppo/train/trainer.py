@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -24,10 +24,13 @@ from jppo.core.types import AxisName, Scalar, float_dtype
 from jppo.envs.base import Env
 from jppo.envs.info import check_info
 from jppo.envs.make import make_env
+from jppo.envs.parameters import require_params
+from jppo.envs.randomization import Randomize, as_randomizer
 from jppo.networks.actions import needs_scaling
 from jppo.train.agent import Agent
 from jppo.train.algorithm import Algorithm, as_algorithm, info_needs
 from jppo.train.arguments import check_hyperparams, check_schedules, default_hyperparams
+from jppo.train.references import check_references
 from jppo.train.sharding import Devices, choose_devices, sizes_on
 
 T = TypeVar("T")
@@ -50,6 +53,7 @@ class Trainer:
     algorithm: Algorithm
     optimizer: Optimizer
     extra_loss: Callable[..., Any] | None
+    randomize: Randomize | None
     devices: Devices
     unused: Mapping[str, str]
     progress_per_step: Scalar
@@ -64,18 +68,20 @@ class Trainer:
 
     @property
     def info_keys(self) -> tuple[str, ...]:
-        return info_keys(self.config, self.algorithm)
+        return info_keys(self.config, self.algorithm, self.model.env.reward_terms)
 
     @functools.cached_property
     def fingerprint(self) -> Hashable | None:
         """Equal for trainers that differ only in their length and their hyperparameters' values.
 
-        It is None if any of the user's code is in the trainer.
+        It is None if any of the user's code is in the trainer, or the weights of another policy.
         """
+        if self.algorithm.references:
+            return None
         traced = {name: getattr(self.config, name) is None for name in HYPERPARAMS}
         config = vars(self.config) | traced | {"total_timesteps": None}
         algorithm = vars(self.algorithm) | {"hyperparams": list(self.algorithm.hyperparams)}
-        parts = self.optimizer, self.extra_loss
+        parts = self.optimizer, self.extra_loss, self.randomize
         return fingerprint(config, self.model.facts, algorithm, parts, self.devices)
 
     @property
@@ -152,8 +158,11 @@ def make_trainer(
     if parts.extra_loss is not None and not callable(parts.extra_loss):
         raise InputError("extra_loss must be a function of (params, minibatch, predictions).")
     env = env or make_env(config.env, config.env_kwargs, parts.env)
-    check_info(env, info_keys(config, algorithm))
+    check_info(env, info_keys(config, algorithm, ()))
+    if algorithm.curriculum is not None:
+        require_params(env, "the algorithm's stage curriculum")
     model = make_model(config.model, env, parts, tuple(algorithm.streams))
+    check_references(algorithm.references, model)
 
     unused = config.unused_fields() | model.unused
     if parts.optimizer is not None:
@@ -177,6 +186,7 @@ def make_trainer(
         algorithm=algorithm,
         optimizer=Optimizer(parts.optimizer),
         extra_loss=parts.extra_loss,
+        randomize=as_randomizer(env, parts.randomize),
         devices=devices,
         unused=unused,
         progress_per_step=1 / config.actual_timesteps,
@@ -186,7 +196,7 @@ def make_trainer(
 
 
 def _warn_of_action_range(config: Config, model: Model) -> None:
-    is_left_to_jppo = config.scale_actions is None and not config.squash_actions
+    is_left_to_jppo = config.scale_actions is None and not model.config.is_squashed
     if is_left_to_jppo and not model.config.scale_actions and needs_scaling(model.env.action_space):
         warnings.warn(
             "The action bounds are far from -1 and 1, and jppo scales only its own policy head to "
@@ -196,6 +206,7 @@ def _warn_of_action_range(config: Config, model: Model) -> None:
         )
 
 
-def info_keys(config: Config, algorithm: Algorithm) -> tuple[str, ...]:
+def info_keys(config: Config, algorithm: Algorithm, reward_terms: Sequence[str]) -> tuple[str, ...]:
     """The entries of the environment's info that a rollout keeps."""
-    return tuple(dict.fromkeys(config.info_keys + info_needs(algorithm)))
+    sums = [] if config.log_reward_terms is False else [f"{name}:sum" for name in reward_terms]
+    return tuple(dict.fromkeys([*config.info_keys, *info_needs(algorithm), *sums]))

@@ -11,8 +11,8 @@ from jppo.config.hyperparams import Hyperparams
 from jppo.config.limits import check_scan_length
 from jppo.core.keys import check_key
 from jppo.core.types import PyTree
+from jppo.envs.parameters import check_env_params
 from jppo.train import sharding
-from jppo.train.arguments import check_env_params
 from jppo.train.entry import PPO
 from jppo.train.program import Functions, Program, can_run_now, repeat, uncommitted
 from jppo.train.result import Result, result_of, scan_updates

@@ -3,8 +3,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
-from jppo.core.distributions import Categorical, Gaussian, TanhGaussian, mask_logits
+from jppo.core.distributions import (
+    BETA_NOISE,
+    Beta,
+    Categorical,
+    Gaussian,
+    TanhGaussian,
+    mask_logits,
+)
 
 
 @pytest.mark.parametrize("size", [3, 20])  # few choices are written out, and many are reduced
@@ -67,3 +75,29 @@ def test_the_exact_kl():
         Categorical(mask_logits(jnp.array([0, x, 9.0]), jnp.arange(3) < 2)) for x in (0, np.log(3))
     ]
     assert_allclose(masked[0].kl(masked[1]), 0.143841, atol=1e-6)
+
+
+def beta(a, b):
+    return Beta(jnp.array([a], float), jnp.array([b], float))
+
+
+def test_beta():
+    assert_allclose(beta(2, 2).log_prob(jnp.zeros(1)), 0.405465, atol=1e-5)
+    assert_allclose(beta(2, 2).entropy(), -0.125093, atol=1e-5)
+    assert_allclose(beta(2, 5).log_prob(jnp.arctanh(jnp.array([-0.4]))), 0.770525, atol=1e-5)
+    assert_allclose((1 + jnp.tanh(beta(2, 5).mode())) / 2, 0.2, atol=1e-6)
+    assert_allclose(beta(1, 1).mode(), 0)
+
+    x = np.linspace(0, 1, 20_001)[1:-1]
+    p, q = stats.beta(2, 5), stats.beta(3, 1.5)
+    integral = np.trapezoid(p.pdf(x) * (p.logpdf(x) - q.logpdf(x)), x)
+    assert_allclose(beta(2, 5).kl(beta(3, 1.5)), integral, atol=1e-4)
+
+
+@pytest.mark.parametrize(("a", "b"), [(1, 1), (1.2, 7), (300, 40)])
+def test_beta_samples_have_the_beta_distribution(a, b):
+    noise = np.random.default_rng(0).normal(size=(100_000, BETA_NOISE))
+    samples = jax.jit(jax.vmap(beta(a, b).sample))(noise)
+    distance = stats.kstest((1 + np.tanh(samples[:, 0])) / 2, stats.beta(a, b).cdf).statistic
+    assert distance < 0.007  # exceeded by chance once in 10,000
+    assert np.isfinite(jax.vmap(beta(a, b).log_prob)(samples)).all()

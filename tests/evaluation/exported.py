@@ -21,6 +21,17 @@ CASES = {
     "gru": (VECTOR, VECTOR, {"memory": "gru", "normalize_obs": True, **SMALL}),
     "lstm": (VECTOR, gym.Discrete(3), {"memory": "lstm", "memory_feedback": True, **SMALL}),
     "mingru": (VECTOR, VECTOR, {"memory": "mingru", "memory_layers": 2, **SMALL}),
+    "beta": (VECTOR, gym.Box(-2, 3, (2,)), {"action_distribution": "beta", "layer_norm": True}),
+    "robot": (
+        VECTOR,
+        VECTOR,
+        {"state_dependent_std": True, "squash_actions": True, "critic_hidden_sizes": (4,)},
+    ),
+    "student": (
+        VECTOR,
+        VECTOR,
+        {"actor_obs": ("0", "2"), "memory": "gru", "normalize_obs": True, **SMALL},
+    ),
     "stack": (VECTOR, VECTOR, {"memory": "stack", "memory_window": 3}),
     "transformer": (VECTOR, VECTOR, {"memory": "transformer", "memory_window": 3, **SMALL}),
 }
@@ -81,6 +92,7 @@ def check_export(case, path):
         history = history.observe(reward=rewards[(t + 1) % 6], ended=[t == 2, False, False])
         expected.append(action)
 
+    obs = obs[..., [0, 2]] if case == "student" else obs
     named = {f"obs.{k}": x for k, x in obs.items()} if isinstance(obs, dict) else {"obs": obs}
     np.savez(path.with_name("inputs.npz"), **named, reward=rewards)
     files = [path, path.with_name("inputs.npz"), path.with_name("actions.npy")]

@@ -74,7 +74,16 @@ def test_the_compiler_adds_no_exchange_of_its_own():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("fields", [{}, {"memory": "lstm"}, {"env": "Breakout-MinAtar"}], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"memory": "lstm"},
+        {"env": "Breakout-MinAtar"},
+        {"env": "Pendulum-v1", "action_distribution": "beta"},
+    ],
+    ids=str,
+)
 def test_on_an_accelerator_every_loop_has_a_fixed_length(platform, fields):
     def data_dependent_loops(platform):
         text, _ = lowered(CONFIG.replace(num_devices=1, target_kl=None, **fields), platform)

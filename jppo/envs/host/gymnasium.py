@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -46,16 +46,35 @@ def by_name(name: str, kwargs: Mapping[str, Any], count: int, info_keys: Sequenc
     elif name not in gymnasium.registry:
         _register_atari()
     arguments = {k: v for k, v in kwargs.items() if k != _MODE}
-    try:
+    with _explaining(name, arguments):
         # A spec, unlike a name, also reaches worker processes if the user registered it here.
         make = functools.partial(gymnasium.make, gymnasium.registry.get(name, name), **arguments)
         return _vectorize(f"gymnasium/{name}", make, kwargs.get(_MODE, "sync"), count, info_keys)
+
+
+@contextlib.contextmanager
+def _explaining(name: str, arguments: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"Environment gymnasium/{name} could not be made: {error}") from error
     except (TypeError, AssertionError, KeyError, ValueError) as error:
         if isinstance(error, InputError):
             raise
         raise InputError(f"Environment gymnasium/{name} refused {arguments}: {error}") from error
+
+
+def reward_terms(name: str, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those in the info of one of Gymnasium's own MuJoCo tasks, which a first step shows."""
+    entry_point = getattr(gymnasium.registry.get(name), "entry_point", None)
+    if not str(entry_point).startswith("gymnasium.envs.mujoco"):
+        return ()
+    arguments = {k: v for k, v in kwargs.items() if k != _MODE}
+    with _explaining(name, arguments), warnings.catch_warnings(action="ignore"):
+        env = gymnasium.make(name, **arguments)
+    with contextlib.closing(env):
+        env.reset(seed=0)
+        return tuple(key for key in env.step(env.action_space.sample())[-1] if "reward" in key)
 
 
 def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
@@ -94,6 +113,9 @@ class _Envs(HostEnvs):
             self._asks_for_masks = has_masks and conventions > 1
             warn_of_statistics(self.name, self._have("obs_rms"), self._have("return_rms"))
         super().inspect(conventions)
+        if getattr(self._envs, "render_mode", None) == "rgb_array":
+            rate, is_mujoco = self._envs.metadata.get("render_fps"), self._have("mujoco_renderer")
+            self.spec = self.spec.replace(steps_per_second=rate, uses_opengl=is_mujoco)
         space = self.spec.observation_space
         if has_masks and not (isinstance(space, dict) and ACTION_MASK in space):
             warnings.warn(

@@ -29,7 +29,9 @@ def read(info: Mapping[str, Any], name: str, count: int) -> np.ndarray:
     values = np.full(count, np.nan)
     for source in (info, info.get("final_info", {})):
         column, present = _find(source, split_key(name)[0])
-        if np.shape(column)[:1] == (count,):
+        if type(column) is np.ndarray and column.shape == (count,) and column.dtype.kind == "f":
+            values = column.astype(float) if present is None else np.where(present, column, values)
+        elif np.shape(column)[:1] == (count,):
             rows = range(count) if present is None else np.flatnonzero(present)
             values[rows] = [_mean(column[i]) for i in rows]
     return values
@@ -62,6 +64,8 @@ def _find(info: Any, name: str) -> tuple[Any, Any]:
 
 
 def _mean(value: Any) -> float:
+    if isinstance(value, float | np.floating):  # NumPy's mean takes a tenth of a robot's step
+        return float(value)
     try:
         array = np.asarray(value)
     except ValueError:  # ragged

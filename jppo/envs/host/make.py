@@ -39,6 +39,14 @@ def open_envs(
     return envs
 
 
+def reward_terms(name: str | None, kwargs: Mapping[str, Any], env: Any) -> tuple[str, ...]:
+    """The entries of the info that are known to be terms of the reward."""
+    if env is not None or name is None:
+        return ()
+    suite, own_name = catalog.split_name(name)
+    return suite.adapter.reward_terms(own_name, kwargs) if suite is catalog.GYMNASIUM else ()
+
+
 def can_open_more(env: Any) -> bool:
     """Whether `open_envs` makes new environments from `env`, and does not share existing ones."""
     return env is None or isinstance(env, type) or not hasattr(env, "reset")

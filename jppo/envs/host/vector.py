@@ -135,10 +135,10 @@ class HostEnvs:
                 game_over=game_over,
             )
 
-    def draw(self) -> np.ndarray | None:
-        """An RGB image of the first environment, if it was made to give one."""
+    def draw(self) -> np.ndarray:
+        """An RGB image of the first environment."""
         if getattr(self._envs, "render_mode", None) != "rgb_array":
-            return None
+            raise InputError(f"{self.name} can't draw itself: it needs render_mode='rgb_array'.")
         with self._reporting():
             return np.array(self._envs.render()[0])
 

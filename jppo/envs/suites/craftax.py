@@ -1,6 +1,7 @@
 """The adapter for Craftax. `kwargs` set its parameters, such as `max_timesteps`."""
 
-from collections.abc import Mapping
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ from jppo.core.types import PyTree
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import Box, Discrete
 from jppo.envs.suites.parts import override
+
+_PIXELS_PER_BLOCK = 64  # one of the three sizes that it has textures for
 
 
 def names() -> list[str]:
@@ -46,6 +49,12 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
             info=info,
         )
 
+    def draw(states: Sequence[Any], _: PyTree) -> Iterator[np.ndarray]:
+        game = type(states[0]).__module__.split(".")[1]  # craftax, or craftax_classic
+        renderer = importlib.import_module(f"craftax.{game}.renderer")
+        render = jax.jit(renderer.make_craftax_pixel_renderer(_PIXELS_PER_BLOCK))
+        return (np.asarray(render(state)).astype(np.uint8) for state in states)
+
     return Env(
         name=f"craftax/{env.name}",
         reset=env.reset_env,
@@ -55,5 +64,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
         action_space_for=lambda _: actions,
         params=params,
         steps_per_reset=32,
+        draw=draw,
+        steps_per_second=10,
         sparse_info=("Achievements/", "score"),
     )

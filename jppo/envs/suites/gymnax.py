@@ -15,7 +15,7 @@ from jppo.core.trees import select
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.base import Env, Step
-from jppo.envs.suites.parts import DOWNLOAD, override
+from jppo.envs.suites.parts import DOWNLOAD, override, pixels_of
 
 # These report the end of their task as a truncation.
 _FINITE_HORIZON = {
@@ -159,7 +159,7 @@ def _drawer(
         visualizer.init()
         for i in range(len(states)):
             visualizer.update(i)
-            yield _pixels(visualizer.fig)
+            yield pixels_of(visualizer.fig)
         pyplot.close(visualizer.fig)
 
     def by_render(states: Sequence[PyTree], params: PyTree) -> Iterator[np.ndarray]:
@@ -167,7 +167,7 @@ def _drawer(
 
         for state in states:
             figure, _ = env.render(state, params)
-            yield _pixels(figure)
+            yield pixels_of(figure)
             pyplot.close(figure)
 
     if hasattr(env, "_env"):  # a wrapper has a state of its own
@@ -175,14 +175,6 @@ def _drawer(
     if name in _VISUALIZED or name.endswith("-MinAtar"):
         return by_visualizer
     return by_render if hasattr(env, "render") else None
-
-
-def _pixels(figure: Any) -> np.ndarray:
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return np.array(canvas.buffer_rgba())[..., :3]
 
 
 def _inherits(env: Any, method: str) -> bool:

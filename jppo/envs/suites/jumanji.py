@@ -1,8 +1,10 @@
 """The adapter for Jumanji."""
 
 import copy
+import functools
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +16,14 @@ from jppo.core.types import PyTree
 from jppo.envs.arrange import as_containers
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import ACTION_MASK, Box, Discrete, Leaf, MultiDiscrete
-from jppo.envs.suites.parts import DOWNLOAD, SEVERAL_PLAYERS, multi_player, plain_env, refuse_kwargs
+from jppo.envs.suites.parts import (
+    DOWNLOAD,
+    SEVERAL_PLAYERS,
+    multi_player,
+    pixels_of,
+    plain_env,
+    refuse_kwargs,
+)
 
 
 def names() -> list[str]:
@@ -78,7 +87,22 @@ def _adapt(name: str, env: Any) -> Env:
             info=timestep.extras,
         )
 
-    return plain_env(name, reset, step, actions, steps_per_reset=4)
+    viewer = next((x for x in ("_viewer", "_env_viewer") if hasattr(env.unwrapped, x)), None)
+    draw = viewer and functools.partial(_draw, env.unwrapped, viewer)
+    return plain_env(name, reset, step, actions, steps_per_reset=4, draw=draw, steps_per_second=8)
+
+
+def _draw(env: Any, attribute: str, states: Sequence[Any], _: None) -> Iterator[np.ndarray]:
+    """A viewer hands each figure to its `_display`, which by default shows it in a window."""
+    viewer, frames = copy.copy(getattr(env, attribute)), list[np.ndarray]()
+    viewer._display = lambda figure: frames.append(pixels_of(figure))
+    try:
+        for state in states:
+            with warnings.catch_warnings(action="ignore"):  # that the figure can't be shown
+                drawn = viewer.render(jax.device_put(state))
+            yield frames.pop() if frames else drawn
+    finally:
+        viewer.close()
 
 
 def _action_space(spec: Any, mask_shape: tuple[int, ...] | None) -> Leaf:

@@ -1,6 +1,5 @@
 """The adapter for jppo's own small protocol, which `docs/environments.md` states."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +7,15 @@ import jax
 import numpy as np
 
 from jppo.core.errors import InputError
+from jppo.core.signatures import accepts
 from jppo.core.types import PyTree
-from jppo.envs import spaces
+from jppo.envs import parameters, spaces
 from jppo.envs.arrange import unpack
 from jppo.envs.base import Env, Step
 from jppo.envs.suites.parts import count, refuse_kwargs, with_time_limit
 
 _REQUIRED = ("observation_space", "action_space", "reset", "step")
+_LIMIT = "max_episode_steps"
 
 
 def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
@@ -24,28 +25,35 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
             "environment of your own needs observation_space, action_space, reset(key) and "
             "step(key, state, action)."
         )
-    try:
-        inspect.signature(env.step).bind("key", "state", "action")
-    except TypeError:
+    has_params = hasattr(env, "default_params") and accepts(env.step, 4) and accepts(env.reset, 2)
+    if not has_params and accepts(env.step, 4) and not accepts(env.step, 3):
+        raise InputError(
+            f"The step of {type(env).__name__} takes parameters, so it needs default_params, and "
+            "a reset(key, params)."
+        )
+    if not has_params and not accepts(env.step, 3):
         raise InputError(
             f"The step of {type(env).__name__} does not take (key, state, action). If it keeps its "
             "state itself, Python must step it. Subclass gymnasium.Env, or pass a Gymnasium vector "
             "env, and use jppo.run."
-        ) from None
-    refuse_kwargs(kwargs, "max_episode_steps")
-    limit = kwargs.get("max_episode_steps", getattr(env, "max_episode_steps", None))
+        )
+    params = _params(env.default_params, kwargs) if has_params else None
+    if not has_params:
+        refuse_kwargs(kwargs, _LIMIT)
+    limit = kwargs.get(_LIMIT, getattr(env, _LIMIT, None))
     action_space = spaces.from_gym(env.action_space)
 
-    def reset(key: jax.Array, _: None) -> tuple[PyTree, PyTree]:
-        return unpack(env.reset(key), "reset", ("obs", "state"))
+    def reset(key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        return unpack(env.reset(key, *[params] * has_params), "reset", ("obs", "state"))
 
-    def step(key: jax.Array, state: PyTree, action: PyTree, _: None) -> Step:
+    def step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Step:
         names = ("obs", "state", "reward", "terminated", "truncated", "info")
-        outputs = unpack(env.step(key, state, action), "step", names)
+        outputs = unpack(env.step(key, state, action, *[params] * has_params), "step", names)
         return Step(**dict(zip(names, outputs, strict=True)))
 
-    def draw(states: Any, _: None) -> list[np.ndarray]:
-        return [np.asarray(env.render(state)) for state in states]
+    def draw(states: Any, params: PyTree) -> list[np.ndarray]:
+        more = [params] if has_params and accepts(env.render, 2) else []
+        return [np.asarray(env.render(state, *more)) for state in states]
 
     adapted = Env(
         name=type(env).__name__,
@@ -54,7 +62,19 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
         observation_space=spaces.from_gym(env.observation_space),
         action_space=action_space,
         action_space_for=lambda _: action_space,
-        params=None,
+        params=params,
         draw=draw if hasattr(env, "render") else None,
     )
-    return with_time_limit(adapted, None if limit is None else count("max_episode_steps", limit))
+    return with_time_limit(adapted, None if limit is None else count(_LIMIT, limit))
+
+
+def _params(defaults: PyTree, kwargs: Mapping[str, Any]) -> PyTree:
+    for name, x in parameters.named(defaults).items():
+        if not (isinstance(x, int | float) or hasattr(x, "dtype")):
+            raise InputError(
+                "default_params must be a pytree of numbers and arrays, such as a dict, a "
+                f"NamedTuple or a flax.struct.dataclass, but {name or 'it'} is a "
+                f"{type(x).__name__}."
+            )
+    values = {name: x for name, x in kwargs.items() if name != _LIMIT}
+    return parameters.with_values(defaults, values, "env_kwargs")

@@ -28,17 +28,14 @@ def plain_env(
     action_space: PyTree,
     **fields: Any,
 ) -> Env:
-    """An `Env` without parameters, whose observation is by default a Box for each of its arrays.
+    """An `Env` without parameters, whose observation is a Box for each of its arrays.
 
     The functions get keys as `uint32` arrays, since some suites can't store typed ones.
     """
-    if "observation_space" not in fields:
-        obs, _ = jax.eval_shape(reset, jax.random.key_data(jax.random.key(0)))
-        fields["observation_space"] = jax.tree.map(
-            lambda x: Box(-np.inf, np.inf, x.shape, x.dtype), as_containers(obs)
-        )
+    obs, _ = jax.eval_shape(reset, jax.random.key_data(jax.random.key(0)))
     return Env(
         name=name,
+        observation_space=unbounded_like(obs),
         reset=lambda key, _: reset(jax.random.key_data(key)),
         step=lambda key, state, action, _: step(jax.random.key_data(key), state, action),
         action_space=action_space,
@@ -46,6 +43,10 @@ def plain_env(
         params=None,
         **fields,
     )
+
+
+def unbounded_like(obs: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape, x.dtype), as_containers(obs))
 
 
 def with_time_limit(env: Env, limit: int | None) -> Env:
@@ -100,6 +101,15 @@ def override(
                     f"env_kwargs[{name!r}] must be a number, or an array of them; got {value!r}."
                 ) from None
     return dataclasses.replace(params, **changes) if changes else params
+
+
+def pixels_of(figure: Any) -> np.ndarray:
+    """A Matplotlib figure as an RGB image."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())[..., :3]
 
 
 def multi_player(name: str, players: int) -> InputError:

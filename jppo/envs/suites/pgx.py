@@ -1,10 +1,14 @@
 """The adapter for Pgx's one-player games. They have no time limit but `max_episode_steps`."""
 
-from collections.abc import Mapping
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
+from jppo.core.optional import require
 from jppo.core.types import PyTree
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import ACTION_MASK, Discrete
@@ -66,5 +70,22 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
         )
 
     (choices,) = jax.eval_shape(env.init, jax.random.key(0)).legal_action_mask.shape
-    adapted = plain_env(name, reset, step, Discrete(choices), steps_per_reset=4)
+    rate = None if env.id.startswith("minatar") else 4
+    adapted = plain_env(
+        name, reset, step, Discrete(choices), steps_per_reset=4, draw=_draw, steps_per_second=rate
+    )
     return with_time_limit(adapted, count(_LIMIT, kwargs[_LIMIT]) if _LIMIT in kwargs else None)
+
+
+def _draw(states: Sequence[Any], _: None) -> Iterator[np.ndarray]:
+    """Pgx draws SVG. Its text gets Matplotlib's font, since a server may have none."""
+    import matplotlib
+    from PIL import Image
+
+    resvg, font = require("resvg_py", "Drawing Pgx", "render"), "DejaVu Sans"
+    fonts = [str(Path(matplotlib.get_data_path(), "fonts", "ttf"))]
+    families = dict.fromkeys(("font_family", "serif_family", "monospace_family"), font)
+    for state in states:
+        svg = jax.device_put(state).to_svg()
+        png = resvg.svg_to_bytes(svg, background="white", dpi=96, font_dirs=fonts, **families)
+        yield np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))

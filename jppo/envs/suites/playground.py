@@ -1,12 +1,14 @@
 """The adapter for MuJoCo Playground. A task's timing is in its config, which `kwargs` override."""
 
+import contextlib
+import io
 from collections.abc import Mapping
 from typing import Any
 
-from jppo.core.errors import InputError
 from jppo.envs.base import Env
-from jppo.envs.suites.brax import OLD_JAX, adapt_physics
 from jppo.envs.suites.parts import DOWNLOAD
+from jppo.envs.suites.physics import OLD_JAX, TIMING, adapt_physics
+from jppo.envs.suites.warp import SeparateStates
 
 
 def names() -> list[str]:
@@ -38,10 +40,14 @@ def makers(name: str) -> tuple[Any, ...]:
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     from mujoco_playground import registry
 
-    # Its default, Warp, shares buffers among the envs, so they can't be reset one by one.
-    impl = {"impl": "jax"} if "impl" in registry.get_default_config(name) else {}
-    env = registry.load(name, config_overrides={**impl, **kwargs})
-    return _adapt(f"playground/{name}", env, {})
+    config = registry.get_default_config(name)
+    timing = {key: kwargs[key] for key in TIMING if key in kwargs and key not in config}
+    overrides = {key: x for key, x in kwargs.items() if key not in timing}
+    impl = {"impl": "jax"} if "impl" in config else {}  # unlike Warp, it runs on every device
+    env = registry.load(name, config_overrides=impl | overrides)
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints a line if the task has none
+        randomizer = registry.get_domain_randomizer(name)
+    return _adapt(f"playground/{name}", env, timing).replace(randomizer=randomizer)
 
 
 def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
@@ -50,13 +56,13 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
 
 def _adapt(name: str, env: Any, kwargs: Mapping[str, Any]) -> Env:
     config = env.unwrapped._config
-    if config.get("impl", "jax") != "jax":
-        raise InputError(
-            f"{name} uses impl={config.impl!r}, whose states can't be reset one by one. Load it "
-            "with config_overrides={'impl': 'jax'}."
-        )
-    timing = {
-        "episode_length": config.get("episode_length", 1000),
-        "action_repeat": config.get("action_repeat", 1),
-    }
-    return adapt_physics(name, env, timing, kwargs)
+    return adapt_physics(
+        name,
+        env,
+        {key: config.get(key, default) for key, default in TIMING.items()},
+        kwargs,
+        model_attribute="_mjx_model",
+        mj_model=env.unwrapped.mj_model,
+        wrapper=SeparateStates if config.get("impl") == "warp" else None,
+        reward_names=list(config.get("reward_config", {}).get("scales", ())),
+    )

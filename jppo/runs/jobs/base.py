@@ -11,6 +11,7 @@ from jppo.agent.model import Model
 from jppo.agent.policy import Policy
 from jppo.core.collectives import fetch
 from jppo.core.types import PyTree
+from jppo.evaluation.conditions import Conditions
 from jppo.evaluation.episodes import Pieces
 from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
 from jppo.runs.history import MetricHistory
@@ -42,6 +43,7 @@ class Job(abc.ABC):
         pause_every: If not 0, a call of `advance` never goes past a multiple of this many updates.
         labels: In a sweep, each run's setting and seed.
         env: What `open_runner` needs to evaluate in, besides the config.
+        env_values: The environment's parameters that differ from its defaults, by name.
     """
 
     kind = "ppo"
@@ -57,6 +59,7 @@ class Job(abc.ABC):
     labels: list[dict[str, Any]] | None = None
     fingerprint: dict[str, int] | None = None
     env: Any = None
+    env_values: dict[str, Any] | None = None
     _runner: EpisodeRunner | None = None
 
     def use(self, trainer: Any) -> None:
@@ -96,9 +99,11 @@ class Job(abc.ABC):
     def policy(self, state: PyTree) -> Policy:
         return jax.device_put(fetch(self.trainer.policy(state.learner)))
 
-    def open_evaluation(self, env: Any, episodes: int) -> None:
+    def open_evaluation(self, env: Any, episodes: int, conditions: Conditions) -> None:
         """Prepare to evaluate in `env`, or for None in the environment of the run."""
-        self._runner = open_runner(self.model, env, episodes, trained_in=self.env)
+        self._runner = open_runner(
+            self.model, env, episodes, trained_in=self.env, conditions=conditions
+        )
 
     def evaluate(self, state: PyTree) -> Pieces:
         assert self._runner is not None

@@ -1,6 +1,5 @@
 """The jobs that JAX runs alone: one agent, and learning from a dataset."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,9 @@ import numpy as np
 from jppo.agent.parts import Parts
 from jppo.config.config import Config
 from jppo.core.keys import key_of_seed
+from jppo.core.trees import checksum
 from jppo.core.types import PyTree
+from jppo.envs import parameters
 from jppo.offline.dataset import Dataset
 from jppo.offline.train import OfflineTrainer
 from jppo.runs.jobs.base import Job, Metrics, Past
@@ -37,10 +38,16 @@ class CompiledJob(Job):
 
 
 class AgentJob(CompiledJob):
-    def __init__(self, config: Config, seed: int, parts: Parts) -> None:
+    def __init__(self, config: Config, seed: int, parts: Parts, env_params: PyTree = None) -> None:
         self.use(trainer := make_trainer(config, parts))
-        self.num_devices, key = self.config.num_devices, key_of_seed(seed)
-        self._program, self._arguments = program_of(trainer, functions_of(trainer), key)
+        self.num_devices, key, env = self.config.num_devices, key_of_seed(seed), self.model.env
+        if env_params is not None:
+            values = parameters.differing(parameters.given_values(env, env_params), env.params)
+            parameters.warn_if_unread(env, values)
+            self.env_values = values
+        self._program, self._arguments = program_of(
+            trainer, functions_of(trainer), key, env_params=self.env_values or None
+        )
         self._program.check_fits(SMALLER)
         self.like = self._program.like
 
@@ -56,10 +63,8 @@ class OfflineJob(CompiledJob):
     def __init__(self, trainer: OfflineTrainer, dataset: Dataset, seed: int, env: Any) -> None:
         self.use(trainer)
         self.env = env
-        self._key, self._dataset, checksum = key_of_seed(seed), dataset, 0
-        for column in jax.tree.leaves(dataset):
-            checksum = zlib.crc32(np.ascontiguousarray(column).data, checksum)
-        self.fingerprint = {"rows": len(dataset), "crc32": checksum}
+        self._key, self._dataset = key_of_seed(seed), dataset
+        self.fingerprint = {"rows": len(dataset), "crc32": checksum(dataset)}
         self._prepare, self._data = jax.jit(trainer.prepare), None
         like = self._prepare.eval_shape(dataset)
         functions = Functions(trainer.init, repeat(trainer.update))

@@ -17,7 +17,9 @@ from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.base import Step
-from jppo.envs.host.make import open_envs
+from jppo.envs.host.make import open_envs, reward_terms
+from jppo.envs.info import split_key
+from jppo.envs.parameters import check_env_params
 from jppo.runs.jobs.base import Job, Metrics, Past
 from jppo.runs.jobs.collector import HostCollector
 from jppo.train import ppo
@@ -33,14 +35,15 @@ class HostJob(Job):
 
     most_at_once = 1
 
-    def __init__(self, config: Config, seed: int, parts: Parts) -> None:
+    def __init__(self, config: Config, seed: int, parts: Parts, env_params: PyTree = None) -> None:
         if (config.num_devices or 1) > 1 or jax.process_count() > 1:
             raise InputError(
                 "An environment that Python steps trains on one device of one machine. Leave "
                 "num_devices out."
             )
         self.env, self._seed = parts.env, seed
-        keys = info_keys(config, as_algorithm(parts.algorithm))
+        terms = reward_terms(config.env, config.env_kwargs, self.env)
+        keys = info_keys(config, as_algorithm(parts.algorithm), terms)
         self._envs = envs = open_envs(
             config.env, config.env_kwargs, self.env, config.num_envs, keys, config.env_conventions
         )
@@ -50,7 +53,9 @@ class HostJob(Job):
                     f"env holds {envs.num_envs} environment(s), but num_envs={config.num_envs}. "
                     f"Set num_envs={envs.num_envs}, or pass a function that makes one environment."
                 )
-            self.use(make_trainer(config._with_choices(num_devices=1), parts, env=envs.spec))
+            spec = envs.spec.replace(reward_terms=terms)
+            check_env_params(spec, env_params)
+            self.use(make_trainer(config._with_choices(num_devices=1), parts, env=spec))
             self._collector = HostCollector(self.trainer, envs)
             self._init, self._learn = (self.trainer.jit(f) for f in (_init, _learn))
             self._arguments = (
@@ -108,7 +113,8 @@ def _check_stages(trainer: Trainer, like: State) -> None:
     env, zero = trainer.model.env, jnp.zeros(())
 
     def step(*_: object) -> Step:
-        obs, info = spaces.example(env.observation_space), dict.fromkeys(trainer.info_keys, zero)
+        obs = spaces.example(env.observation_space)
+        info = {split_key(key)[0]: zero for key in trainer.info_keys}
         ends = {"terminated": zero > 0, "truncated": zero > 0}
         return Step(obs=obs, state=(), reward=zero, info=info, **ends)
 

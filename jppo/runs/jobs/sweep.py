@@ -18,6 +18,7 @@ from jppo.core.names import unknown
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.evaluation import episodes
+from jppo.evaluation.conditions import Conditions
 from jppo.evaluation.runners import MAX_STEPS
 from jppo.runs.jobs.base import EVALUATION_SEED, Metrics, Past
 from jppo.runs.jobs.compiled import SMALLER, CompiledJob
@@ -61,15 +62,16 @@ class SweepJob(CompiledJob):
     def policy(self, state: PyTree) -> Policy:
         return jax.device_put(self.export(self.trainer.policy(state.learner)))
 
-    def open_evaluation(self, env: Any, count: int) -> None:
+    def open_evaluation(self, env: Any, count: int, conditions: Conditions) -> None:
         if env is not None:
             raise InputError(
                 "Each run of a sweep is evaluated in its own environment. Leave eval_env out."
             )
-        self._episodes = count
+        there = conditions.applied_to(self.model.env)
+        self._episodes, self._evaluated = count, self.model.replace(env=there)
 
     def evaluate(self, state: PyTree) -> episodes.Pieces:
-        policies = self.trainer.policy(state.learner)
+        policies = self.trainer.policy(state.learner).replace(model=self._evaluated)
         play = functools.partial(_score_all, self._layout, policies)
         start = _start_all(self._layout, policies, self._episodes)
         for found in episodes.in_pieces(play, start, MAX_STEPS):

@@ -8,6 +8,7 @@ from jppo.config.config import Config
 from jppo.config.offline import OfflineConfig
 from jppo.config.stored import upgraded
 from jppo.core.errors import InputError
+from jppo.envs.spaces import from_plain
 from jppo.offline.dataset import Spaces
 from jppo.runs.storage import files
 
@@ -26,9 +27,12 @@ class Record:
         data: The size and the checksum of an offline run's dataset.
         first_updates: The run's length before any resume made it longer.
         options: How the run is saved and evaluated, and what it started from.
-        algorithm: The `name`, `hyperparams`, `needs` and `streams` of any `Algorithm`.
+        algorithm: The `name`, `hyperparams`, `needs` and `streams` of any `Algorithm`, and
+            checksums of any `references`.
         population: The fields of a `Population`, if there is one.
         part_names: How the command line named the parts. This is only ever shown and compared.
+        env_params: With that argument of `run`: the `values` that differ from the defaults, and
+            the space of `actions` under them.
     """
 
     format: int = files.FORMAT
@@ -45,6 +49,7 @@ class Record:
     algorithm: dict[str, Any] | None = None
     population: dict[str, Any] | None = None
     part_names: dict[str, str] | None = None
+    env_params: dict[str, Any] | None = None
 
     def checked_config(self) -> Config | OfflineConfig:
         """The config without its schedules, which may have been Python functions."""
@@ -81,9 +86,12 @@ def _check(record: Record) -> None:
         or all(isinstance(algorithm[name], dict) for name in ("hyperparams", "streams")),
         "population": isinstance(record.population, dict | None),
         "part_names": all(isinstance(x, str) for x in (record.part_names or {}).values()),
+        "env_params": record.env_params is None or isinstance(record.env_params["values"], dict),
         "config": isinstance(record.config.get("schedules", {}), dict),
     }
     if bad := [name for name, holds in is_sound.items() if not holds]:
         raise ValueError(f"its entry {bad[0]!r} can't be {getattr(record, bad[0])!r:.100}.")
     Spaces.from_plain(record.spaces)
+    if record.env_params is not None:
+        from_plain(record.env_params["actions"])
     record.checked_config()

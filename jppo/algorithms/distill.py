@@ -1,0 +1,32 @@
+"""Policy distillation on the student's own steps (Ross et al., 2011; Czarnecki et al., 2019)."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import jax
+
+import jppo
+
+
+def distill(teacher: Any) -> jppo.Algorithm:
+    """The student acts, and minimizes `KL(teacher || student)` at the steps that it visits.
+
+    `teacher` is a run's folder, a result or a `jppo.Policy`, of the same environment. Each sees the
+    part of the observation that its own config gives it. The metric `policy_loss` is the KL. The
+    student's critic learns as in PPO, and there is no entropy bonus.
+    """
+    if isinstance(teacher, str | os.PathLike):
+        teacher = jppo.load_policy(teacher)
+    policy = teacher.policy if isinstance(teacher, jppo.Result) else teacher
+    return jppo.Algorithm(name="distill", references={"teacher": policy}, policy_loss=policy_loss)
+
+
+def policy_loss(
+    agent: jppo.Agent, minibatch: jppo.Minibatch, predictions: jppo.Predictions
+) -> jax.Array:
+    # This is 0, and its gradient cancels that of the entropy bonus.
+    entropy = predictions.entropy - jax.lax.stop_gradient(predictions.entropy)
+    kl = minibatch.references["teacher"].kl(predictions.distribution)
+    return kl + agent.hyperparams.entropy_coef * entropy

@@ -1,0 +1,67 @@
+"""`jppo distill`: a student of a run, and PPO from there."""
+
+from argparse import Namespace
+from typing import Any
+
+from jppo import algorithms
+from jppo.agent.parts import NETWORK_PARTS
+from jppo.cli.parts import read_parts
+from jppo.cli.training import NOTHING_KEPT, read_config_fields, resumed, run_options
+from jppo.config.config import Config
+from jppo.config.fields import FIELDS
+from jppo.config.offline import OfflineConfig
+from jppo.core.errors import InputError
+from jppo.runs.entry import run
+from jppo.runs.loading import load_policy
+from jppo.runs.progress import say
+from jppo.runs.storage.folder import Folder
+from jppo.runs.storage.record import Record
+from jppo.train.algorithm import Algorithm
+
+# A student has its own sensors and memory, and nothing should slow its way to the teacher.
+_NOT_INHERITED = ("actor_obs", "num_devices", "chunk_length", "target_kl", "adaptive_kl")
+
+
+def distill(args: Namespace) -> None:
+    if args.out is None and args.finetune_steps is not None:
+        raise InputError("--finetune-steps needs a folder: give --out DIR.")
+    if args.out is not None and args.out.resolve() == args.teacher.resolve():
+        raise InputError("--out is the teacher's folder. Choose another one.")
+    record, stored = Folder(args.teacher).record(), resumed(args, "distill")
+    if own := [name for name in record.parts if name in NETWORK_PARTS]:
+        raise InputError(
+            f"The teacher has a {own[0]} of its own. Load it in Python with jppo.load_policy, and "
+            "give it to jppo.algorithms.distill."
+        )
+    teacher = load_policy(args.teacher, checkpoint=args.checkpoint, run=args.run)
+    fields, seed = read_config_fields(args, FIELDS, stored, {} if stored else _inherited(record))
+    if fields.get("actor_obs") and "critic_keys" not in vars(args):
+        fields["critic_keys"] = ()
+    parts = read_parts(args, fields, stored, teacher=record)
+    names = parts.pop("part_names", {})
+
+    config = Config(**fields)
+    finetuning = args.finetune_steps and config.replace(total_timesteps=args.finetune_steps)
+    options = run_options(args) | parts
+    options["env_params"] = teacher.model.env.stored_values or None
+
+    def train(config: Config, algorithm: Algorithm, **changes: Any) -> None:
+        part_names = names | {"algorithm": algorithm.name}
+        run(config, seed, algorithm=algorithm, part_names=part_names, **options | changes)
+
+    train(config, algorithms.distill(teacher))
+    if args.out is None:
+        say(NOTHING_KEPT)
+    if finetuning:
+        say("", "Fine-tuning with PPO.")
+        train(finetuning, algorithms.finetune(), init_from=args.out, out=args.out / "finetuned")
+
+
+def _inherited(teacher: Record) -> dict[str, Any]:
+    config = teacher.checked_config()
+    fields = vars(config.for_network() if isinstance(config, OfflineConfig) else config)
+    return {
+        name: value
+        for name, value in fields.items()
+        if name not in _NOT_INHERITED and not name.startswith("memory")
+    }

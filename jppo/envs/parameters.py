@@ -1,0 +1,149 @@
+"""An environment's parameters, which may be any pytree, by names such as `opt.gravity`."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jppo.core.errors import InputError
+from jppo.core.names import unknown
+from jppo.core.types import PyTree
+from jppo.envs import spaces
+from jppo.envs.base import Env
+
+
+def named(params: PyTree) -> dict[str, Any]:
+    """Each array or number in `params`.
+
+    >>> named({"mass": 1.0, "wind": {"speed": 2.0}})
+    {'mass': 1.0, 'wind.speed': 2.0}
+    """
+    leaves = jax.tree.leaves_with_path(params)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def with_values(params: PyTree, values: Mapping[str, Any], what: str = "env_params") -> PyTree:
+    """A copy of `params` with `values`, by name or nested. Errors call them `what`."""
+    leaves = named(params)
+    for name, value in _flattened(values, leaves):
+        if name not in leaves:
+            raise unknown(f"key in {what}", name, leaves)
+        try:
+            leaves[name] = value if isinstance(value, int | float) else jnp.asarray(value)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{what}[{name!r}] must be a number, or an array of them; got {value!r:.100}."
+            ) from None
+    return jax.tree.unflatten(jax.tree.structure(params), leaves.values())
+
+
+def with_defaults(env: Env, values: Mapping[str, Any]) -> Env:
+    """`env`, with `values` in its default parameters."""
+    params = with_values(env.params, values)
+    return env.replace(params=params, action_space=env.action_space_for(params))
+
+
+def check_env_params(env: Env, env_params: PyTree) -> PyTree:
+    """The argument `env_params` as parameters of `env`. A mapping holds only those that change."""
+    if env_params is None:
+        return None
+    require_params(env, "env_params")
+    if isinstance(env_params, Mapping):
+        return with_values(env.params, env_params)
+    if not isinstance(env_params, type(env.params)):
+        raise InputError(
+            f"env_params must be like the default_params of {env.name}, {type(env.params)}, or a "
+            f"dict of those that differ; got {type(env_params)}."
+        )
+    return env_params
+
+
+def given_values(env: Env, env_params: PyTree) -> dict[str, Any]:
+    """The argument `env_params` as the values that it sets, each in the shape of its default."""
+    params, defaults = check_env_params(env, env_params), named(env.params)
+    for field in dataclasses.fields(params) if dataclasses.is_dataclass(params) else ():
+        value, is_leaf = getattr(params, field.name), field.metadata.get("pytree_node", True)
+        is_plain = isinstance(value, int | float | str)
+        if is_plain and not is_leaf and value != getattr(env.params, field.name):
+            raise InputError(
+                f"env_params changes {field.name}, which is a fixed part of the environment. Set "
+                "it in env_kwargs."
+            )
+    values = named(params)
+    check_shapes("env_params has", values, defaults)
+    if isinstance(env_params, Mapping):
+        return {name: values[name] for name, _ in _flattened(env_params, defaults)}
+    return values
+
+
+def differing(values: Mapping[str, Any], params: PyTree) -> dict[str, Any]:
+    """Those of `values` that `params` is not known to have already."""
+    old = named(params)
+    return {
+        name: x
+        for name, x in values.items()
+        if isinstance(old[name], jax.core.Tracer) or not np.array_equal(x, old[name])
+    }
+
+
+def check_shapes(subject: str, values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    if odd := values.keys() ^ defaults.keys():
+        raise InputError(f"{subject} other parameters than the environment: {min(odd)} differs.")
+    for name, x in values.items():
+        if jnp.shape(x) != jnp.shape(defaults[name]):
+            raise InputError(
+                f"{subject} {name} in the shape {jnp.shape(x)}, but the environment has it in the "
+                f"shape {jnp.shape(defaults[name])}."
+            )
+
+
+def require_params(env: Env, what: str) -> None:
+    if env.params is not None:
+        return
+    advice = "An environment of your own declares them as default_params"
+    if env.is_detached:
+        advice = "One that Python steps has to change its own, as a Gymnasium wrapper can"
+    raise InputError(
+        f"{env.name} has no parameters, so {what} can't apply. {advice}. For fixed settings, use "
+        "env_kwargs."
+    )
+
+
+def warn_if_unread(env: Env, values: Mapping[str, Any]) -> None:
+    """A physics model holds some quantities twice, and each backend reads only one of the two."""
+    names = sorted(values)
+
+    def play(*arrays: jax.Array) -> PyTree:
+        params = with_values(env.params, dict(zip(names, arrays, strict=True)))
+        _, state = env.reset(key := jax.random.key(0), params)
+        bounds = [vars(x).get("high") for x in jax.tree.leaves(env.action_space_for(params))]
+        return env.step(key, state, spaces.example(env.action_space), params), bounds
+
+    jaxpr = jax.make_jaxpr(play)(*(values[name] for name in names)).jaxpr
+    read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | set(map(id, jaxpr.outvars))
+    if unread := [name for name, x in zip(names, jaxpr.invars, strict=True) if id(x) not in read]:
+        is_brax = "body_mass" in unread and "link.inertia.mass" in named(env.params)
+        warnings.warn(
+            f"{env.name} never reads {', '.join(unread)}, so changing that has no effect."
+            + " This backend of Brax takes its masses from link.inertia.mass." * is_brax,
+            stacklevel=2,
+        )
+
+
+def _flattened(
+    values: Mapping[str, Any], known: Mapping[str, Any], prefix: str = ""
+) -> list[tuple[str, Any]]:
+    pairs = []
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        if name in known or not any(other.startswith(f"{name}.") for other in known):
+            pairs.append((name, value))
+        else:
+            pairs += _flattened(
+                value if isinstance(value, Mapping) else named(value), known, f"{name}."
+            )
+    return pairs

@@ -1,0 +1,39 @@
+"""The environment of an evaluation, under other parameters than those of the training."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jppo.core.types import PyTree, float_dtype
+from jppo.envs import parameters
+from jppo.envs.base import Env
+from jppo.envs.randomization import as_randomizer, randomized
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """The arguments of these names that `evaluate` takes. By default, neither changes anything."""
+
+    env_params: PyTree = None
+    randomize: Any = None
+
+    def applied_to(self, env: Env) -> Env:
+        """`env` under them. A policy keeps its own action bounds, to which it may squash."""
+        randomize = as_randomizer(env, self.randomize)
+        if self.env_params is None and randomize is None:
+            return env
+        values = {} if self.env_params is None else parameters.given_values(env, self.env_params)
+
+        def draw(key: jax.Array, params: PyTree) -> PyTree:
+            params = parameters.with_values(params, parameters.differing(values, params))
+            return randomize(key, params, jnp.ones((), float_dtype())) if randomize else params
+
+        changed = randomized(env, draw)
+        _, first = jax.eval_shape(lambda: changed.reset(jax.random.key(0), env.params))
+        parameters.warn_if_unread(env, first.params)
+        return changed
+
+
+NOMINAL = Conditions()

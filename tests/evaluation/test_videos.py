@@ -1,0 +1,68 @@
+import ctypes.util
+
+import av
+import numpy as np
+import pytest
+from PIL import Image, ImageSequence
+
+import jppo
+from jppo.envs import opengl
+from tests.toys import Dial, Walk, tiny
+
+
+class Lamp(Dial):
+    """It gets brighter by its `gain` with each of 200 steps. Its picture has odd sides."""
+
+    max_episode_steps = 200
+
+    def render(self, state, params):
+        return np.full((201, 203, 3), state * params["gain"], np.uint8)
+
+
+@pytest.fixture(scope="module")
+def result():
+    return jppo.run(tiny(hidden_sizes=(4,)), env=Lamp(), progress=False)
+
+
+def watch(path):
+    """The brightness of each frame, and the seconds that they take together."""
+    if path.suffix == ".gif":
+        with Image.open(path) as gif:
+            frames = [(x.convert("L"), x.info["duration"]) for x in ImageSequence.Iterator(gif)]
+        return [np.mean(x) for x, _ in frames], sum(time for _, time in frames) / 1000
+    with av.open(path) as file:
+        frames = [np.mean(frame.to_image()) for frame in file.decode(video=0)]
+        return frames, file.duration / av.time_base
+
+
+@pytest.mark.parametrize("ending", [".mp4", ".gif"])
+@pytest.mark.parametrize(("fps", "every"), [(30, 1), (200, 4)])
+def test_a_video_shows_the_episode_at_its_rate(result, ending, fps, every, tmp_path):
+    path = tmp_path / f"lamp{ending}"
+    jppo.save_video(result, path, fps=fps, max_steps=120, env_params={"gain": 2})
+    brightness, seconds = watch(path)
+    np.testing.assert_allclose(brightness, 2 * np.arange(0, 120, every), atol=3)
+    assert seconds == pytest.approx(120 / fps, abs=0.011)
+
+
+def test_a_video_that_cannot_be_made_is_explained_and_leaves_no_file(result, tmp_path):
+    with pytest.raises(ValueError, match=r"must end in \.mp4 or \.gif"):
+        jppo.save_video(result, tmp_path / "a.avi")
+    with pytest.raises(ValueError, match="can't draw itself"):
+        jppo.save_video(result, tmp_path / "a.mp4", env=Dial())
+    with pytest.raises(ValueError, match="fps"):
+        jppo.save_video(result, tmp_path / "a.mp4", env=Walk(), fps=0)
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_a_display_opengl_is_looked_for_or_asked_for(monkeypatch):
+    monkeypatch.setattr("sys.platform", "linux")
+    for name in ("MUJOCO_GL", "DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(ctypes.util, "find_library", {"OSMesa": "libOSMesa.so"}.get)
+    assert opengl.backend() == "osmesa"
+    monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
+    with pytest.raises(ValueError, match="apt install libegl1"):
+        opengl.backend()
+    monkeypatch.setenv("MUJOCO_GL", "EGL")
+    assert opengl.backend() == "egl"

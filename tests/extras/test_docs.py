@@ -1,0 +1,39 @@
+"""The manual's page and the benchmark scripts that need the extras."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, cache, cwd=ROOT):
+    env = os.environ | {"XDG_CACHE_HOME": str(cache)}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=1200)
+
+
+def test_the_robotics_page_goes_the_whole_way(tmp_path):
+    page = (ROOT / "docs/robotics.md").read_text("utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    done = python("-c", code, cache=tmp_path, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "student.mp4").stat().st_size > 1000
+    assert (tmp_path / "student.onnx").stat().st_size > 1000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("locomotion Hopper --seeds 1 --scale 0.005", r"Hopper-v4: \d+ .+ against 2383: MISSED"),
+        ("brax_ppo inverted_pendulum --seeds 1 --scale 0.001 --no-peers", r"jppo, seed 0: return"),
+    ],
+)
+def test_the_benchmarks_run(arguments, expected, tmp_path):
+    done = python("-m", *f"benchmarks.{arguments}".split(), cache=tmp_path)
+    assert re.search(expected, done.stdout), done.stderr
+    assert done.returncode == ("MISSED" in expected), done.stderr
