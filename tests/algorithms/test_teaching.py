@@ -61,6 +61,7 @@ def test_the_loss_is_the_kl_from_the_teacher_to_the_student():
     assert_close(ppo.train_step(state)[1]["policy_loss"], 0.143841)
 
 
+@pytest.mark.slow
 def test_a_student_with_a_memory_learns_what_only_the_teacher_sees(tmp_path):
     """The secret shows in the first element only at the start, and always in the second."""
     env = Toy(

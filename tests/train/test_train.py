@@ -90,7 +90,7 @@ def test_new_hyperparams_cause_no_new_trace():
         ({"hyperparams": CONFIG.hyperparams.replace(gamma=None)}, "gamma must be a finite number"),
         ({"hyperparams": CONFIG.hyperparams.replace(init_std=2)}, "init_std has no effect here"),
         ({"hyperparams": CONFIG.hyperparams.replace(obs_clip=10)}, "needs normalize_obs=True"),
-        ({"env_params": {"scale": 2}}, "env_params must be like the default_params of Toy"),
+        ({"env_params": (2,)}, "env_params must be like the default_params of Toy"),
     ],
 )
 def test_bad_arguments(arguments, message):
