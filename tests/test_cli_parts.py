@@ -153,6 +153,18 @@ def test_a_randomizer_and_other_parameters(command, refusal, tmp_path):
 
 
 @pytest.mark.slow
+def test_env_params_go_on_to_a_resume_a_repeat_and_a_student(command, refusal, tmp_path):
+    own = "--env mine:Dial"
+    command(f'train {own} --env-params {{"gain":4}} {SIZES} --hidden-sizes 4 --out a')
+    command(f"train {own} --out a --resume --total-timesteps 96")
+    command(f"train {own} --config a/run.json --out b")
+    command(f"distill a {own} --out c")
+    assert [log_of(tmp_path / name)[-1]["episode_return"] for name in "abc"] == [12] * 3
+    assert json.loads(command(f"eval c {own} --json"))["mean_return"] == 12
+    assert "a sweep does not take" in refusal(f"sweep {own} --config a/run.json")
+
+
+@pytest.mark.slow
 def test_a_student_is_distilled_fine_tuned_resumed_and_filmed(command, refusal, tmp_path):
     command(f"train CartPole-v1 --preset none {SIZES} --hidden-sizes 4 --out teacher")
     student = "distill teacher --actor-obs 0,2 --memory gru --memory-size 4 --out student"
@@ -165,6 +177,8 @@ def test_a_student_is_distilled_fine_tuned_resumed_and_filmed(command, refusal, 
     command("distill teacher --out student --resume --finetune-steps 128")
     command("train --out student/finetuned --resume --total-timesteps 160")
     assert len(log_of(tmp_path / "student/finetuned")) == 5
+    longer = "--resume --total-timesteps 96 --finetune-steps 160"
+    assert "Move that folder" in refusal(f"distill teacher --out student {longer}")
     assert "the teacher's folder" in refusal("distill teacher --out teacher")
     assert "give --out" in refusal("distill teacher --finetune-steps 64")
     command("eval student --video a.mp4 --episodes 1")

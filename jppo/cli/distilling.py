@@ -1,5 +1,6 @@
 """`jppo distill`: a student of a run, and PPO from there."""
 
+import warnings
 from argparse import Namespace
 from typing import Any
 
@@ -34,7 +35,7 @@ def distill(args: Namespace) -> None:
             "give it to jppo.algorithms.distill."
         )
     teacher = load_policy(args.teacher, checkpoint=args.checkpoint, run=args.run)
-    fields, seed = read_config_fields(args, FIELDS, stored, {} if stored else _inherited(record))
+    fields, seed = read_config_fields(args, FIELDS, stored, _inherited(record, args.run))
     if fields.get("actor_obs") and "critic_keys" not in vars(args):
         fields["critic_keys"] = ()
     parts = read_parts(args, fields, stored, teacher=record)
@@ -43,7 +44,20 @@ def distill(args: Namespace) -> None:
     config = Config(**fields)
     finetuning = args.finetune_steps and config.replace(total_timesteps=args.finetune_steps)
     options = run_options(args) | parts
-    options["env_params"] = teacher.model.env.stored_values or None
+    if values := teacher.model.env.stored_values:  # a sweep's run has its own
+        options["env_params"] = {**values, **options.get("env_params", {})}
+    if (record.algorithm or {}).get("curriculum") and "randomize" not in parts:
+        warnings.warn(
+            "The teacher was trained under a curriculum, and the student will see only the nominal "
+            "parameters. To vary them, give --randomize module:name.",
+            stacklevel=1,
+        )
+    is_longer = stored is not None and config.total_timesteps != stored.config["total_timesteps"]
+    if is_longer and finetuning and (args.out / "finetuned").exists():
+        raise InputError(
+            f"{args.out / 'finetuned'} began from the student as it is now. Move that folder "
+            "before you train the student further."
+        )
 
     def train(config: Config, algorithm: Algorithm, **changes: Any) -> None:
         part_names = names | {"algorithm": algorithm.name}
@@ -57,11 +71,12 @@ def distill(args: Namespace) -> None:
         train(finetuning, algorithms.finetune(), init_from=args.out, out=args.out / "finetuned")
 
 
-def _inherited(teacher: Record) -> dict[str, Any]:
+def _inherited(teacher: Record, run: int | None) -> dict[str, Any]:
     config = teacher.checked_config()
     fields = vars(config.for_network() if isinstance(config, OfflineConfig) else config)
+    label = teacher.runs[run] if teacher.runs and run is not None else {}
     return {
-        name: value
+        name: label.get(name, value)
         for name, value in fields.items()
         if name not in _NOT_INHERITED and not name.startswith("memory")
     }

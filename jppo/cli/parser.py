@@ -131,6 +131,8 @@ def _add_training(add: Add) -> None:
             metavar="NAME",
             help=f"One of {', '.join(NETWORKS)}, or module:name for your own.",
         )
+    for command in (train, distill):
+        _add_env_params(command)
     for command in (train, sweep, distill):
         option = command.add_argument
         option("--env", metavar="ENV", default=argparse.SUPPRESS, help="ENV, as an option.")
@@ -224,6 +226,14 @@ def _add_randomize(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_env_params(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--env-params",
+        metavar="MAPPING",
+        help="""Parameters of the environment that differ, such as '{"gravity": 5}'.""",
+    )
+
+
 def _add_checkpoint_choice(command: argparse.ArgumentParser) -> None:
     option = command.add_argument
     option(
@@ -299,11 +309,7 @@ def _add_tools(add: Add) -> None:
     evaluate.add_argument(
         "--video", metavar="FILE", type=_path, help="The same in real time, as .mp4 or .gif."
     )
-    evaluate.add_argument(
-        "--env-params",
-        metavar="MAPPING",
-        help="""Parameters of the environment that differ, such as '{"masspole": 0.5}'.""",
-    )
+    _add_env_params(evaluate)
     _add_randomize(evaluate)
     record.add_argument(
         "--greedy", action="store_true", help="Take the likeliest action, and don't sample."

@@ -7,6 +7,7 @@ from typing import Any
 from jppo.cli import imports
 from jppo.cli.settings import read_pairs
 from jppo.config.config import Config
+from jppo.config.parsers import mapping, parse_argument
 from jppo.core.errors import InputError
 from jppo.runs.records import SUITES_RANDOMIZER
 from jppo.runs.storage.folder import Folder
@@ -16,7 +17,7 @@ from jppo.runs.storage.record import Record
 def read_parts(
     args: Namespace, fields: dict[str, Any], stored: Record | None, teacher: Record | None = None
 ) -> dict[str, Any]:
-    """The parts as keyword arguments of `run`, with their `part_names`, or nothing.
+    """The parts as keyword arguments of `run`, with their `part_names` and any `env_params`.
 
     With a `teacher`, the algorithm is left to the caller.
     """
@@ -47,7 +48,19 @@ def read_parts(
             "--hyperparam sets a hyperparameter of --algorithm. PPO's own are options, such as "
             "--gamma 0.9."
         )
-    return parts | {"part_names": names} if parts else {}
+    return (parts | {"part_names": names} if parts else {}) | _env_params(args, source)
+
+
+def _env_params(args: Namespace, source: Record | None) -> dict[str, Any]:
+    """The argument `env_params`, if the option or the run that this one follows has any."""
+    values = source.env_params["values"] if source and source.env_params else {}
+    if values and args.command == "sweep":
+        raise InputError(
+            f"The run of {args.config} had env_params, which a sweep does not take. Copy its "
+            "config into a file of its own, and set them with --env-kwargs or --vary env.NAME=..."
+        )
+    typed = parse_argument("--env-params", mapping, getattr(args, "env_params", None))
+    return {"env_params": {**values, **typed}} if values or typed else {}
 
 
 def _record_given_as_config(args: Namespace) -> Record | None:

@@ -16,8 +16,6 @@ from jppo.config.parsers import mapping, parse_argument
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.envs.catalog import GYMNAX, SUITES, Suite
-from jppo.envs.make import make_env
-from jppo.envs.parameters import with_defaults
 from jppo.offline.sources import save_dataset
 from jppo.runs import plots, policies
 from jppo.runs.loading import load_policy
@@ -26,8 +24,7 @@ from jppo.runs.storage.folder import Folder
 
 def evaluate(args: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # some suites print when they are imported
-        policy = _policy(args)
-        options = _playing(args, policy) | {"greedy": not args.sample}
+        policy, options = _policy(args), _playing(args) | {"greedy": not args.sample}
         conditions = _conditions(args)
         if args.video is not None:  # first, so that a missing package shows at once
             policies.save_video(policy, args.video, **options, **conditions)
@@ -60,8 +57,7 @@ def evaluate(args: Namespace) -> None:
 def record(args: Namespace) -> None:
     if args.out.exists():
         raise InputError(f"{args.out} already exists. Move it, or give another --out.")
-    policy = _policy(args)
-    dataset = policies.record(policy, args.episodes, greedy=args.greedy, **_playing(args, policy))
+    dataset = policies.record(_policy(args), args.episodes, greedy=args.greedy, **_playing(args))
     save_dataset(dataset, args.out)
     episodes = int(dataset.ended.sum())
     mean = np.sum(dataset.rewards, dtype=float) / episodes
@@ -138,13 +134,11 @@ def _conditions(args: Namespace) -> dict[str, Any]:
     return {"env_params": values or None, "randomize": randomize}
 
 
-def _playing(args: Namespace, policy: Policy) -> dict[str, Any]:
+def _playing(args: Namespace) -> dict[str, Any]:
     limit = {} if args.max_steps is None else {"max_steps": args.max_steps}
     env = args.env
     if imports.names_code(env):
         record = Folder(args.folder).record()
         is_own = (record.part_names or {}).get("env") == env
         env = imports.load_env(env, record.config["env_kwargs"] if is_own else {})
-        if is_own and (values := policy.model.env.stored_values):
-            env = with_defaults(make_env(None, {}, env), values)
     return {"seed": args.seed, "env": env, **limit}

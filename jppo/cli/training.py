@@ -154,7 +154,7 @@ def _config(
         is_off = args.preset.lower() == "none"
         return Config(**fields) if is_off else Config.preset(args.preset, **fields)
     if has_own_preset and args.init_from is None and fields.get("env") in presets.names():
-        if own.keys() - {"randomize", "part_names"}:
+        if own.keys() - {"randomize", "env_params", "part_names"}:
             say(
                 f"Using the plain defaults, since the preset for {fields['env']} is tuned for PPO "
                 "with the built-in network. For a fair comparison, run that with --preset none."

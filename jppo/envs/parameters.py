@@ -33,7 +33,7 @@ def with_values(params: PyTree, values: Mapping[str, Any], what: str = "env_para
         if name not in leaves:
             raise unknown(f"key in {what}", name, leaves)
         try:
-            leaves[name] = value if isinstance(value, int | float) else jnp.asarray(value)
+            leaves[name] = _like(leaves[name], value)
         except (TypeError, ValueError):
             raise InputError(
                 f"{what}[{name!r}] must be a number, or an array of them; got {value!r:.100}."
@@ -132,6 +132,16 @@ def warn_if_unread(env: Env, values: Mapping[str, Any]) -> None:
             + " This backend of Brax takes its masses from link.inertia.mass." * is_brax,
             stacklevel=2,
         )
+
+
+def _like(default: Any, value: Any) -> Any:
+    """`value` as a number or an array. Whole numbers become floats if the default is one."""
+    is_float = jnp.issubdtype(jnp.result_type(default), jnp.floating)
+    if isinstance(value, int | float):
+        return float(value) if is_float else value
+    array = jnp.asarray(value)
+    is_whole = not jnp.issubdtype(array.dtype, jnp.inexact)
+    return array.astype(jnp.result_type(default)) if is_float and is_whole else array
 
 
 def _flattened(

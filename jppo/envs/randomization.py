@@ -18,6 +18,8 @@ from jppo.envs.base import Env, Step
 
 # `(key, params, progress) -> params`
 Randomize = Callable[[jax.Array, PyTree, Scalar], PyTree]
+# `fold_in` of a small number would repeat a key that the environment splits off.
+_OWN_STREAM = 2**31 - 1
 
 
 class Drawn(Node):
@@ -34,7 +36,7 @@ def randomized(env: Env, draw: Callable[[jax.Array, PyTree], PyTree]) -> Env:
     """`env`, with the parameters `draw(key, params)` from each reset to the next."""
 
     def reset(key: jax.Array, params: PyTree) -> tuple[PyTree, Drawn]:
-        draw_key, key = jax.random.split(key)
+        draw_key = jax.random.fold_in(key, _OWN_STREAM)  # the first state is that without a draw
         before = parameters.named(params)
         after = parameters.named(draw(draw_key, params))
         drawn = {name: _as_array(x) for name, x in after.items() if x is not before[name]}

@@ -20,7 +20,7 @@ from jppo.envs.base import Env, Step, detached
 from jppo.envs.host.make import can_open_more, open_envs
 from jppo.envs.host.vector import HostEnvs
 from jppo.envs.make import make_env
-from jppo.envs.parameters import with_defaults
+from jppo.envs.parameters import named, with_defaults
 from jppo.evaluation import episodes
 from jppo.evaluation.conditions import NOMINAL, Conditions
 from jppo.evaluation.episodes import STEPS_PER_PIECE, Evaluation, Pieces, Transition
@@ -193,8 +193,11 @@ def open_runner(
         runner = _HostRunner(envs, count)
     else:
         made = make_env(name, kwargs, env)
-        if model.env.stored_values and env is None and name == model.config.env:
-            made = with_defaults(made, model.env.stored_values)
+        values = model.env.stored_values or {}
+        # A run that had its own environment can only be given it again as an object.
+        is_own = not model.config.env and values.keys() <= named(made.params).keys()
+        if values and (is_own if env is not None else name == model.config.env):
+            made = with_defaults(made, values)
         runner = _JaxRunner(model, made, count, conditions)
     for side in ("observation_space", "action_space"):
         ours, theirs = (spaces.outline(getattr(e, side)) for e in (model.env, runner.env))

@@ -117,6 +117,7 @@ def _prepare(
     check_hosts_alike()
     stored = stored_record(options.out) if options.resume else None
     options = options.completed(stored.options if stored else {})
+    source = None
     if stored is not None:
         config, seed = records.inherit(config, stored), stored.seed if seed is None else seed
     elif options.init_from is not None and (source := stored_record(options.init_from)):
@@ -129,6 +130,8 @@ def _prepare(
     record = records.record_of(job, None if job.labels else seed, parts, options)
     if stored is not None:
         record = records.continued(stored, record, job.config, options.out)
+    else:
+        records.warn_of_other_params(record, source, parts.algorithm)
     if job.population and job.population.metric.startswith("eval_") and not options.eval_every:
         raise InputError(
             f"A population that is ranked by {job.population.metric} needs eval_every."

@@ -1,6 +1,7 @@
 """A job's record, and whether a job may go on from a stored one."""
 
 import dataclasses
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -61,10 +62,25 @@ def _describe_env_params(job: Job) -> dict[str, Any] | None:
     return {"values": to_plain(job.env_values), "actions": spaces.to_plain(actions)}
 
 
+def warn_of_other_params(record: Record, source: Record | None, algorithm: Any) -> None:
+    """A run without `env_params` must not leave those of its `source` or teacher out unnoticed."""
+    had = {"The run that this one starts from": source and source.env_params}
+    for name, policy in getattr(algorithm, "references", {}).items():
+        had[f"The {name}"] = policy.model.env.stored_values or policy.env_params
+    for who, params in had.items():
+        if params is not None and record.env_params is None and not record.runs:
+            warnings.warn(
+                f"{who} was trained with env_params, and this run has the environment's defaults. "
+                "To keep them, give env_params here too.",
+                stacklevel=5,
+            )
+
+
 def _describe(algorithm: Algorithm) -> dict[str, Any]:
     weights = {name: (x.params, x.obs_moments) for name, x in algorithm.references.items()}
     return {
         **({"references": {k: checksum(x) for k, x in weights.items()}} if weights else {}),
+        **({"curriculum": True} if algorithm.curriculum else {}),
         "name": algorithm.name,
         "hyperparams": algorithm.hyperparams,
         "needs": sorted(algorithm.needs),

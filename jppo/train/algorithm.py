@@ -26,7 +26,7 @@ from jppo.train.rollout import Rollout
 Loss = Callable[[Agent, Minibatch, Predictions], jax.Array | tuple[jax.Array, Metrics]]
 
 STAGES = (
-    *("init", "curriculum", "prepare", "advantages", "reset_optimizer"),
+    *("init", "curriculum", "reset_optimizer", "prepare", "advantages"),
     *("policy_loss", "value_loss", "finish"),
 )
 _INFO = "info/"
@@ -88,12 +88,12 @@ class Algorithm:
         init: `(agent, key) -> extras`. Runs once, and makes the algorithm's own state.
         curriculum: `(agent, key, env_params) -> env_params`. Runs for each environment at each
             reset, before any `randomize`.
+        reset_optimizer: `(agent) -> flag`. Runs before `prepare`. If it is true, the optimizer and
+            any adaptive learning rate start afresh.
         prepare: `(agent, rollout, key) -> (rollout, extras, metrics)`. Runs on each rollout,
             before the rewards are scaled.
         advantages: `(agent, rollout) -> (advantages, targets)`. Runs on the scaled rewards, and
             again for each stream. jppo normalizes the result.
-        reset_optimizer: `(agent) -> flag`. Where it is true, the optimizer's state is made anew
-            before the epochs.
         policy_loss: `(agent, minibatch, predictions) -> loss[N]`, or `(loss[N], metrics)`.
         value_loss: The same for the critic. It runs again for each stream.
         finish: `(agent, metrics) -> extras`. Runs after the epochs.
@@ -107,9 +107,9 @@ class Algorithm:
     references: Mapping[str, Policy] = dataclasses.field(default_factory=dict)
     init: Callable[[Agent, jax.Array], PyTree] | None = None
     curriculum: Callable[[Agent, jax.Array, PyTree], PyTree] | None = None
+    reset_optimizer: Callable[[Agent], jax.Array] | None = None
     prepare: Callable[[Agent, Rollout, jax.Array], tuple[Rollout, PyTree, Metrics]] | None = None
     advantages: Callable[[Agent, Rollout], tuple[jax.Array, jax.Array]] | None = None
-    reset_optimizer: Callable[[Agent], jax.Array] | None = None
     policy_loss: Loss | None = None
     value_loss: Loss | None = None
     finish: Callable[[Agent, Metrics], PyTree] | None = None

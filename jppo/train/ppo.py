@@ -48,7 +48,8 @@ def train_step(trainer: Trainer, state: State) -> tuple[State, Metrics]:
 
 @at_its_precision
 def learn(trainer: Trainer, state: State, given: Rollout) -> tuple[State, Metrics]:
-    learner, algorithm = state.learner, with_ppo_stages(trainer.algorithm)
+    algorithm = with_ppo_stages(trainer.algorithm)
+    learner = stages.reset_optimizer(trainer, state.learner)
     agent, continues = trainer.agent(learner), state.continues_in(given)
     raw = complete(trainer.model, given, agent.hyperparams.gamma, trainer.axis_name)
     state, raw = follow_references(algorithm.references, state, raw, continues, trainer.axis_name)
@@ -67,7 +68,6 @@ def learn(trainer: Trainer, state: State, given: Rollout) -> tuple[State, Metric
     # The epochs see observations as the rollout did, under the statistics from before it.
     gather = make_gather(agent, rollout, normalized, estimates, targets)
     order = minibatch_order(agent, learner.key, rollout, is_padded=given.valid is not None)
-    learner = stages.reset_optimizer(algorithm, agent, learner)
     params, opt_state, report = run_epochs(trainer, agent, learner, _loss, gather, order)
 
     # An update in which a gradient step was not finite leaves the running statistics as they were.

@@ -42,6 +42,18 @@ def init(trainer: Trainer, learner: Learner, key: jax.Array) -> PyTree:
     return one_seed_at_a_time(first_extras, learner, jax.random.fold_in(key, _OWN_RANDOMNESS))
 
 
+def reset_optimizer(trainer: Trainer, learner: Learner) -> Learner:
+    """`learner`, with its optimizer and its adaptive learning rate made anew if the stage asks."""
+    if (stage := trainer.algorithm.reset_optimizer) is None:
+        return learner
+    agent = trainer.agent(learner)
+    if _shape(flag := call("reset_optimizer", stage, agent)) != ():
+        raise misfit("reset_optimizer", "one flag", flag)
+    fresh = agent.optimizer_state(learner.params), jnp.ones_like(learner.lr_scale)
+    opt_state, scale = select(jnp.asarray(flag, bool), fresh, (learner.opt_state, learner.lr_scale))
+    return learner.replace(opt_state=opt_state, lr_scale=scale)
+
+
 def prepare(
     algorithm: Algorithm, agent: Agent, rollout: Rollout, learner_key: jax.Array
 ) -> tuple[Agent, Rollout, Metrics]:
@@ -73,17 +85,6 @@ def advantages(algorithm: Algorithm, agent: Agent, rollout: Rollout) -> tuple[ja
     if rollout.valid is None:
         return estimates, targets
     return jnp.where(rollout.valid, estimates, 0), jnp.where(rollout.valid, targets, 0)
-
-
-def reset_optimizer(algorithm: Algorithm, agent: Agent, learner: Learner) -> Learner:
-    """`learner`, with a new state of its optimizer if the stage asks for one."""
-    if algorithm.reset_optimizer is None:
-        return learner
-    flag = call("reset_optimizer", algorithm.reset_optimizer, agent)
-    if _shape(flag) != ():
-        raise misfit("reset_optimizer", "one flag", flag)
-    fresh = agent.optimizer_state(learner.params)
-    return learner.replace(opt_state=select(jnp.asarray(flag, bool), fresh, learner.opt_state))
 
 
 def loss(

@@ -129,3 +129,9 @@ def test_only_the_critic_learns_while_it_warms_up_and_then_it_is_ppo():
         assert metrics["warming_up"] == 0
     assert_close(state.learner.params, expected.learner.params)
     assert differ(state.learner.params["actor"], before["actor"])
+
+
+def test_an_adaptive_learning_rate_does_not_keep_what_it_gained_in_the_warm_up():
+    config = CONFIG.replace(adaptive_kl=0.01, anneal_lr=False)
+    result = jppo.make_train(config, env=Toy(), algorithm=finetune(critic_warmup=0.75))(KEY)
+    assert_close(result.metrics["learning_rate"], np.array([0.01, 0.015, 0.0225, 0.01]))

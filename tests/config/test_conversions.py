@@ -72,7 +72,7 @@ def test_a_brax_network_factory_and_fields_on_top():
         dict, policy_hidden_layer_sizes=(8,), activation=jax.nn.elu, policy_obs_key="sensors"
     )
     fields = {"num_epochs": 1, "env_kwargs": {"backend": "spring"}}
-    config = jppo.Config.from_brax(BRAX | {"network_factory": network}, **fields)
+    config, _ = lost(jppo.Config.from_brax, BRAX | {"network_factory": network}, **fields)
     has(config, hidden_sizes=(8,), activation="elu", actor_obs=("sensors",), num_epochs=1)
     assert config.env_kwargs == {"episode_length": 300, "action_repeat": 2, "backend": "spring"}
 
@@ -137,3 +137,18 @@ def test_what_the_zoo_has_and_jppo_has_not_is_named_and_never_run(tmp_path):
 def test_a_config_that_cannot_be_converted_is_explained(convert, settings, message):
     with pytest.raises(ValueError, match=message):
         convert(settings)
+
+
+def test_the_actor_sees_only_its_entry_whatever_the_critics_is_called():
+    settings = BRAX | {"network_factory": {"value_obs_key": "critic"}}
+    config, warning = lost(jppo.Config.from_brax, settings)
+    has(config, actor_obs=("state",))
+    assert "value_obs_key" in warning
+
+
+def test_a_change_drops_the_converted_fields_that_it_makes_useless():
+    config = jppo.Config.from_brax(BRAX, action_distribution="beta", normalize_obs=False)
+    has(config, squash_actions=False, state_dependent_std=False, init_std=1, obs_clip=10)
+    has(jppo.Config.from_brax(BRAX, shared_torso=True), critic_hidden_sizes=None)
+    with pytest.raises(ValueError, match="squash_actions has no effect"):
+        jppo.Config.from_brax(BRAX, action_distribution="beta", squash_actions=True)

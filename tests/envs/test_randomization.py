@@ -10,6 +10,7 @@ import pytest
 
 import jppo
 from jppo.core.trees import take
+from jppo.envs.parameters import with_values
 from tests.host_toys import HostWalk
 from tests.toys import Dial, Toy, Walk, any_gain, assert_close, assert_same, differ, log_of, tiny
 
@@ -119,10 +120,27 @@ def test_a_run_keeps_its_env_params(tmp_path):
 
     nominal = jppo.evaluate(result, 2)
     assert_close(jppo.evaluate(tmp_path, 2), nominal, 1e-4)
+    assert_close(jppo.evaluate(result, 2, env_params={"g": 1}).returns, nominal.returns, 1e-4)
     assert differ(jppo.evaluate(tmp_path, 2, env_params={"g": 10}).returns, nominal.returns)
     with pytest.raises(ValueError, match="env_params"):
         jppo.run(config, out=tmp_path, resume=True, progress=False)
     jppo.run(config, out=tmp_path, resume=True, env_params=params, progress=False)
+
+
+def test_a_runs_env_params_are_not_left_out_unnoticed(tmp_path):
+    result = jppo.run(CONFIG, 0, tmp_path, env_params={"gain": 5}, **QUIET)
+    assert jppo.evaluate(tmp_path, 2, env=Dial()).returns.tolist() == [15, 15]
+    with pytest.warns(UserWarning, match="starts from was trained with env_params"):
+        jppo.run(CONFIG, init_from=tmp_path, **QUIET)
+    for teacher in (tmp_path, result):
+        with pytest.warns(UserWarning, match="teacher was trained with env_params"):
+            jppo.run(CONFIG, algorithm=jppo.algorithms.distill(teacher), **QUIET)
+
+
+def test_whole_numbers_leave_a_parameter_a_float():
+    values = with_values({"gravity": jnp.zeros(2), "count": 1}, {"gravity": [0, -4], "count": 2})
+    assert values["gravity"].at[1].add(0.5).tolist() == [0, -3.5]
+    assert type(values["count"]) is int
 
 
 def test_evaluation_is_nominal_unless_it_is_told_otherwise(tmp_path):

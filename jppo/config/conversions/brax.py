@@ -98,10 +98,10 @@ def _network(network: Settings) -> dict[str, Any]:
         "critic_hidden_sizes": take("value_hidden_layer_sizes", (256,) * 5),
         "activation": network.activation("activation", "swish"),
     }
-    # "state" also stands for a plain vector. jppo's actor sees all that is not privileged.
-    if (key := take("policy_obs_key", "state")) != "state":
-        fields["actor_obs"] = (key,)
-    network.lose_unless("value_obs_key", "state", "the critic sees the other entries too")
+    keys = take("policy_obs_key", "state"), take("value_obs_key", "state")
+    if keys != ("state", "state"):  # which also stand for a plain vector
+        fields["actor_obs"] = keys[:1]
+        network.lose("value_obs_key", keys[1], "the critic sees the other entries too")
     std, is_dependent = take("init_noise_std", 1.0, real(0)), take("state_dependent_std", False)
     std_type = take("noise_std_type", "scalar")
     if take("distribution_type", "tanh_normal", choice(("tanh_normal", "normal"))) == "tanh_normal":

@@ -129,7 +129,7 @@ def _network(settings: Settings, policy: str) -> dict[str, Any]:
         fields |= {} if critic == fields["hidden_sizes"] else {"critic_hidden_sizes": critic}
     if is_cnn:  # its feature extractor is shared, and ends in one layer
         if layers:
-            network.lose("net_arch", layers, "both heads are on the shared layer of 512")
+            network.lose("net_arch", layers, "both heads are on the shared ReLU layer of 512")
         fields.pop("critic_hidden_sizes", None)
         shared = network.take("share_features_extractor", True, boolean)
         fields |= {"hidden_sizes": (512,), "activation": "relu", "shared_torso": shared}

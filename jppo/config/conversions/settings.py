@@ -4,10 +4,12 @@ import functools
 import os
 import warnings
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from jppo.config import parsers
 from jppo.config.documents import read_entries
+from jppo.config.fields import FIELDS, Fields
 from jppo.config.model import ACTIVATIONS
 from jppo.core.errors import InputError
 from jppo.core.names import nearest
@@ -77,6 +79,17 @@ def opened(source: Any) -> Any:
 
 
 def overridden(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Converted `fields` under the user's `changes`, whose `env_kwargs` add to the converted."""
+    """Converted `fields` under the user's `changes`, whose `env_kwargs` add to the converted.
+
+    A converted field is left out if the changes take away its effect.
+    """
     given = parsers.parse_argument("env_kwargs", parsers.mapping, changes.get("env_kwargs"))
-    return {**fields, **changes, "env_kwargs": {**fields.get("env_kwargs", {}), **given}}
+    merged = {**fields, **changes, "env_kwargs": {**fields.get("env_kwargs", {}), **given}}
+    values = SimpleNamespace(
+        **{k: Fields.parse_field(k, merged.get(k, x.default)) for k, x in FIELDS.items()}
+    )
+    unused = {
+        name for names, _, holds in Fields._REQUIREMENTS if not holds(values) for name in names
+    }
+    unused |= {"init_std", "scale_actions"} if values.action_distribution == "beta" else set()
+    return {name: x for name, x in merged.items() if name in changes or name not in unused}

@@ -27,8 +27,8 @@ class Record:
         data: The size and the checksum of an offline run's dataset.
         first_updates: The run's length before any resume made it longer.
         options: How the run is saved and evaluated, and what it started from.
-        algorithm: The `name`, `hyperparams`, `needs` and `streams` of any `Algorithm`, and
-            checksums of any `references`.
+        algorithm: The `name`, `hyperparams`, `needs` and `streams` of any `Algorithm`, checksums
+            of any `references`, and whether it has a `curriculum`.
         population: The fields of a `Population`, if there is one.
         part_names: How the command line named the parts. This is only ever shown and compared.
         env_params: With that argument of `run`: the `values` that differ from the defaults, and
