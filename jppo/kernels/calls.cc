@@ -9,6 +9,7 @@
 #include <atomic>
 #include <memory>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "layers.h"
@@ -139,7 +140,10 @@ ffi::Future run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRet
   if (side) work.shape.patches = {side, stride, input.end()[-3], input.end()[-2], input.end()[-1]};
 
   // The cores that the devices leave idle take over large calls.
-  const Size threads = pool.num_threads() / devices, products = rows * work.sizes[kWeights];
+  // The pool may have a spare thread, which has no core of its own.
+  static const Size cores = std::max(1u, std::thread::hardware_concurrency());
+  const Size threads = std::min<Size>(pool.num_threads(), cores) / devices;
+  const Size products = rows * work.sizes[kWeights];
   work.parts = 1;
   if (threads < 2 || products * work.runs < kLeastProducts) {
     for (Size task = 0; task < work.runs; task++) work.run_task(task);

@@ -58,6 +58,7 @@ def setup(
     _set_cpu_devices(cpu_devices)
     if _is_tried_jaxlib():
         _set_compiler_flags()
+        _keep_a_spare_thread()
     _set_cache(compilation_cache)
     library.switch(kernels)
 
@@ -100,6 +101,26 @@ def _set_compiler_flags() -> None:
             xla_client.CompileOptions()  # which reads them, and starts no backend
 
 
+def _keep_a_spare_thread() -> None:
+    """Give the CPU backend, when it starts, one thread more than it has devices.
+
+    jaxlib splits a large batch of LAPACK calls, as Brax's physics makes, among XLA's threads, and
+    waits for them on one of those same threads. If every device does so at once, it hangs for good.
+    """
+    from jax._src.xla_bridge import make_cpu_client
+    from jax.extend.backend import register_backend_factory
+
+    def make() -> Any:
+        devices = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
+        if devices < max(2, _cores()) or {"PJRT_NPROC", "NPROC"} & os.environ.keys():
+            return make_cpu_client()
+        with environment_variable("PJRT_NPROC", str(devices + 1)):
+            return make_cpu_client()
+
+    with contextlib.suppress(RuntimeError):  # it has started, as `_set_cpu_devices` has said
+        register_backend_factory("cpu", make, priority=0, fail_quietly=False)
+
+
 def _set_cpu_devices(count: int | None) -> None:
     is_chosen = jax.config.jax_num_cpu_devices > 0  # type: ignore[attr-defined]
     is_chosen |= "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
@@ -118,11 +139,13 @@ def _set_cpu_devices(count: int | None) -> None:
         warnings.warn(problem, stacklevel=3)
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = _cores()
     try:
         quota, period = map(int, _CPU_QUOTA.read_text().split())
     except (OSError, ValueError):  # no such file, or "max"

@@ -42,6 +42,30 @@ def test_importing_changes_nothing_and_setup_then_does(tmp_path):
     assert "Warning" not in done.stderr
 
 
+@pytest.mark.slow
+def test_all_devices_can_solve_large_batches_of_linear_systems_at_once():
+    code = """
+        import os, gymnasium, jax, jax.numpy as jnp, jppo
+        jppo.setup(2, compilation_cache=False)
+
+        class Solving:
+            observation_space = gymnasium.spaces.Box(-9, 9, (12,))
+            action_space = gymnasium.spaces.Discrete(2)
+
+            def reset(self, key):
+                return jnp.ones(12), jnp.ones(12)
+
+            def step(self, key, x, action):
+                x = jnp.linalg.inv(jnp.eye(12) + jnp.outer(x, x) + action).sum(axis=0)
+                return x, x, 1.0, False, False, {}
+
+        config = dict(num_envs=2048, num_steps=16, total_timesteps=2048 * 160, num_devices=2)
+        print(int(jppo.make_train(config, env=Solving())(jax.random.key(0)).state.learner.steps))
+        assert "PJRT_NPROC" not in os.environ
+    """
+    assert int(run(code).stdout) == 2048 * 160
+
+
 def test_the_users_own_flags_are_kept(monkeypatch):
     seen = []
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_prefer_vector_width=128")
