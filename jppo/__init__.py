@@ -20,6 +20,7 @@ from jppo.runs.loading import load_policy
 from jppo.runs.plots import plot
 from jppo.runs.policies import evaluate, export, record, save_gif, save_video
 from jppo.runs.process import setup
+from jppo.runs.ratings import rate
 from jppo.sweeps.plans import grid, plan_sweep, random_search
 from jppo.sweeps.population import Population
 from jppo.sweeps.summary import summarize
@@ -72,6 +73,7 @@ __all__ = [
     "plot",
     "policy_loss",
     "random_search",
+    "rate",
     "record",
     "run",
     "run_offline",

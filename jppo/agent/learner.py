@@ -13,6 +13,14 @@ from jppo.core.nodes import Node
 from jppo.core.types import PyTree, Scalar, float_dtype
 
 
+class Snapshots(Node):
+    """Earlier `params` and `obs_moments`, along a leading axis, and the `updates` done so far."""
+
+    params: PyTree
+    obs_moments: PyTree
+    updates: jax.Array
+
+
 class Learner(Node):
     """The half of the state that is the same on every device.
 
@@ -23,6 +31,7 @@ class Learner(Node):
         hyperparams: Their values before any schedule.
         env_params: The caller's environment parameters, or None for the environment's own.
         extras: The state of the `Algorithm`.
+        snapshots: The opponents of an `opponent_pool`.
     """
 
     params: PyTree
@@ -34,6 +43,7 @@ class Learner(Node):
     env_params: PyTree
     key: jax.Array
     extras: PyTree = None
+    snapshots: Snapshots | None = None
 
     def progress(self, per_step: Scalar) -> jax.Array:
         """From 0 to 1. It follows the steps, so a resume or an early stop can't shift it."""

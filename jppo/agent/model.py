@@ -17,6 +17,7 @@ from jppo.config.model import ModelConfig
 from jppo.core.errors import InputError
 from jppo.core.fingerprints import fingerprint
 from jppo.core.types import PyTree, float_dtype
+from jppo.envs.agents import as_seen
 from jppo.envs.base import Env
 from jppo.envs.spaces import Box, has_box
 from jppo.kernels import library
@@ -134,6 +135,9 @@ def make_model(
     }
     is_recurrent = "network" in own and own["network"].initial_carry is not None
     _check_parts(config, parts, is_recurrent)
+    env = as_seen(env, config)
+    if env.team:
+        config = config.replace(agent_id=env.team.agent_id)
     check_masks(env.action_space, env.observation_space)
     config = _hide_privileged(config, env)
     if is_recurrent:
@@ -276,6 +280,10 @@ def _unused_fields(
 ) -> dict[str, str]:
     unused: dict[str, str] = {}
     of_head = ("init_std", "action_distribution", "state_dependent_std")
+    if not env.team:
+        unused |= dict.fromkeys(("agent_id", "central_critic"), "agents that act at once")
+    if not env.in_turns:
+        unused["opponent_pool"] = "a game of several players in turns"
     if config.action_distribution == "beta":
         unused["init_std"] = "action_distribution='gaussian'"
     if not config.hidden_sizes and not config.critic_hidden_sizes:

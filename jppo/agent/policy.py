@@ -1,6 +1,8 @@
 """`Policy`: a trained agent, apart from its training."""
 
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +19,9 @@ from jppo.core.keys import check_key
 from jppo.core.nodes import Node, describe
 from jppo.core.trees import take
 from jppo.core.types import PyTree, Scalar
-from jppo.envs import faults
+from jppo.envs import faults, spaces
 from jppo.envs.arrange import as_observations
+from jppo.envs.team import WORLD_STATE, Joint, Team
 from jppo.networks.masks import has_no_legal_action
 
 
@@ -71,12 +74,19 @@ class Policy(Node):
         raises an error, and one whose mask allows nothing gets a warning, except under `jit`.
 
         Args:
-            obs: One raw observation, or a batch of them `[B, ...]`.
+            obs: One raw observation, or a batch of them `[B, ...]`. For agents that act at once,
+                also a dict of each one's own observation, which gives a dict of their actions.
             history: What the step before returned, or None at the start of an episode. With
                 `memory_feedback`, or when only some episodes of a batch end, first call its
                 `observe(reward=..., ended=...)`.
             key: A random key to sample with. Without one, the likeliest action is taken.
         """
+        if team := self.model.env.team:
+            if isinstance(obs, Mapping) and obs and all(str(name) in team.names for name in obs):
+                return self._act_for_each(team, obs, history, key)
+            if team.central_critic and isinstance(obs, Mapping) and WORLD_STATE not in obs:
+                unread = self.model.env.observation_space[WORLD_STATE]
+                obs = {**obs, WORLD_STATE: spaces.example(unread, self._batch_shape(obs))}
         leading = self._batch_shape(obs)
         is_jax = any(isinstance(x, jax.Array) for x in jax.tree.leaves(obs))
         obs = checked_obs(self.model, obs, leading)
@@ -91,6 +101,27 @@ class Policy(Node):
         if not (is_jax or _is_traced(action)):
             action = jax.tree.map(np.array, action)
         return action if leading else take(action, 0), decision.history
+
+    def _act_for_each(
+        self, team: Team, obs: Mapping[Any, PyTree], history: History | None, key: jax.Array | None
+    ) -> tuple[dict[Any, PyTree], History]:
+        """An agent that `obs` lacks is absent, and starts anew when it comes back."""
+        given, xp = {str(name): x for name, x in obs.items()}, jnp if _is_traced(obs) else np
+        present = np.array([name in given for name in team.names])
+        own = [
+            as_observations(given[name], space, f"obs[{name!r}]", (), xp)
+            if name in given
+            else jax.tree.map(lambda x: np.ones(x.shape, spaces.dtype(x)), space)
+            for name, space in zip(team.names, team.observation_spaces, strict=True)
+        ]
+        joint = Joint(obs=team.stack(own, xp), world=spaces.example(team.world_space))
+        rows = take(team.view(take(joint, None), present[None], xp), 0)
+        actions, after = self.act(rows, history, key=key)
+        if not any(isinstance(x, jax.Array) for x in jax.tree.leaves(obs)):
+            actions = jax.device_get(actions)
+        each = dict(zip(team.names, team.unstack(actions), strict=True))
+        actions = {name: jax.tree.map(lambda x: x[()], each[str(name)]) for name in obs}
+        return actions, after.replace(episode_start=after.episode_start | ~present)
 
     def _batch_shape(self, obs: PyTree) -> tuple[int, ...]:
         space = self.model.env.observation_space

@@ -32,6 +32,7 @@ _COMMANDS = {
     "distill": distilling.distill,
     "offline": training.offline,
     "eval": tools.evaluate,
+    "rate": tools.rate,
     "record": tools.record,
     "plot": tools.plot,
     "export": tools.export,

@@ -20,7 +20,11 @@ from jppo.runs.records import SUITES_RANDOMIZER
 _ALGORITHMS = [name for name in algorithms.__all__ if name != "distill"]
 Add = Callable[..., argparse.ArgumentParser]
 # These are true or false, but may also be None.
-_SWITCHES = ("finite_horizon", "log_reward_terms", "anneal_lr", "squash_actions", "scale_actions")
+_SWITCHES = (
+    *("finite_horizon", "log_reward_terms", "anneal_lr"),
+    *("squash_actions", "scale_actions", "agent_id"),
+)
+_OPPONENT = "In a game of turns: a run, or one of its checkpoints/STEP. Default: random play."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -142,6 +146,12 @@ def _add_training(add: Add) -> None:
             action="store_true",
             default=None,
             help="Evaluate under --randomize, and not with the nominal parameters.",
+        )
+        option(
+            "--eval-opponent",
+            metavar="DIR",
+            type=_path,
+            help=f"{_OPPONENT} A game is evaluated 20 times unless --eval-every is given.",
         )
         _add_fields(command, {name: field for name, field in FIELDS.items() if name != "env"})
     for command in (train, sweep):
@@ -309,6 +319,7 @@ def _add_tools(add: Add) -> None:
     evaluate.add_argument(
         "--video", metavar="FILE", type=_path, help="The same in real time, as .mp4 or .gif."
     )
+    evaluate.add_argument("--opponent", metavar="DIR", type=_path, help=_OPPONENT)
     _add_env_params(evaluate)
     _add_randomize(evaluate)
     record.add_argument(
@@ -321,6 +332,16 @@ def _add_tools(add: Add) -> None:
         help="Default: by the ending of --out, or stablehlo.",
     )
     export.add_argument("--out", metavar="FILE", type=_path, help="Default: DIR/policy.FORMAT.")
+
+    summary = "play the checkpoints of a game's runs against each other, for Elo ratings"
+    option = add("rate", "DIR [DIR ...]", summary).add_argument
+    option("folders", metavar="DIR", nargs="+", type=_path, help="A run's folder.")
+    option("--games", metavar="N", type=_whole(1), default=200, help="For each pair. Default: 200.")
+    option("--seed", metavar="N", type=_whole(0), default=0, help="Default: 0.")
+    option("--run", metavar="I", type=_whole(0), help="In a sweep, which of its runs.")
+    option("--env", metavar="ENV", help="A name, or module:name. Default: that of the runs.")
+    option("--network", metavar="MODULE:NAME", help="The runs' own network, if they had one.")
+    option("--out", metavar="FILE", type=_path, help="Default: ratings.png in the first DIR.")
 
     option = add("plot", "DIR [DIR ...]", "draw learning curves").add_argument
     option(

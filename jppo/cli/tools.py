@@ -1,4 +1,4 @@
-"""The commands that train nothing: `eval`, `record`, `plot`, `export` and `envs`."""
+"""The commands that train nothing: `eval`, `rate`, `record`, `plot`, `export` and `envs`."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import math
 import sys
 import textwrap
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.envs.catalog import GYMNAX, SUITES, Suite
 from jppo.offline.sources import save_dataset
-from jppo.runs import plots, policies
+from jppo.runs import plots, policies, ratings
 from jppo.runs.loading import load_policy
 from jppo.runs.storage.folder import Folder
+from jppo.sweeps.summary import as_table
 
 
 def evaluate(args: Namespace) -> None:
@@ -38,9 +40,14 @@ def evaluate(args: Namespace) -> None:
         "max_return": returns.max(),
         "mean_length": np.mean(found.lengths),
     }
+    by_seat = {}
+    if found.agent_returns is not None and found.seats is not None:
+        by_seat = {seat: found.rates(seat) for seat in np.unique(found.seats).tolist()}
     if args.json:
         report = {name: float(x) if math.isfinite(x) else None for name, x in figures.items()}
         counts = {"episodes": len(returns), "unfinished": int(np.sum(~found.finished))}
+        if by_seat:
+            report |= found.rates() | {"seats": by_seat}
         print(json.dumps(report | counts | {"greedy": not args.sample}))
     else:
         print(
@@ -48,10 +55,33 @@ def evaluate(args: Namespace) -> None:
             "{max_return:.6g}), and mean length {mean_length:.6g},".format(**figures),
             f"over {len(returns):,} {'sampled' if args.sample else 'greedy'} episodes.",
         )
+        if by_seat:
+            print(f"Against {args.opponent or ratings.RANDOM}:")
+            rows = [[seat, *x.values()] for seat, x in (by_seat | {"all": found.rates()}).items()]
+            print(
+                as_table(
+                    [
+                        ["seat", *found.rates()],
+                        *([x[0], *(f"{y:.1%}" for y in x[1:])] for x in rows),
+                    ]
+                )
+            )
     if args.gif is not None:
         with contextlib.redirect_stdout(sys.stderr):
             policies.save_gif(policy, args.gif, **options)
             print(f"Saved {args.gif}")
+
+
+def rate(args: Namespace) -> None:
+    out = args.out or args.folders[0] / "ratings.png"
+    with contextlib.redirect_stdout(sys.stderr):
+        options = {"env": _env(args.env, args.folders[0]), "network": _network(args)}
+        found = ratings.rate(
+            *args.folders, games=args.games, seed=args.seed, run=args.run, **options
+        )
+    print(found)
+    found.plot(out)
+    print(f"Saved {out}")
 
 
 def record(args: Namespace) -> None:
@@ -121,9 +151,14 @@ def _marked(suite: Suite, name: str) -> str:
 
 
 def _policy(args: Namespace) -> Policy:
+    return load_policy(
+        args.folder, checkpoint=args.checkpoint, run=args.run, network=_network(args)
+    )
+
+
+def _network(args: Namespace) -> Any:
     is_own = args.network not in (None, *imports.NETWORKS)  # the run's config has a shipped one
-    network = imports.load_network(args.network) if is_own else None
-    return load_policy(args.folder, checkpoint=args.checkpoint, run=args.run, network=network)
+    return imports.load_network(args.network) if is_own else None
 
 
 def _conditions(args: Namespace) -> dict[str, Any]:
@@ -131,14 +166,19 @@ def _conditions(args: Namespace) -> dict[str, Any]:
     randomize = args.randomize not in (None, "none") and imports.load_randomizer(args.randomize)
     if args.gif is not None and (values or randomize):
         raise InputError("--gif draws the nominal environment. Use --video FILE.gif.")
-    return {"env_params": values or None, "randomize": randomize}
+    if args.gif is not None and args.opponent is not None:
+        raise InputError("--gif draws a game against random play. Use --video FILE.gif.")
+    return {"env_params": values or None, "randomize": randomize, "opponent": args.opponent}
 
 
 def _playing(args: Namespace) -> dict[str, Any]:
     limit = {} if args.max_steps is None else {"max_steps": args.max_steps}
-    env = args.env
-    if imports.names_code(env):
-        record = Folder(args.folder).record()
-        is_own = (record.part_names or {}).get("env") == env
-        env = imports.load_env(env, record.config["env_kwargs"] if is_own else {})
-    return {"seed": args.seed, "env": env, **limit}
+    return {"seed": args.seed, "env": _env(args.env, args.folder), **limit}
+
+
+def _env(text: str | None, folder: Path) -> Any:
+    if text is None or not imports.names_code(text):
+        return text
+    record = Folder(folder).record()
+    is_own = (record.part_names or {}).get("env") == text
+    return imports.load_env(text, record.config["env_kwargs"] if is_own else {})

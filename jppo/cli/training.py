@@ -26,11 +26,12 @@ from jppo.runs.loading import network_fields
 from jppo.runs.progress import say
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
-from jppo.sweeps.summary import summarize
+from jppo.sweeps.summary import ranking
 
 _OPTIONS = (
     *("out", "resume", "overwrite", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "eval_randomize", "tensorboard", "init_from"),
+    *("eval_every", "eval_episodes", "eval_randomize", "eval_opponent"),
+    *("tensorboard", "init_from"),
 )
 NOTHING_KEPT = "Nothing is kept. Give --out DIR for a log and checkpoints."
 
@@ -66,7 +67,7 @@ def sweep(args: Namespace) -> None:
         args.out = Path("runs", time.strftime("sweep-%Y%m%d-%H%M%S"))
     options = {"runs_per_batch": args.runs_per_batch, "population": population, **run_options(args)}
     result = run_sweep(config, settings, seeds=seeds, **own, **options)
-    say("", str(summarize(result)), "", f"Saved {Folder(args.out).summary}")
+    say("", str(ranking(result)), "", f"Saved {Folder(args.out).summary}")
 
 
 def offline(args: Namespace) -> None:

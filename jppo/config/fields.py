@@ -51,7 +51,8 @@ class Fields(BaseConfig):
         "the newest, or that of the run which is resumed or started from.")
 
     total_timesteps: int = option(500_000, whole(),
-        "Environment steps over all envs, rounded down to whole updates.")
+        "Environment steps over all envs, rounded down to whole updates. A step of several agents "
+        "counts once.")
     num_envs: int = option(16, whole(),
         "Environments stepped in parallel, counted over all devices.")
     num_steps: int = option(128, whole(),
@@ -180,6 +181,19 @@ class Fields(BaseConfig):
     chunk_length: int | None = option(None, optional(whole()),
         "With a memory, the consecutive steps that gradients flow through. None takes the length "
         "nearest to 16 that divides the rollout.")
+
+    agent_id: bool | None = option(None, optional(boolean),
+        "Agents that act at once also see which of them they are. None means True if their spaces "
+        "differ.")
+    central_critic: bool = option(False, boolean,
+        "MAPPO in place of IPPO: the critic also sees the state of the world, or if the "
+        "environment has none, the observations of all agents.")
+    opponent_pool: int | None = option(None, optional(whole(1, limits.MOST_SNAPSHOTS)),
+        "In a game of turns, keep this many earlier snapshots of the policy to play against.")
+    opponent_rate: float = option(0.5, _fraction,
+        "The part of the games that is played against a snapshot. The others are self-play.")
+    snapshot_every: int = option(100_000, whole(),
+        "Steps between snapshots, rounded up to whole updates. Each replaces the oldest.")
     # fmt: on
 
     _NOUN = "config"
@@ -202,6 +216,12 @@ class Fields(BaseConfig):
         (("dual_clip_positive",), "dual_clip", lambda c: c.dual_clip is not None),
         (("value_clip_mode",), "value_clip", lambda c: c.value_clip is not None),
         (("chunk_length",), "a memory other than 'none'", lambda c: c.memory != "none"),
+        (("central_critic",), "shared_torso=False", lambda c: not c.shared_torso),
+        (
+            ("opponent_rate", "snapshot_every"),
+            "an opponent_pool",
+            lambda c: c.opponent_pool is not None,
+        ),
         *MODEL_REQUIREMENTS,
     )
 

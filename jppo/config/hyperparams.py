@@ -42,6 +42,7 @@ class Hyperparams(Node):
     init_std: Scalar
     reward_scale: Scalar | None = None
     reward_clip: Scalar | None = None
+    opponent_rate: Scalar | None = None
     of_algorithm: dict[str, Scalar] | None = None
 
     def __getattr__(self, name: str) -> Any:

@@ -43,6 +43,8 @@ class ModelConfig:
     actor_obs: tuple[str, ...] = ()
     action_distribution: str = "gaussian"
     state_dependent_std: bool = False
+    agent_id: bool | None = None
+    central_critic: bool = False
 
     @property
     def box_kind(self) -> str:

@@ -34,8 +34,18 @@ def deal(turns: jax.Array, num_groups: int, group_size: int) -> jax.Array:
 def spread_evenly(groups: jax.Array, chosen: jax.Array) -> jax.Array:
     """Deal `groups` again, so that the indices where `chosen` is true split evenly among them."""
     indices = groups.ravel()
-    chosen_first = indices[jnp.argsort(~chosen[indices], stable=True)]
-    return chosen_first.reshape(groups.shape[::-1]).T
+    return indices[chosen_first(chosen[indices])].reshape(groups.shape[::-1]).T
+
+
+def chosen_first(chosen: jax.Array) -> jax.Array:
+    """The indices where `chosen` is true, and then the others, each in rising order.
+
+    >>> chosen_first(jnp.array([False, True, False, True])).tolist()
+    [1, 3, 0, 2]
+    """
+    indices, count = jnp.arange(len(chosen), dtype=jnp.int32), jnp.cumsum(chosen, dtype=jnp.int32)
+    places = jnp.where(chosen, count - 1, count[-1] + indices - count)
+    return jnp.zeros_like(indices).at[places].set(indices, unique_indices=True)
 
 
 def _wrap(x: jax.Array, size: int) -> jax.Array:

@@ -13,6 +13,7 @@ from jppo.core.errors import InputError
 from jppo.core.fingerprints import Token
 from jppo.core.types import PyTree
 from jppo.envs import spaces
+from jppo.envs.team import Joint, Team
 
 _UNDER_TOKEN = {"reset", "step", "action_space_for", "params", "draw", "randomizer"}
 _DETACHED = Token()
@@ -24,6 +25,9 @@ class Step(struct.PyTreeNode, kw_only=True):
     `obs` is the observation that the action really led to, also at the end of an episode. A raw
     environment leaves `reset_obs` as None, and jppo resets it. One that can't be kept from
     resetting itself returns the new episode's `state`, and its first observation as `reset_obs`.
+
+    With a `Team`, `obs` is a `Joint`, and the reward, the flags and the info have a leading axis of
+    agents. In a game of turns, only the reward has one, of seats.
     """
 
     obs: PyTree
@@ -54,6 +58,8 @@ class Env:
         reward_terms: The entries of its info that are terms of the reward.
         sparse_info: The entries of its info that start like this are 0 before an episode's end.
         privileged: The entries of a dict observation that only a critic may see.
+        team: Its agents, if they act at once. The two spaces are then those of one agent's row.
+        players: The number of seats, if it is a game of turns.
         is_detached: Only the spaces are real. See `detached`.
         is_stored: It is known from a run's folder, whose names must not lead to an import.
         stored_values: If it is, the parameters that the run had in place of the defaults.
@@ -76,10 +82,29 @@ class Env:
     reward_terms: tuple[str, ...] = ()
     sparse_info: tuple[str, ...] = ()
     privileged: tuple[str, ...] = ()
+    team: Team | None = None
+    players: int = 1
     is_detached: bool = False
     is_stored: bool = False
     stored_values: Mapping[str, Any] | None = None
     token: Token | None = None
+
+    @property
+    def in_turns(self) -> bool:
+        return self.players > 1
+
+    @property
+    def num_agents(self) -> int:
+        """How many columns of a rollout each environment fills."""
+        return len(self.team) if self.team else self.players
+
+    @property
+    def actors(self) -> tuple[int, ...]:
+        """The leading shape of one step's actions and flags."""
+        return (len(self.team),) if self.team else ()
+
+    def example_action(self) -> PyTree:
+        return spaces.example(self.action_space, self.actors)
 
     @property
     def facts(self) -> Any:
@@ -94,15 +119,24 @@ class Env:
         return dataclasses.replace(self, **changes)
 
 
-def detached(name: str, observation_space: PyTree, action_space: PyTree) -> Env:
-    """The spaces of an environment that JAX does not step: a host's, or one known from a file."""
+def detached(name: str, observation_space: PyTree, action_space: PyTree, **agents: Any) -> Env:
+    """The spaces of an environment that JAX does not step: a host's, or one known from a file.
+
+    `agents` are its `team` or its `players`.
+    """
+
+    def reset(*_: object) -> tuple[PyTree, PyTree]:
+        if (team := agents.get("team")) is None:
+            return spaces.example(observation_space), ()
+        obs = spaces.example(team.stacked_space, (len(team),))
+        return Joint(obs=obs, world=spaces.example(team.world_space)), ()
 
     def step(*_: object) -> Step:
         raise InputError(f"{name} can't be stepped here, since only its spaces are known.")
 
     return Env(
         name=name,
-        reset=lambda key, params: (spaces.example(observation_space), ()),
+        reset=reset,
         step=step,
         observation_space=observation_space,
         action_space=action_space,
@@ -110,4 +144,5 @@ def detached(name: str, observation_space: PyTree, action_space: PyTree) -> Env:
         params=None,
         is_detached=True,
         token=_DETACHED,
+        **agents,
     )

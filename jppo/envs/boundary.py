@@ -27,8 +27,11 @@ def conform(env: Env) -> Env:
         observation_space, state_like = _probe(env)
     except InputError as error:
         raise InputError(f"Environment {env.name}: {error}") from error
+    paid = (env.players,) if env.in_turns else env.actors
 
     def fit_obs(obs: PyTree) -> PyTree:
+        if env.team:  # which has arranged each agent's
+            return obs
         return _cast(
             arrange(obs, observation_space, "observation"), spaces.example(observation_space)
         )
@@ -44,9 +47,9 @@ def conform(env: Env) -> Env:
             reset_obs=None if raw.reset_obs is None else fit_obs(raw.reset_obs),
             state=_cast(raw.state, state_like),
             info=numeric(raw.info),
-            reward=jnp.reshape(raw.reward, ()).astype(float_dtype()),
-            terminated=jnp.reshape(raw.terminated, ()).astype(bool),
-            truncated=jnp.reshape(raw.truncated, ()).astype(bool),
+            reward=jnp.reshape(raw.reward, paid).astype(float_dtype()),
+            terminated=jnp.reshape(raw.terminated, env.actors).astype(bool),
+            truncated=jnp.reshape(raw.truncated, env.actors).astype(bool),
         )
 
     return env.replace(reset=reset, step=step, observation_space=observation_space)
@@ -103,21 +106,27 @@ def warn_of_statistics(name: str, of_observations: bool, of_rewards: bool) -> No
 def _probe(env: Env) -> tuple[PyTree, PyTree]:
     """The observation space with the dtypes that really occur, and the state's shapes."""
 
+    def arranged(obs: PyTree, method: str) -> PyTree:
+        obs = obs.obs if env.team else obs
+        return arrange(obs, env.observation_space, f"its observation from {method}", env.actors)
+
+    # `at_once` and `in_turns` have checked those that are not one number.
+    flags = ("terminated", "truncated")
+    numbers = () if env.team else flags if env.in_turns else ("reward", *flags)
+
     def transition() -> tuple[list[PyTree], PyTree]:
-        key, action = jax.random.key(0), spaces.example(env.action_space)
+        key, action = jax.random.key(0), env.example_action()
         obs, state = env.reset(key, env.params)
-        observations = [arrange(obs, env.observation_space, "its observation from reset")]
+        observations = [arranged(obs, "reset")]
         # Dtypes can take several steps to settle: a position may start as the integer 0, and
         # turn into a float only after its velocity has.
         before, state = None, jax.tree.map(jnp.asarray, state)
         while (dtypes := [x.dtype for x in jax.tree.leaves(state)]) != before:
             # A copy, since Brax's environments write into the dicts of their state.
             step = env.step(key, jax.tree.map(jnp.asarray, state), action, env.params)
-            for name in ("reward", "terminated", "truncated"):
+            for name in numbers:
                 as_number(name, getattr(step, name))
-            observations.append(
-                arrange(step.obs, env.observation_space, "its observation from step")
-            )
+            observations.append(arranged(step.obs, "step"))
             before, state = dtypes, _widen(state, step.state)
         if isinstance(step.info, Mapping) and spaces.ACTION_MASK in step.info:
             warn_of_ignored_mask(env, f"info[{spaces.ACTION_MASK!r}]")

@@ -48,6 +48,7 @@ class Suite:
 
 GYMNAX = Suite("gymnax", "gymnax")
 GYMNASIUM = Suite("gymnasium", "gymnasium", is_host=True)
+PETTINGZOO = Suite("pettingzoo", "pettingzoo", is_host=True)
 # An object belongs to the first of these that one of its classes comes from.
 SUITES = {
     suite.name: suite
@@ -59,7 +60,9 @@ SUITES = {
         Suite("pgx", "pgx"),
         Suite("navix", "navix"),
         Suite("craftax", "craftax"),
+        Suite("jaxmarl", "jaxmarl"),
         Suite("envpool", "envpool", is_host=True),
+        PETTINGZOO,
         GYMNASIUM,
     )
 }

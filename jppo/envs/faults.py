@@ -18,6 +18,8 @@ def is_unusable(obs: PyTree, allows_inf: bool) -> bool:
 def is_faulty(obs: PyTree, reward: Any, terminated: Any, next_obs: PyTree, allows_inf: bool) -> Any:
     """Whether each of B steps spoils its episode. Nothing reads what follows a termination."""
     flags = [_is_bad(reward, allows_inf=False)]
+    if reward.ndim > 1:  # one for each seat
+        flags = [flags[0].any(axis=1)]
     for now, after in zip(jax.tree.leaves(obs), jax.tree.leaves(next_obs), strict=True):
         if _can_be_bad(now):
             now, after = (_is_bad(x.reshape(len(x), -1), allows_inf) for x in (now, after))

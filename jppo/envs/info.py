@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from jppo.core.names import unknown
 from jppo.core.types import PyTree, float_dtype
-from jppo.envs import spaces
 from jppo.envs.base import Env
 
 
@@ -53,7 +52,7 @@ def check_info(env: Env, names: Sequence[str]) -> None:
 
     def info_of(key: jax.Array) -> PyTree:
         _, state = env.reset(key, env.params)
-        return env.step(key, state, spaces.example(env.action_space), env.params).info
+        return env.step(key, state, env.example_action(), env.params).info
 
     if names and not env.is_detached:
         jax.eval_shape(lambda: read_info(jax.vmap(info_of)(jax.random.key(0)[None]), names))

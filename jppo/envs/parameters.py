@@ -12,7 +12,6 @@ import numpy as np
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
-from jppo.envs import spaces
 from jppo.envs.base import Env
 
 
@@ -121,7 +120,7 @@ def warn_if_unread(env: Env, values: Mapping[str, Any]) -> None:
         params = with_values(env.params, dict(zip(names, arrays, strict=True)))
         _, state = env.reset(key := jax.random.key(0), params)
         bounds = [vars(x).get("high") for x in jax.tree.leaves(env.action_space_for(params))]
-        return env.step(key, state, spaces.example(env.action_space), params), bounds
+        return env.step(key, state, env.example_action(), params), bounds
 
     jaxpr = jax.make_jaxpr(play)(*(values[name] for name in names)).jaxpr
     read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | set(map(id, jaxpr.outvars))

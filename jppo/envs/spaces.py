@@ -19,6 +19,8 @@ from jppo.core.types import PyTree
 
 # The entry of a dict observation that says which actions are legal.
 ACTION_MASK = "action_mask"
+# In a game of turns, the entry that holds the seat of the player to move.
+PLAYER = "player"
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,31 @@ def size(space: Leaf) -> int:
     return math.prod(space.shape)
 
 
+def choices(space: Leaf) -> tuple[int, ...]:
+    """For each choice in a value of `space`, its number of options. A Box or a flag has none."""
+    if isinstance(space, Discrete):
+        return (space.n,)
+    return space.sizes if isinstance(space, MultiDiscrete) else ()
+
+
+def one_hot_size(space: Leaf) -> int:
+    """The number of elements in a value of `space` whose choices are one-hot."""
+    return sum(choices(space)) or size(space)
+
+
 def dtype(space: Leaf) -> np.dtype:
     """The dtype of a value of `space`."""
     return space.dtype if isinstance(space, Box) else np.dtype(np.int32)
+
+
+def byte_scale(space: Box) -> float:
+    """What the values of a Box of uint8 are divided by."""
+    return float(np.clip(np.asarray(space.high).max(), 1, 255))
+
+
+def unbounded_like(arrays: PyTree) -> PyTree:
+    """A Box without bounds for each of `arrays`."""
+    return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape, x.dtype), arrays)
 
 
 def has_box(space: PyTree) -> bool:

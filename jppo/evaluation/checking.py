@@ -8,22 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jppo.agent.model import make_model
-from jppo.agent.parts import Parts
-from jppo.agent.policy import Policy
 from jppo.config.config import Config
-from jppo.core.counter import Counter
 from jppo.core.errors import InputError
 from jppo.core.trees import take
-from jppo.envs import catalog
-from jppo.envs.base import Env, detached
-from jppo.envs.host.make import can_open_more
-from jppo.envs.make import make_env
+from jppo.envs.base import Env
+from jppo.envs.host.make import can_open_more, env_of
 from jppo.envs.spaces import Box, Discrete, MultiDiscrete
 from jppo.evaluation.episodes import played_steps
+from jppo.evaluation.random_play import random_policy
 from jppo.evaluation.runners import open_runner
 from jppo.networks.masks import has_no_legal_action
-from jppo.offline.sources import spaces_of
 
 _EPISODES = 16
 _LARGE = 1000
@@ -41,23 +35,19 @@ def check_env(
         max_steps: How long to wait for an episode to end.
     """
     name, given = (env, None) if isinstance(env, str) else (None, env)
-    config = Config(env=name, env_kwargs=env_kwargs or {}, encoder="mlp", hidden_sizes=())
+    kwargs = Config(env=name, env_kwargs=env_kwargs or {}).env_kwargs
     with _explaining():
-        if catalog.is_host(name, given):
-            known = spaces_of(env, config.env_kwargs)
-            adapted = detached(name or type(env).__name__, known.observation, known.action)
-        else:
-            adapted = make_env(name, config.env_kwargs, given)
+        adapted = env_of(env, kwargs)
         # With normalize_obs, an infinite observation does not end an episode, and is only a doubt.
-        model = make_model(config.model.replace(normalize_obs=True), adapted, Parts())
-        shapes = jax.eval_shape(model.network.init, jax.random.key(0), 1.0)
-        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)  # it acts at random
-        policy = Policy(model=model, params=zeros, steps=Counter.of(0))
+        policy = random_policy(adapted, env=name, env_kwargs=kwargs, normalize_obs=True)
         existing = None if not adapted.is_detached or can_open_more(given) else given
-        runner = open_runner(model, existing, _EPISODES, trained_in=given)
+        runner = open_runner(policy.model, existing, _EPISODES, trained_in=given)
         with contextlib.closing(runner):
             steps = played_steps(runner.transitions(policy, 0, False, max_steps))
 
+    adapted = policy.model.env
+    if not len(steps.reward):
+        raise InputError(f"Environment {adapted.name}: no agent is present after a reset.")
     for doubt in _doubts(adapted, steps, max_steps):
         warnings.warn(f"Environment {adapted.name}: {doubt}", stacklevel=2)
     if faults := list(_faults(adapted, steps)):
@@ -99,7 +89,7 @@ def _faults(env: Env, steps: Any) -> Iterator[str]:
             sizes = space.n if isinstance(space, Discrete) else np.reshape(space.sizes, space.shape)
             if (x < 0).any() or (x >= sizes).any():
                 yield f"its {what} runs from {x.min()} to {x.max()}, outside {space}."
-    is_empty = has_no_legal_action(env.action_space, steps.obs, steps.reward.shape)
+    is_empty = has_no_legal_action(env.action_space, steps.obs, steps.terminated.shape)
     # A last state with no move left is harmless if any action ends the episode there.
     if is_empty is not None and (is_empty & ~steps.terminated).any():
         yield "its action mask leaves no legal action in a state where the episode goes on."
@@ -127,7 +117,7 @@ def _doubts(env: Env, steps: Any, max_steps: int) -> Iterator[str]:
             f"every episode terminated after exactly {lengths[0]} steps. If that is a time limit, "
             "report it as truncated, or the value of what would follow is taken to be 0."
         )
-    if _all_alike(first):
+    if _all_alike(first) and not env.in_turns:  # a board starts empty
         yield (
             "all episodes start with the same observation. If they shouldn't, use the key or the "
             "seed in reset."

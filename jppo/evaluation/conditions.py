@@ -1,4 +1,4 @@
-"""The environment of an evaluation, under other parameters than those of the training."""
+"""What an evaluation is made under: the environment's parameters, and an opponent."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jppo.agent.policy import Policy
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import parameters
 from jppo.envs.base import Env
@@ -14,10 +15,11 @@ from jppo.envs.randomization import as_randomizer, randomized
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
-    """The arguments of these names that `evaluate` takes. By default, neither changes anything."""
+    """The arguments of these names that `evaluate` takes. By default they change nothing."""
 
     env_params: PyTree = None
     randomize: Any = None
+    opponent: Policy | None = None
 
     def applied_to(self, env: Env) -> Env:
         """`env` under them. A policy keeps its own action bounds, to which it may squash."""

@@ -4,7 +4,6 @@ Each episode has an environment of its own, so short ones get no more weight tha
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,24 +12,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from jppo.agent.acting import decide
+from jppo.agent.batching import batching_of
 from jppo.agent.history import History, first_history
 from jppo.agent.policy import Policy
 from jppo.core.collectives import fetch
 from jppo.core.nodes import Node
 from jppo.core.trees import select, take
 from jppo.core.types import PyTree, float_dtype
-from jppo.envs import faults
 from jppo.envs.randomization import Drawn
+from jppo.envs.spaces import PLAYER
+from jppo.evaluation.results import Evaluation
 
 
 class Episodes(Node):
-    """N episodes under way. One that has ended stands still."""
+    """N episodes under way. One that has ended stands still. The policy holds the `seats`."""
 
     obs: PyTree
+    present: jax.Array | None
     env_state: PyTree
     history: History
     playing: jax.Array
     key: jax.Array
+    seats: jax.Array | None
+    opponent: Policy | None
+    opponent_history: History | None
 
 
 class Transition(Node):
@@ -39,6 +44,8 @@ class Transition(Node):
     `action` is as the environment got it. `scene` is what a picture of the step is drawn from.
     A `faulty` step was not finite, and ends its episode. On a host, `is_cut` marks the last step of
     an episode that is given up, and `score` and `game_over` are those of `HostStep`.
+
+    Agents that act at once have a row each. In a game of turns, `reward` has an axis of seats.
     """
 
     obs: PyTree
@@ -55,38 +62,6 @@ class Transition(Node):
     scene: PyTree = None
 
 
-class Evaluation(Node):
-    """The `returns` and `lengths` of N episodes, and whether each `finished` in time.
-
-    An episode that has blown up has a return of NaN, and is left out of both means.
-    `env_params` has by name the parameters that were drawn for the episodes, if any were.
-    """
-
-    returns: jax.Array
-    lengths: jax.Array
-    finished: jax.Array
-    env_params: dict[str, jax.Array] | None = None
-
-    @property
-    def mean_return(self) -> jax.Array:
-        return self._mean(self.returns)
-
-    @property
-    def mean_length(self) -> jax.Array:
-        return self._mean(self.lengths)
-
-    def _mean(self, x: Any) -> Any:
-        is_sound = self.returns == self.returns
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of no episode
-            return x.mean(axis=-1, where=is_sound)
-
-    def __repr__(self) -> str:
-        if isinstance(self.returns, jax.core.Tracer) or np.ndim(self.returns) != 1:
-            return super().__repr__()
-        means = f"mean_return={self.mean_return:.6g}, mean_length={self.mean_length:.6g}"
-        return f"Evaluation({len(self.returns):,} episodes, {means})"
-
-
 # Episodes under way, and their results so far.
 Tally = tuple[Episodes, Evaluation]
 # An evaluation that can be given up: it yields None now and then, and last of all its result.
@@ -95,53 +70,85 @@ STEPS_PER_PIECE = 100
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def start(policy: Policy, key: jax.Array, count: int) -> Episodes:
+def start(policy: Policy, key: jax.Array, count: int, opponent: Policy | None = None) -> Episodes:
+    """In a game of turns the policy takes each seat in turn, and the `opponent` all others."""
     model, keys = policy.model, jax.random.split(key, count + 1)
     with model.precision():
         obs, env_state = jax.vmap(model.env.reset, (0, None))(keys[1:], policy.env_params_in_use)
+    obs, present = batching_of(model).first(obs)
+    columns = count * model.env.num_agents
     return Episodes(
         obs=obs,
+        present=present,
         env_state=env_state,
-        history=first_history(model, count),
+        history=first_history(model, columns),
         playing=jnp.ones(count, bool),
         key=keys[0],
+        seats=opponent and jnp.arange(count) % model.env.players,
+        opponent=opponent,
+        opponent_history=opponent and first_history(opponent.model, columns),
     )
 
 
 @functools.partial(jax.jit, static_argnames="greedy")
 def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, Transition]:
     model, keys = policy.model, jax.random.split(running.key, len(running.playing) + 2)
-    decision = decide(policy, running.obs, running.history, None if greedy else keys[1])
+    agents, obs = batching_of(model), running.obs
+    decision = decide(
+        policy, obs, agents.history_of(running.history, obs), None if greedy else keys[1]
+    )
+    action = decision.env_action
+    if running.opponent is not None and running.opponent_history is not None:
+        reply = decide(
+            running.opponent, obs, agents.history_of(running.opponent_history, obs), keys[1]
+        )
+        action = select(obs[PLAYER] == running.seats, action, reply.env_action)
     with model.precision():
         step = jax.vmap(model.env.step, (0, 0, 0, None))(
-            keys[2:], running.env_state, decision.env_action, policy.env_params_in_use
+            keys[2:], running.env_state, agents.for_envs(action), policy.env_params_in_use
         )
+    outcome = agents.judge(obs, running.present, step)
+
     # Some environments break if stepped after their end, so the last one is taken again.
-    faulty = faults.is_faulty(running.obs, step.reward, step.terminated, step.obs, model.allows_inf)
-    playing = running.playing & ~(step.terminated | step.truncated | faulty)
-    obs, env_state = select(playing, (step.obs, step.state), (running.obs, running.env_state))
-    history = decision.history.observe(reward=step.reward, ended=~playing)
-    after = Episodes(obs=obs, env_state=env_state, history=history, playing=playing, key=keys[0])
+    playing, was_playing = running.playing & ~outcome.over, agents.of_envs(running.playing)
+    next_obs, present = select(agents.of_envs(playing), outcome.following, (obs, running.present))
+    after = running.replace(
+        obs=next_obs,
+        present=present,
+        env_state=select(playing, step.state, running.env_state),
+        history=agents.observe(running.history, obs, decision.history, outcome),
+        playing=playing,
+        key=keys[0],
+        opponent_history=running.opponent_history
+        and agents.observe(running.opponent_history, obs, reply.history, outcome),
+    )
     return after, Transition(
-        obs=running.obs,
-        action=decision.env_action,
-        reward=step.reward,
-        terminated=step.terminated,
-        truncated=step.truncated,
-        next_obs=step.obs,
-        playing=running.playing,
-        faulty=faulty,
+        obs=obs,
+        action=action,
+        reward=step.reward.reshape(outcome.reward.shape),
+        terminated=outcome.terminated,
+        truncated=outcome.truncated & ~outcome.faulty,
+        next_obs=outcome.final_obs,
+        playing=was_playing if running.present is None else was_playing & running.present,
+        faulty=outcome.faulty,
         scene=running.env_state,
     )
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def start_tally(policy: Policy, key: jax.Array, count: int) -> Tally:
-    returns, lengths = jnp.zeros(count, float_dtype()), jnp.zeros(count, jnp.int32)
-    nothing = Evaluation(returns=returns, lengths=lengths, finished=jnp.zeros(count, bool))
-    running = start(policy, key, count)
-    drawn = running.env_state.params if isinstance(running.env_state, Drawn) else None
-    return running, nothing.replace(env_params=drawn)
+def start_tally(
+    policy: Policy, key: jax.Array, count: int, opponent: Policy | None = None
+) -> Tally:
+    env, running = policy.model.env, start(policy, key, count, opponent)
+    each = jnp.full((count, env.num_agents), jnp.nan, float_dtype())
+    return running, Evaluation(
+        returns=jnp.zeros(count, float_dtype()),
+        lengths=jnp.zeros(count, jnp.int32),
+        finished=jnp.zeros(count, bool),
+        env_params=running.env_state.params if isinstance(running.env_state, Drawn) else None,
+        agent_returns=each if env.team or env.in_turns else None,
+        seats=running.seats,
+    )
 
 
 @functools.partial(jax.jit, static_argnames="greedy")
@@ -152,14 +159,30 @@ def score(policy: Policy, tally: Tally, limit: int, greedy: bool) -> Tally:
         return tally[0].playing.any() & (tally[1].lengths.max() < limit)
 
     def play(tally: Tally) -> Tally:
-        running, step = advance(policy, tally[0], greedy)
-        reward = jnp.where(step.playing, jnp.where(step.faulty, jnp.nan, step.reward), 0)
-        returns, lengths = tally[1].returns + reward, tally[1].lengths + step.playing
-        return running, tally[1].replace(
-            returns=returns, lengths=lengths, finished=~running.playing
-        )
+        (before, found), (running, step) = tally, advance(policy, tally[0], greedy)
+        found = _with_rewards(found, step).replace(lengths=found.lengths + before.playing)
+        return running, found.replace(finished=~running.playing)
 
     return jax.lax.while_loop(goes_on, play, tally)
+
+
+def _with_rewards(found: Evaluation, step: Transition) -> Evaluation:
+    if (each := found.agent_returns) is None:
+        reward = jnp.where(step.playing, jnp.where(step.faulty, jnp.nan, step.reward), 0)
+        return found.replace(returns=found.returns + reward)
+    reward, playing, faulty = (
+        x.reshape(len(each), -1) for x in (step.reward, step.playing, step.faulty)
+    )
+    each = jnp.where(playing, jnp.nan_to_num(each) + reward, each)
+    own = (
+        jnp.nanmean(each, axis=1)
+        if found.seats is None
+        else each[jnp.arange(len(each)), found.seats]
+    )
+    returns = jnp.where(
+        playing.any(axis=1), jnp.where(faulty.any(axis=1), jnp.nan, own), found.returns
+    )
+    return found.replace(returns=returns, agent_returns=each)
 
 
 def in_pieces(play: Callable[[Tally, int], Tally], tally: Tally, limit: int) -> Pieces:

@@ -57,7 +57,8 @@ def serialize(policy: Policy, *, as_onnx: bool) -> tuple[bytes, str]:
 def _as_function(policy: Policy) -> tuple[Callable[..., Any], dict[str, PyTree]]:
     """The policy as a function of batches, and one row of each of its arguments, in their order."""
     model, example = policy.model, spaces.example(policy.model.env.observation_space)
-    sensors = model.architecture.sensors if model.config.actor_obs else Sensors()
+    is_narrowed = model.config.actor_obs or model.config.central_critic
+    sensors = model.architecture.sensors if is_narrowed else Sensors()
     inputs = {"obs": sensors.narrow(example)}
 
     def step(obs: PyTree, history: History | None) -> tuple[PyTree, History]:

@@ -16,6 +16,7 @@ from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.envs import catalog, spaces
+from jppo.envs.agents import as_seen
 from jppo.envs.base import Env, Step, detached
 from jppo.envs.host.make import can_open_more, open_envs
 from jppo.envs.host.vector import HostEnvs
@@ -23,7 +24,9 @@ from jppo.envs.make import make_env
 from jppo.envs.parameters import named, with_defaults
 from jppo.evaluation import episodes
 from jppo.evaluation.conditions import NOMINAL, Conditions
-from jppo.evaluation.episodes import STEPS_PER_PIECE, Evaluation, Pieces, Transition
+from jppo.evaluation.episodes import STEPS_PER_PIECE, Pieces, Transition
+from jppo.evaluation.random_play import random_policy
+from jppo.evaluation.results import Evaluation
 
 # Some environments have no time limit, and a good policy may never end their episodes.
 MAX_STEPS = 100_000
@@ -34,6 +37,11 @@ class EpisodeRunner(abc.ABC):
     """A fixed number of episodes. An episode that reaches `limit` steps is cut off there."""
 
     env: Env
+    _opponent: Policy | None = None
+
+    def play_against(self, opponent: Policy | None) -> None:
+        """In a game of turns, give the other seats to `opponent`, or for None to random play."""
+        self._opponent = opponent_in(self.env, opponent)
 
     @abc.abstractmethod
     def transitions(
@@ -56,6 +64,7 @@ class EpisodeRunner(abc.ABC):
 class _JaxRunner(EpisodeRunner):
     def __init__(self, model: Model, env: Env, count: int, conditions: Conditions) -> None:
         self._count, self._is_own = count, env is model.env
+        env = env if self._is_own else as_seen(env, model.config)
         self.env = env = there = conditions.applied_to(env)
         if not self._is_own:  # the policy keeps its own bounds, to which it may squash its actions
 
@@ -70,7 +79,9 @@ class _JaxRunner(EpisodeRunner):
     ) -> Iterator[Transition]:
         policy = self._here(policy)
         self._params = policy.env_params_in_use
-        running = episodes.start(policy, jax.random.key(np.uint32(seed)), self._count)
+        running = episodes.start(
+            policy, jax.random.key(np.uint32(seed)), self._count, self._opponent
+        )
         for i in range(limit):
             running, transition = episodes.advance(policy, running, greedy)
             is_drawn = draw_every and i % draw_every == 0
@@ -80,7 +91,9 @@ class _JaxRunner(EpisodeRunner):
 
     def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Pieces:
         policy = self._here(policy)
-        tally = episodes.start_tally(policy, jax.random.key(np.uint32(seed)), self._count)
+        tally = episodes.start_tally(
+            policy, jax.random.key(np.uint32(seed)), self._count, self._opponent
+        )
         play = functools.partial(episodes.score, policy, greedy=greedy)
         yield from episodes.in_pieces(play, tally, limit)
 
@@ -106,7 +119,7 @@ class _HostRunner(EpisodeRunner):
         self, policy: Policy, seed: int, greedy: bool, limit: int, draw_every: int = 0
     ) -> Iterator[Transition]:
         rng = np.random.default_rng(seed)
-        left = self._quotas.copy()
+        left, agents = self._quotas.copy(), self.env.num_agents
         while left.any():  # one round, unless episodes are cut off, since all reset together
             obs, history = self._envs.reset(int(rng.integers(2**30))), None
             is_active, lengths = left > 0, np.zeros_like(left)
@@ -116,8 +129,9 @@ class _HostRunner(EpisodeRunner):
                 decision = decide(policy, obs, history, key)
                 action = spaces.clip(self.env.action_space, jax.device_get(decision.env_action))
                 step = self._envs.step(action, policy.model.allows_inf)
-                playing, ended = is_active & step.valid, step.terminated | step.truncated
-                lengths = np.where(step.game_over, 0, lengths + playing)
+                ended, over = step.terminated | step.truncated, step.game_over[::agents]
+                playing = is_active & step.valid.reshape(-1, agents).any(axis=1)
+                lengths = np.where(over, 0, lengths + playing)
                 is_cut = playing & (lengths >= limit)
                 yield Transition(
                     obs=obs,
@@ -126,14 +140,14 @@ class _HostRunner(EpisodeRunner):
                     terminated=step.terminated,
                     truncated=step.truncated,
                     next_obs=step.final_obs,
-                    playing=playing,
+                    playing=is_active.repeat(agents) & step.valid,
                     faulty=step.faulty,
-                    score=np.where(is_active, step.score, 0),
+                    score=np.where(is_active.repeat(agents), step.score, 0),
                     game_over=step.game_over,
-                    is_cut=is_cut,
+                    is_cut=is_cut.repeat(agents),
                     scene=scene,
                 )
-                left -= (playing & step.game_over) | is_cut
+                left -= (playing & over) | is_cut
                 obs, is_active = step.obs, is_active & ~is_cut & (left > 0)
                 if policy.model.has_memory:
                     history = decision.history.observe(
@@ -141,19 +155,25 @@ class _HostRunner(EpisodeRunner):
                     )
 
     def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Pieces:
-        sums, found = np.zeros((2, self._envs.num_envs)), []
+        shape, found = (self._envs.num_envs, self.env.num_agents), []
+        sums, took_part, lengths = np.zeros(shape), np.zeros(shape, bool), np.zeros(shape[0], int)
         for count, step in enumerate(self.transitions(policy, seed, greedy, limit), 1):
-            sums += np.where(step.playing & step.faulty, np.nan, step.score), step.playing
-            for i in np.flatnonzero(step.playing & (step.game_over | step.is_cut)):
-                found.append((*sums[:, i], not step.is_cut[i]))
-                sums[:, i] = 0
+            playing, is_cut = step.playing.reshape(shape), step.is_cut[:: shape[1]]
+            sums += np.where(step.playing & step.faulty, np.nan, step.score).reshape(shape)
+            took_part, lengths = took_part | playing, lengths + playing.any(axis=1)
+            for i in np.flatnonzero(playing.any(axis=1) & (step.game_over[:: shape[1]] | is_cut)):
+                each = np.where(took_part[i], sums[i], np.nan)
+                found.append((each[took_part[i]].mean(), np.int32(lengths[i]), not is_cut[i], each))
+                sums[i], took_part[i], lengths[i] = 0, False, 0
             if count % STEPS_PER_PIECE == 0:
                 yield None
-        returns, lengths, finished = map(np.array, zip(*found, strict=True))
-        yield Evaluation(returns=returns, lengths=lengths.astype(np.int32), finished=finished)  # type: ignore[arg-type]
+        names = ("returns", "lengths", "finished", "agent_returns")
+        columns: Any = dict(zip(names, map(np.array, zip(*found, strict=True)), strict=True))
+        yield Evaluation(**columns | ({} if self.env.team else {"agent_returns": None}))
 
     def draw(self, transitions: Iterable[Transition]) -> Iterable[np.ndarray]:
-        return (step.scene for step in transitions if step.scene is not None and step.playing[0])
+        first = slice(self.env.num_agents)
+        return (x.scene for x in transitions if x.scene is not None and x.playing[first].any())
 
     def close(self) -> None:
         self._envs.close()
@@ -169,6 +189,38 @@ def open_runner(
     conditions: Conditions = NOMINAL,
 ) -> EpisodeRunner:
     """A runner in `env`, which is an object or a name, or for None where `model` was trained."""
+    runner = _open(model, env, count, trained_in, drawn, conditions)
+    try:
+        _check_spaces("policy", model.env, runner.env)
+        runner.play_against(conditions.opponent)
+    except BaseException:
+        runner.close()
+        raise
+    return runner
+
+
+def opponent_in(env: Env, opponent: Policy | None) -> Policy | None:
+    """Who takes the other seats of `env`: `opponent`, by default random play, or nobody."""
+    if not env.in_turns:
+        if opponent is not None:
+            raise InputError(f"{env.name} is no game of turns, so it has no place for an opponent.")
+        return None
+    if opponent is None:
+        return random_policy(detached(env.name, env.observation_space, env.action_space))
+    _check_spaces("opponent", opponent.model.env, env)
+    return jax.device_get(opponent.replace(env_params=None))  # tied to no device of its own run
+
+
+def _check_spaces(who: str, own: Env, env: Env) -> None:
+    for side in ("observation_space", "action_space"):
+        ours, theirs = (spaces.outline(getattr(e, side)) for e in (own, env))
+        if ours != theirs:
+            raise InputError(f"The {who}'s {side} is {ours}, but that of {env.name} is {theirs}.")
+
+
+def _open(
+    model: Model, env: Any, count: int, trained_in: Any, drawn: bool, conditions: Conditions
+) -> EpisodeRunner:
     if env is None and not model.env.is_detached:
         return _JaxRunner(model, model.env, count, conditions)
     name, kwargs = model.config.env, dict(model.config.env_kwargs)
@@ -182,7 +234,6 @@ def open_runner(
     else:
         kwargs = {}
 
-    runner: EpisodeRunner
     if catalog.is_host(name, env):
         conditions.applied_to(detached(name or "The environment", None, None))  # which refuses any
         if drawn and env is None:
@@ -190,23 +241,15 @@ def open_runner(
         space = model.env.observation_space
         conventions = None if isinstance(space, dict) and spaces.ACTION_MASK in space else 1
         envs = open_envs(name, kwargs, env, min(count, _MOST_HOST_ENVS), conventions=conventions)
-        runner = _HostRunner(envs, count)
-    else:
-        made = make_env(name, kwargs, env)
-        values = model.env.stored_values or {}
-        # A run that had its own environment can only be given it again as an object.
-        is_own = not model.config.env and values.keys() <= named(made.params).keys()
-        if values and (is_own if env is not None else name == model.config.env):
-            made = with_defaults(made, values)
-        runner = _JaxRunner(model, made, count, conditions)
-    for side in ("observation_space", "action_space"):
-        ours, theirs = (spaces.outline(getattr(e, side)) for e in (model.env, runner.env))
-        if ours != theirs:
-            runner.close()
-            raise InputError(
-                f"The policy's {side} is {ours}, but that of {runner.env.name} is {theirs}."
-            )
-    return runner
+        envs.show_as(model.config)
+        return _HostRunner(envs, count)
+    made = make_env(name, kwargs, env)
+    values = model.env.stored_values or {}
+    # A run that had its own environment can only be given it again as an object.
+    is_own = not model.config.env and values.keys() <= named(made.params).keys()
+    if values and (is_own if env is not None else name == model.config.env):
+        made = with_defaults(made, values)
+    return _JaxRunner(model, made, count, conditions)
 
 
 def _check_can_make(name: str | None, kwargs: dict[str, Any], env: Any) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jppo.config.model import NEWEST_CONVENTIONS
 from jppo.core.types import PyTree, float_dtype
@@ -56,7 +55,7 @@ def as_vector(space: Leaf, x: jax.Array) -> jax.Array:
         hot = [jax.nn.one_hot(x[:, i], n, dtype=float_dtype()) for i, n in enumerate(sizes)]
         return jnp.concatenate(hot, axis=-1)
     if isinstance(space, Box) and x.dtype == jnp.uint8:
-        return x.astype(float_dtype()) / float(np.clip(np.asarray(space.high).max(), 1, 255))
+        return x.astype(float_dtype()) / spaces.byte_scale(space)
     return x.astype(float_dtype())
 
 

@@ -19,9 +19,9 @@ from jppo.core.errors import InputError
 from jppo.core.optional import require
 from jppo.core.paths import local_path
 from jppo.core.types import PyTree
-from jppo.envs import catalog, spaces
-from jppo.envs.host.make import open_envs
-from jppo.envs.make import make_env
+from jppo.envs import spaces
+from jppo.envs.base import Env
+from jppo.envs.host.make import env_of
 from jppo.offline.columns import as_table, flatten, from_table, infer_spaces, to_columns
 from jppo.offline.dataset import Dataset, Spaces
 from jppo.offline.episodes import says_nothing_of_episodes
@@ -123,13 +123,14 @@ def save_dataset(dataset: Dataset, path: str | os.PathLike[str]) -> None:
 
 def spaces_of(env: Any, kwargs: Mapping[str, Any], conventions: int | None = None) -> Spaces:
     """Under the `conventions` 1, a method action_masks adds no mask to the observation."""
-    name, env = (env, None) if isinstance(env, str) else (None, env)
-    if catalog.is_host(name, env):
-        envs = open_envs(name, kwargs, env, 1, conventions=conventions)
-        envs.close()
-        env = envs.spec
-    env = make_env(name, kwargs, env)
+    env = env_of(env, kwargs, conventions)
+    require_one_agent(env)
     return Spaces(env.observation_space, env.action_space)
+
+
+def require_one_agent(env: Env) -> None:
+    if env.team or env.in_turns:
+        raise InputError(f"A dataset holds the steps of one agent, but {env.name} has several.")
 
 
 def _read(source: Any) -> Source:

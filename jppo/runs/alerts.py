@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jppo.evaluation.episodes import Evaluation
+from jppo.evaluation.results import Evaluation
 from jppo.runs import hosts
 
 _OF_METRICS = {

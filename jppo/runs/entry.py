@@ -53,6 +53,7 @@ def run(
         keep_checkpoints: How many to keep, besides the best. 3 by default.
         eval_every: Steps between greedy evaluations of `eval_episodes` (32), in any `eval_env`.
         eval_randomize: Evaluate under `randomize` at a progress of 1, and not nominally.
+        eval_opponent: In a game of turns, which is always evaluated: the `opponent` of `evaluate`.
         tensorboard: Also log for TensorBoard.
         init_from: The folder of a run, offline or not, whose weights this one starts from.
     """

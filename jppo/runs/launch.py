@@ -21,6 +21,7 @@ from jppo.runs import hosts, loading, records
 from jppo.runs.jobs.base import Job
 from jppo.runs.loop import Loop, Start
 from jppo.runs.options import RunOptions
+from jppo.runs.policies import as_opponent
 from jppo.runs.progress import Progress, say
 from jppo.runs.resuming import resume
 from jppo.runs.signals import StopSignals, leave
@@ -28,7 +29,7 @@ from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
 from jppo.runs.storage.tensorboard import tensorboard_module
 from jppo.runs.writer import RunWriter, StorageFailure, last_saved
-from jppo.sweeps.summary import summarize
+from jppo.sweeps.summary import ranking
 from jppo.train.result import Result
 
 
@@ -116,7 +117,7 @@ def _prepare(
     """Make the job, which checks all that can be checked. Nothing is written yet."""
     check_hosts_alike()
     stored = stored_record(options.out) if options.resume else None
-    options = options.completed(stored.options if stored else {})
+    options = options.continuing(stored.options if stored else {})
     source = None
     if stored is not None:
         config, seed = records.inherit(config, stored), stored.seed if seed is None else seed
@@ -127,6 +128,7 @@ def _prepare(
         tensorboard_module()
 
     job = stack.enter_context(contextlib.closing(make_job(config, seed)))
+    options = options.completed(job.config.actual_timesteps if job.model.env.in_turns else None)
     record = records.record_of(job, None if job.labels else seed, parts, options)
     if stored is not None:
         record = records.continued(stored, record, job.config, options.out)
@@ -139,7 +141,10 @@ def _prepare(
     if options.eval_randomize and "randomize" not in parts.names():
         raise InputError("eval_randomize needs randomize=, or --randomize.")
     if options.eval_every:
-        conditions = Conditions(randomize=parts.randomize if options.eval_randomize else None)
+        conditions = Conditions(
+            randomize=parts.randomize if options.eval_randomize else None,
+            opponent=as_opponent(options.eval_opponent),
+        )
         job.open_evaluation(options.eval_env, options.eval_episodes or 1, conditions)
     start = _first_start(job, options) if stored is None else None
     return _Plan(job, options, record, stored, start)
@@ -166,7 +171,7 @@ def _carry_out(
     progress.say(progress.summary(start.history), *([writer.last_saved()] if writer else []))
     result = _result(job, loop)
     if writer and result.labels:
-        writer.summarize(summarize(result).to_csv())
+        writer.summarize(ranking(result).to_csv())
     return result, 0
 
 

@@ -25,6 +25,7 @@ from jppo.envs.base import detached
 from jppo.envs.make import make_env
 from jppo.envs.parameters import with_defaults
 from jppo.envs.spaces import from_plain
+from jppo.envs.team import Team
 from jppo.networks.builtin import value_head_name
 from jppo.offline.dataset import Spaces
 from jppo.offline.train import model_config
@@ -116,6 +117,13 @@ def with_weights(
             for name, moments in statistics.streams.items()
         },
     )
+    if (pool := learner.snapshots) is not None:  # the first opponents are these weights too
+        copies = jax.tree.map(
+            lambda x, y: np.broadcast_to(np.expand_dims(x, 0 if runs is None else 1), y.shape),
+            (params, statistics.obs),
+            (pool.params, pool.obs_moments),
+        )
+        learner = learner.replace(snapshots=pool.replace(params=copies[0], obs_moments=copies[1]))
     return state.replace(learner=learner.replace(params=params, statistics=statistics))
 
 
@@ -156,7 +164,8 @@ def _model(record: Record, run: int | None, parts: Parts) -> Model:
         values, actions = record.env_params["values"], from_plain(record.env_params["actions"])
     elif values and config.env is not None:
         actions = with_defaults(make_env(config.env, config.env_kwargs), values).action_space
-    env = detached(config.env or "the run's environment", known.observation, actions)
+    agents = {"team": record.team and Team.from_plain(record.team), "players": record.players}
+    env = detached(config.env or "the run's environment", known.observation, actions, **agents)
     env = env.replace(is_stored=True, stored_values=values)
     streams = tuple(record.algorithm["streams"]) if record.algorithm else ()
     return make_model(config, env, parts, streams, known.action)

@@ -14,7 +14,7 @@ import numpy as np
 
 from jppo.core.trees import take
 from jppo.core.types import PyTree
-from jppo.evaluation.episodes import Evaluation
+from jppo.evaluation.results import Evaluation
 from jppo.runs import hosts
 from jppo.runs.alerts import Alerts
 from jppo.runs.history import MetricHistory, as_rows
@@ -26,6 +26,7 @@ from jppo.runs.storage.arrays import to_arrays
 from jppo.runs.storage.checkpoints import Score
 from jppo.runs.storage.log import Row
 from jppo.runs.writer import RunWriter, StorageFailure
+from jppo.train.stages import OF_EVALUATIONS, OF_GAMES
 
 _SECONDS_PER_SEGMENT = (0.25, 5)
 _SECONDS_PER_CHECKPOINT = 60
@@ -164,7 +165,7 @@ class Loop:
         if (found := self._evaluate(state)) is None:
             return metrics
         self._alerts.check_evaluation(found)
-        for name, mean in (("eval_return", found.mean_return), ("eval_length", found.mean_length)):
+        for name, mean in found.metrics().items():
             column = np.full_like(metrics["learning_rate"], np.nan)
             column[-1] = mean
             metrics, last_row[name] = metrics | {name: column}, column[-1].tolist()
@@ -190,7 +191,7 @@ class Loop:
         is_missing = np.isnan(last.get("eval_length", np.nan)).all()
         if not (has_row and is_missing and self._is_evaluation_due(self.updates)):
             return
-        before = {name: x for name, x in last.items() if name not in ("eval_return", "eval_length")}
+        before = {name: x for name, x in last.items() if name not in OF_EVALUATIONS + OF_GAMES}
         (row,) = as_rows(before, self.updates * steps, steps)
         if (metrics := self._add_evaluation(self.state, before, row)) is before:
             (self.signal,) = hosts.largest(self._signals.number)
@@ -247,8 +248,9 @@ class Loop:
 
 
 def _evaluations(columns: Metrics) -> list[float]:
-    """The returns of those that were made, and in a sweep their means over the runs."""
-    means = (float(np.mean(row)) for row in columns.get("eval_return", ()))
+    """The returns, or a game's scores, of those that were made. In a sweep, their means."""
+    rows = columns.get("eval_score", columns.get("eval_return", ()))
+    means = (float(np.mean(row)) for row in rows)
     return [mean for mean in means if math.isfinite(mean)]
 
 

@@ -1,6 +1,8 @@
 """How a run is kept and watched. Nothing here bears on what it learns, except `init_from`."""
 
+import copy
 import dataclasses
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +27,11 @@ _KEPT = {
     "init_from": lambda path: str(path.absolute()),
 }
 _DEFAULTS = {"keep_checkpoints": 3, "eval_episodes": 32, "tensorboard": False}
+# A game's return says nothing, so it is evaluated this often, and keeps that many checkpoints.
+_STAGES_OF_A_GAME = 20
+_GAMES = 256
+# What the record keeps of an `eval_opponent` that is no folder.
+_AN_OBJECT = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +49,7 @@ class RunOptions:
     eval_every: int | None = None
     eval_episodes: int | None = None
     eval_randomize: bool | None = None
+    eval_opponent: Any = None
     tensorboard: bool | None = None
     init_from: PathLike | None = None
     # How the command line named each part, such as {"network": "module:name"}.
@@ -72,10 +80,13 @@ class RunOptions:
                 raise InputError(f"{name} needs a folder: give --out DIR, or out=.")
 
     def kept(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _KEPT}
+        kept, opponent = {name: getattr(self, name) for name in _KEPT}, self.eval_opponent
+        if isinstance(opponent, str | os.PathLike):
+            return kept | {"eval_opponent": str(local_path(opponent, "eval_opponent").absolute())}
+        return kept if opponent is None else kept | {"eval_opponent": _AN_OBJECT}
 
-    def completed(self, stored: dict[str, Any]) -> "RunOptions":
-        """These options, with the `stored` ones and then the defaults where none was given."""
+    def continuing(self, stored: dict[str, Any]) -> "RunOptions":
+        """These options, with the `stored` ones where none was given."""
         given = {name: value for name, value in self.kept().items() if value is not None}
         values = stored | given
         if stored and values["init_from"] != stored["init_from"]:
@@ -83,12 +94,33 @@ class RunOptions:
                 f"init_from was {stored['init_from']!r}, and is {values['init_from']!r}, but a "
                 "resume continues from its own weights. Leave it out, or choose another folder."
             )
-        if values.get("eval_every") is None and (self.eval_episodes or self.eval_env is not None):
-            raise InputError("eval_episodes and eval_env have no effect without eval_every.")
-        if values.get("eval_every") is None and self.eval_randomize:
-            raise InputError("eval_randomize has no effect without eval_every.")
-        completed = dataclasses.replace(self, **values)
-        for name, default in _DEFAULTS.items():  # not checked again, since nobody asked for them
+        if self.eval_opponent is not None:
+            values["eval_opponent"] = self.eval_opponent
+        elif values.get("eval_opponent") is _AN_OBJECT:
+            raise InputError(
+                "The run was evaluated against a policy. Give it again as eval_opponent=."
+            )
+        if stored and self.eval_episodes is None and values.get("eval_every") is None:
+            values["eval_episodes"] = None  # the default, which was stored
+        return dataclasses.replace(self, **values)
+
+    def completed(self, game_length: int | None) -> "RunOptions":
+        """These options, with defaults. `game_length` is the run's steps, in a game of turns."""
+        defaults: dict[str, Any] = _DEFAULTS
+        if game_length is not None:
+            every = self.eval_every or -(-game_length // _STAGES_OF_A_GAME)
+            defaults = defaults | {"eval_every": every, "eval_episodes": _GAMES}
+            if self.out is not None:
+                defaults |= {"checkpoint_every": every, "keep_checkpoints": _STAGES_OF_A_GAME}
+        elif self.eval_every is None:
+            if self.eval_episodes or self.eval_env is not None:
+                raise InputError("eval_episodes and eval_env have no effect without eval_every.")
+            if self.eval_randomize:
+                raise InputError("eval_randomize has no effect without eval_every.")
+        if game_length is None and self.eval_opponent is not None:
+            raise InputError("eval_opponent has no effect here: it needs a game of turns.")
+        completed = copy.copy(self)
+        for name, default in defaults.items():  # not checked again, since nobody asked for them
             if getattr(completed, name) is None:
                 object.__setattr__(completed, name, default)
         return completed

@@ -4,7 +4,7 @@ import fnmatch
 import io
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from jppo.runs.storage import files
 
 _POINTS = 100
 _BAND = (10, 90)
-_MAIN = ("episode_return", "eval_return", "policy_loss")
+_MAIN = ("eval_score", "episode_return", "eval_return", "policy_loss")
 _STYLES = ("-", "--", ":", "-.")
 
 
@@ -36,8 +36,8 @@ def plot(
         sources: Runs' folders, results of any kind of run, or dicts from labels to one or a list
             of those. Folders that differ only in their seed make one curve, and a sweep makes one
             for each of its settings.
-        metrics: What to draw, each in a panel of its own. By default the return. A name may be a
-            pattern, such as `episode_sum/*` for the terms of the reward.
+        metrics: What to draw, each in a panel of its own. By default the return, or a game's
+            `eval_score`. A name may be a pattern, such as `episode_sum/*` for the reward's terms.
         labels: A name for each source, where equal names make one curve. Or a dict for each run
             of a sweep, as the `labels` of its plan are.
         diagnostics: Draw every metric.
@@ -56,18 +56,43 @@ def plot(
     figure = _figure(size)
     for i, name in enumerate(names):
         lines = _draw(figure.add_subplot(rows, columns, i + 1), groups, name)
-    legends = [_label(label, len(curves)) for label, curves in groups.items()]
-    if any(legends):
-        across = max(1, min(len(legends), int(11 * size[0] // (8 + max(map(len, legends))))))
-        figure.set_figheight(size[1] + 0.22 * math.ceil(len(legends) / across))
-        blanks = ["x"] * len(lines)  # the legend would drop a label that starts with "_"
-        legend = figure.legend(
-            lines, blanks, loc="outside lower center", ncols=across, frameon=False
-        )
-        for text, label in zip(legend.get_texts(), legends, strict=True):
-            text.set(text=label, parse_math=False)
+    _add_legend(figure, lines, [_label(label, len(curves)) for label, curves in groups.items()])
     if title:
         figure.suptitle(title, parse_math=False)
+    return _saved(figure, out)
+
+
+def plot_ratings(rows: Sequence[Mapping[str, Any]], out: PathLike | None) -> Any:
+    """Each run's `elo` over its `step`, in a band of two standard errors."""
+    figure = _figure((7, 4.2))
+    axes, runs = figure.add_subplot(), list(dict.fromkeys(row["run"] for row in rows))
+    lines = []
+    for i, run in enumerate(runs):
+        own = [
+            [row[name] for name in ("step", "elo", "error")] for row in rows if row["run"] == run
+        ]
+        (steps, elo, error), style = np.transpose(own), _style(i, len(runs))
+        lines += axes.plot(steps, elo, linewidth=1.6, marker="o", markersize=3, **style)
+        band = elo - 2 * error, elo + 2 * error
+        axes.fill_between(steps, *band, color=style["color"], alpha=0.18, linewidth=0)
+    _finish_axes(axes, "Elo rating, with random play at 0")
+    _add_legend(figure, lines, runs if runs[1:] else [])
+    return _saved(figure, out)
+
+
+def _add_legend(figure: Any, lines: list[Any], labels: Sequence[str]) -> None:
+    if not any(labels):
+        return
+    width, height = figure.get_size_inches()
+    across = max(1, min(len(labels), int(11 * width // (8 + max(map(len, labels))))))
+    figure.set_figheight(height + 0.22 * math.ceil(len(labels) / across))
+    blanks = ["x"] * len(lines)  # the legend would drop a label that starts with "_"
+    legend = figure.legend(lines, blanks, loc="outside lower center", ncols=across, frameon=False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def _saved(figure: Any, out: PathLike | None) -> Any:
     if out is not None:
         path, data = local_path(out, "out"), io.BytesIO()
         ending, known = path.suffix[1:].lower() or "png", figure.canvas.get_supported_filetypes()
@@ -96,8 +121,6 @@ def _choose(
 
 
 def _draw(axes: Any, groups: dict[str, list[Curve]], metric: str) -> list[Any]:
-    from matplotlib.ticker import EngFormatter
-
     lines = []
     for i, curves in enumerate(groups.values()):
         longest = max((curve.steps for curve in curves), key=lambda steps: steps[-1])
@@ -112,12 +135,18 @@ def _draw(axes: Any, groups: dict[str, list[Curve]], metric: str) -> list[Any]:
         lines += axes.plot(ends, mean, linewidth=1.6, marker=marker, **style)
         if len(curves) > 1:
             axes.fill_between(ends, *band, color=style["color"], alpha=0.18, linewidth=0)
-    axes.set_title(metric, loc="left", fontsize=10, parse_math=False)
+    _finish_axes(axes, metric)
+    return lines
+
+
+def _finish_axes(axes: Any, title: str) -> None:
+    from matplotlib.ticker import EngFormatter
+
+    axes.set_title(title, loc="left", fontsize=10, parse_math=False)
     axes.set(xlabel="steps", xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    return lines
 
 
 def _style(index: int, count: int) -> dict[str, Any]:

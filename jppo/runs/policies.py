@@ -20,14 +20,17 @@ from jppo.core.types import PyTree
 from jppo.envs import opengl
 from jppo.evaluation import videos
 from jppo.evaluation.conditions import NOMINAL, Conditions
-from jppo.evaluation.episodes import Evaluation, played_steps
+from jppo.evaluation.episodes import played_steps
 from jppo.evaluation.exports import serialize
+from jppo.evaluation.results import Evaluation
 from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
 from jppo.offline.columns import flatten, from_table
 from jppo.offline.dataset import Dataset, Spaces
+from jppo.offline.sources import require_one_agent
 from jppo.runs.loading import load_policy
 from jppo.runs.process import environment_variable
 from jppo.runs.storage import files
+from jppo.runs.storage.folder import Folder
 
 
 def as_policy(source: Any) -> Policy:
@@ -47,6 +50,15 @@ def as_policy(source: Any) -> Policy:
     return policy
 
 
+def as_opponent(source: Any) -> Policy | None:
+    """`as_policy`, but also of one checkpoint's own folder, such as runs/a/checkpoints/4096."""
+    if isinstance(source, str | os.PathLike):
+        path = local_path(source, "opponent").absolute()
+        if path.name.isdecimal() and Folder(path.parent.parent).checkpoints.path == path.parent:
+            return load_policy(path.parent.parent, checkpoint=path.name)
+    return None if source is None else as_policy(source)
+
+
 def evaluate(
     policy: Any,
     episodes: int = 100,
@@ -57,6 +69,7 @@ def evaluate(
     max_steps: int = MAX_STEPS,
     env_params: PyTree = None,
     randomize: Any = None,
+    opponent: Any = None,
 ) -> Evaluation:
     """Play whole episodes. Their number is fixed beforehand, so short ones get no extra weight.
 
@@ -69,8 +82,12 @@ def evaluate(
             default the nominal ones: those of the training, before any randomization.
         randomize: As in `make_ppo`, at a progress of 1. The result's `env_params` then has what
             was drawn for each episode.
+        opponent: In a game of turns, who takes the other seats: anything that `policy` can be, or
+            one checkpoint's folder. It samples its moves. By default they are uniformly random.
     """
-    conditions = Conditions(env_params=env_params, randomize=randomize)
+    conditions = Conditions(
+        env_params=env_params, randomize=randomize, opponent=as_opponent(opponent)
+    )
     with _runner(policy, env, episodes, seed, max_steps, conditions) as opened:
         runner, policy, seed, limit = opened
         found = next(x for x in runner.score(policy, seed, greedy, limit) if x is not None)
@@ -93,6 +110,7 @@ def record(
 ) -> Dataset:
     """Whole episodes as a dataset. The arguments are those of `evaluate`, but it samples."""
     with _runner(policy, env, episodes, seed, max_steps) as (runner, policy, seed, limit):
+        require_one_agent(runner.env)
         steps = played_steps(runner.transitions(policy, seed, greedy, limit))
     lasts = steps.terminated | steps.truncated | steps.is_cut
     episode = np.cumsum(lasts) - lasts
@@ -125,6 +143,7 @@ def save_video(
     fps: float | None = None,
     env_params: PyTree = None,
     randomize: Any = None,
+    opponent: Any = None,
 ) -> None:
     """Draw one episode, or its first `max_steps`. The other arguments are those of `evaluate`.
 
@@ -135,7 +154,9 @@ def save_video(
     """
     path, fps = local_path(path, "path"), parse_argument("fps", optional(real(0.1, 1e6)), fps)
     encode = videos.encoder_for(path.suffix)
-    conditions = Conditions(env_params=env_params, randomize=randomize)
+    conditions = Conditions(
+        env_params=env_params, randomize=randomize, opponent=as_opponent(opponent)
+    )
     with _runner(policy, env, 1, seed, max_steps, conditions, drawn=True) as opened:
         files.write_bytes(path, _film(*opened, greedy, fps, encode))
 
@@ -184,7 +205,8 @@ def export(policy: Any, path: PathLike) -> str:
     The file is ONNX if `path` ends in .onnx, and otherwise StableHLO, for `jax.export.deserialize`.
     It maps `obs` to `action`, for a batch of any size. With memory it maps `(obs, carry)` to
     `(action, carry)`, where a row of zeros in `carry` starts an episode. With `memory_feedback` it
-    also takes the last `reward`. With `actor_obs`, its `obs` holds only what the actor sees.
+    also takes the last `reward`. With `actor_obs` or `central_critic`, its `obs` holds only what
+    the actor sees.
 
     Args:
         policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.

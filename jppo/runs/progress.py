@@ -95,6 +95,8 @@ class Progress:
         text = f"Reached step {steps:,} after {seconds:.1f} s."
         if "episodes" not in history.columns(0):
             return text
+        if rates := self._rates(history):
+            return f"{text} In the last evaluation, from all seats: {rates}"
         returns = self._by_setting(history.recent_returns(self.window))
         if not (episodes := int(history.columns(self.window)["episodes"].sum())):
             return f"{text} No episode ended in the last 5%. The last known return: {returns}"
@@ -106,16 +108,27 @@ class Progress:
 
     def _news(self, history: MetricHistory) -> str:
         columns, parts = history.columns(), []
+        if self._job.model.env.in_turns:
+            return self._rates(history) or "not evaluated yet"
         if "episodes" in columns:
             parts.append(f"return {self._by_setting(history.recent_returns(self.window))}")
         else:
             losses = (name for name in columns if name.endswith("loss"))
             parts += [f"{name} {_short(columns[name][-1])}" for name in losses]
         if "eval_return" in columns:
-            rows = columns["eval_return"].reshape(len(history), -1)
-            made = rows[~np.isnan(rows).all(axis=1)]
-            parts += [f"evaluation {self._by_setting(row)}" for row in made[-1:]]
+            parts += [f"evaluation {x}" for x in self._latest(history, "eval_return")]
         return ", ".join(parts)
+
+    def _rates(self, history: MetricHistory) -> str:
+        """Those of a game's last evaluation, or nothing."""
+        kinds = ("win", "draw", "loss") if "eval_score" in history.columns(0) else ()
+        latest = ((kind, self._latest(history, f"eval_{kind}_rate")) for kind in kinds)
+        return ", ".join(f"{kind} rate {x}" for kind, found in latest for x in found)
+
+    def _latest(self, history: MetricHistory, metric: str) -> list[str]:
+        """The last value that a metric of the evaluations had, if any."""
+        rows = history.columns()[metric].reshape(len(history), -1)
+        return [self._by_setting(row) for row in rows[~np.isnan(rows).all(axis=1)][-1:]]
 
     def _by_setting(self, values: np.ndarray) -> str:
         """The mean of each run's value, or the range of such means over the settings."""

@@ -52,6 +52,8 @@ def record_of(job: Job, seed: int | None, parts: Parts, options: RunOptions) -> 
         population=dataclasses.asdict(job.population) if job.population else None,
         part_names=names,
         env_params=_describe_env_params(job),
+        team=job.model.env.team.to_plain() if job.model.env.team else None,
+        players=job.model.env.players,
     )
 
 
@@ -197,6 +199,7 @@ def _compared(defaults: Mapping[str, Any], record: Record) -> dict[str, Any]:
         "seed": record.seed,
         "the list of runs": record.runs,
         "the spaces": _without_narrow(record.spaces),
+        "the team": _without_narrow(record.team),
         "the objects given": record.parts,
         "the dataset": record.data,
     }

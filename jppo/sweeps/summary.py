@@ -34,10 +34,7 @@ class Summary:
     scores: np.ndarray
 
     def __repr__(self) -> str:
-        columns = [_shown(*column) for column in zip(*self._table(), strict=True)]
-        widths = [max(map(len, column)) for column in columns]
-        rows = zip(*columns, strict=True)
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+        return as_table(self._table())
 
     def to_csv(self) -> str:
         """The table as CSV, with numbers in full."""
@@ -49,6 +46,14 @@ class Summary:
         names = list(self.rows[0])
         body = [[rank, *(row[name] for name in names)] for rank, row in enumerate(self.rows, 1)]
         return [["rank", *names], *body]
+
+
+def as_table(table: Sequence[Sequence[Any]]) -> str:
+    """A header and its rows, in aligned columns."""
+    columns = [_shown(*column) for column in zip(*table, strict=True)]
+    widths = [max(map(len, column)) for column in columns]
+    rows = zip(*columns, strict=True)
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
 def is_summary_csv(text: str) -> bool:
@@ -115,6 +120,12 @@ def summarize(
         cells = (*iqm_with_interval(scores[runs]), len(runs), int(skipped[runs].any(axis=1).sum()))
         rows.append(dict(zip([*names, *_COLUMNS], [*setting_values, *cells], strict=True)))
     return Summary(rows=sorted(rows, key=lambda row: -row["iqm"]), scores=scores)
+
+
+def ranking(result: Result) -> Summary:
+    """`summarize` by the return, or in a game of turns by the score of its evaluations."""
+    is_game = "eval_score" in result.metrics
+    return summarize(result, metric="eval_score" if is_game else "episode_return")
 
 
 def learned_nothing(metrics: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -5,21 +5,24 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jppo.agent.acting import act, forward, split_values, values_of
-from jppo.agent.history import History, first_history
+from jppo.agent.acting import act, forward
+from jppo.agent.batching import batching_of
+from jppo.agent.history import first_history
 from jppo.agent.learner import Learner
 from jppo.agent.policy import Policy
 from jppo.core.collectives import axis_index, axis_size, varying
-from jppo.core.trees import merge_leading, select, split_leading, take, zero_where
+from jppo.core.trees import merge_leading, select, split_leading, take
 from jppo.core.types import PyTree
-from jppo.envs import faults
 from jppo.envs.info import read_info, split_key
+from jppo.envs.spaces import PLAYER
 from jppo.networks.base import REWARD, Inputs, Values
-from jppo.train import final_values
+from jppo.train import final_values, opponents, turns
+from jppo.train.assembly import make_rollout, rollout_of_turns
 from jppo.train.conditions import check_drawn, training_env
 from jppo.train.draws import draw_resets, draw_rollout, is_small
+from jppo.train.episodes import no_sums
 from jppo.train.references import first_histories
-from jppo.train.rollout import Rollout, Totals, add_up, breaks, spoiled_steps, sum_info
+from jppo.train.rollout import Rollout, Totals
 from jppo.train.state import Collector, State
 from jppo.train.trainer import Trainer, at_its_precision
 
@@ -29,11 +32,15 @@ _LARGE = 4096  # samples on one device
 def start_envs(trainer: Trainer, learner: Learner, keys: jax.Array) -> Collector:
     """This device's environments, freshly reset. Each of all the envs has two of the `keys`."""
     model, count = trainer.model, trainer.config.num_envs // axis_size(trainer.axis_name)
-    keys = keys.reshape(-1, count, 2)[axis_index(trainer.axis_name)]
+    keys, columns = (
+        keys.reshape(-1, count, 2)[axis_index(trainer.axis_name)],
+        count * model.env.num_agents,
+    )
     env, env_params = training_env(trainer, learner), trainer.policy(learner).env_params_in_use
     obs, env_state = jax.vmap(env.reset, (0, None))(keys[:, 0], env_params)
     check_drawn(model.env, env_state)
-    history = first_history(model, count)
+    obs, present = batching_of(model).first(obs)
+    history = first_history(model, columns)
     totals = Totals.zeros(history.episode_start)
     summed = [key for key in trainer.info_keys if split_key(key)[1] == "sum"]
     collector = Collector(
@@ -44,7 +51,11 @@ def start_envs(trainer: Trainer, learner: Learner, keys: jax.Array) -> Collector
         key=jax.random.key_data(keys[:, 1]),
         stream_totals=dict.fromkeys(trainer.algorithm.streams, totals) or None,
         info_sums=dict.fromkeys(summed, totals.episode_return) or None,
-        reference_histories=first_histories(trainer.algorithm.references, count),
+        reference_histories=first_histories(trainer.algorithm.references, columns),
+        present=present,
+        episode_sums=no_sums(trainer, count) if env.team or env.in_turns else None,
+        open_moves=turns.no_open_moves(trainer, columns) if env.in_turns else None,
+        learner_seat=learner.snapshots and jnp.full(count, opponents.SELF_PLAY, jnp.int32),
     )
     return varying(collector, trainer.axis_name)
 
@@ -55,52 +66,67 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
     model, axis_name, start = trainer.model, trainer.axis_name, state.collector
     policy, num_steps = trainer.policy(state.learner)._tuned(), trainer.config.num_steps
     key, step_keys, reset_keys, noises, get_noise = draw_rollout(model, start.key, num_steps)
-    env = training_env(trainer, state.learner)
+    env, agents = training_env(trainer, state.learner), batching_of(model)
     resets, get_reset = draw_resets(env, reset_keys, policy.env_params_in_use)
+    pool = opponents.pool_of(trainer, state)
+    seats = opponents.draw_seats(trainer, state.learner, reset_keys)
     keeps_final_obs = not model.has_memory and is_small(take(start.obs, 0))
 
     def env_step(carry: PyTree, draws: PyTree) -> PyTree:
-        (now, resets_used), (noise, step_key, reset) = carry, draws
-        decision = act(policy, now.obs, now.history, get_noise(noise))
+        (now, resets_used), (noise, step_key, reset, seat) = carry, draws
+        inputs = now.obs, agents.history_of(now.history, now.obs), get_noise(noise)
+        decision, is_learned = act(policy, *inputs), now.present
+        if pool is not None:
+            is_learned = opponents.is_learner(now.learner_seat, now.obs[PLAYER])
+            decision = select(is_learned, decision, opponents.act_as(pool, policy, *inputs))
         step = jax.vmap(env.step, (0, 0, 0, None))(
-            step_key, now.env_state, decision.env_action, policy.env_params_in_use
+            step_key, now.env_state, agents.for_envs(decision.env_action), policy.env_params_in_use
         )
-        faulty = faults.is_faulty(now.obs, step.reward, step.terminated, step.obs, model.allows_inf)
-        step = step.replace(
-            reward=zero_where(faulty, step.reward), truncated=step.truncated | faulty
+        outcome = agents.judge(now.obs, now.present, step)
+        history = agents.observe(now.history, now.obs, decision.history, outcome)
+
+        restarts, following = outcome.over, outcome.following
+        if step.reset_obs is not None:
+            restarts, following = outcome.faulty, (step.reset_obs, None)
+        first_obs, first_state = get_reset(reset, resets_used)
+        obs, present = select(agents.of_envs(restarts), agents.first(first_obs), following)
+        after = now.replace(
+            env_state=select(restarts, first_state, step.state),
+            obs=obs,
+            present=present,
+            history=history,
+            open_moves=turns.remember(agents, now, inputs[1]),
+            learner_seat=select(restarts, seat, now.learner_seat),
         )
-        ended, fresh = step.terminated | step.truncated, get_reset(reset, resets_used)
-        if step.reset_obs is None:
-            obs, env_state = select(ended, fresh, (step.obs, step.state))
-        else:
-            obs, env_state = select(faulty, fresh, (step.reset_obs, step.state))
-        history = decision.history.observe(reward=step.reward, ended=ended)
-        history = history.replace(carry=zero_where(faulty, history.carry))
 
         record = {
             "obs": now.obs,
             "actions": decision.action,
             "log_probs": decision.log_prob,
-            "rewards": step.reward,
-            "flags": step.terminated + 2 * step.truncated + 4 * faulty,  # one store, and not three
-            "info": read_info(step.info, trainer.info_keys),
-            "next_obs": step.obs if "next_obs" in trainer.algorithm.needs else None,
+            "rewards": outcome.reward,
+            # One store, and not three.
+            "flags": outcome.terminated + 2 * outcome.truncated + 4 * outcome.faulty,
+            "valid": is_learned,
+            "over": outcome.over if env.team else None,
+            "next_player": step.obs[PLAYER] if env.in_turns else None,
+            "info": read_info(outcome.info, trainer.info_keys),
+            "next_obs": outcome.final_obs if "next_obs" in trainer.algorithm.needs else None,
         }
         # A critic without memory runs after the scan, once over the whole rollout.
         values = {REWARD: decision.value, **decision.stream_values} if model.has_memory else None
-        final = step.obs
+        final = outcome.final_obs
         if not keeps_final_obs:
-            final = final_values.of_one_step(policy, final, history, step.truncated, axis_name)
-        after = now.replace(env_state=env_state, obs=obs, history=history)
-        return varying((after, resets_used + ended), axis_name), (record, values, final)
+            history = agents.history_of(history, final)
+            final = final_values.of_one_step(policy, final, history, outcome.truncated, axis_name)
+        return varying((after, resets_used + outcome.over), axis_name), (record, values, final)
 
     def chunk(carry: PyTree, draws: PyTree) -> PyTree:
         after, steps = jax.lax.scan(env_step, carry, draws)
         return after, (steps, carry[0].history if model.has_memory else None)
 
-    chunks = num_steps // trainer.chunk_length if model.has_memory else 1
-    draws = split_leading((noises, step_keys, resets), chunks)
-    first = varying((start, jnp.zeros_like(start.totals.episode_length)), axis_name)
+    chunks = num_steps // trainer.chunk_length if model.has_memory and not env.in_turns else 1
+    draws = split_leading((noises, step_keys, resets, seats), chunks)
+    first = varying((start, jnp.zeros(len(start.key), int)), axis_name)
     (end, _), (steps, histories) = jax.lax.scan(chunk, first, draws)
     record, values, finals = merge_leading(steps)
     flags = record.pop("flags")
@@ -111,6 +137,8 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
     if keeps_final_obs:
         finals = final_values.of_rollout(policy, finals, record["truncated"])
     state = state.replace(collector=end.replace(key=key))
+    if env.in_turns:
+        return rollout_of_turns(trainer, start, state, record, values, finals)
     return make_rollout(trainer, state, record, values, finals, histories)
 
 
@@ -131,58 +159,3 @@ def _critic_values(trainer: Trainer, policy: Policy, obs: PyTree) -> Values:
     return (
         values(obs) if parts == 1 else merge_leading(jax.lax.map(values, split_leading(obs, parts)))
     )
-
-
-def make_rollout(
-    trainer: Trainer,
-    state: State,
-    record: dict[str, PyTree],
-    values: Values,
-    finals: Values,
-    history: History | None,
-) -> tuple[State, Rollout]:
-    """The rollout of the steps in `record`, which led to `state`, and the state with their totals.
-
-    `finals` are the values of the final observations, and need be right only where truncated.
-    Besides the rollout's fields, `record` says which steps were `faulty`.
-    """
-    record = dict(record)
-    faulty, ended = record.pop("faulty"), record["terminated"] | record["truncated"]
-    if record.get("next_obs") is not None:  # after a termination it may be anything
-        record["next_obs"] = jax.tree.map(_or_if_nan, record["next_obs"], record["obs"])
-    agent, end, streams = trainer.agent(state.learner), state.collector, trainer.algorithm.streams
-    last, next_values = values_of(agent._policy, end.obs, end.history), {}
-    for name, value in values.items():
-        following = jnp.concatenate([value[1:], last[name][None]])
-        if name == REWARD or streams[name].episodic:
-            bootstrap = jnp.where(record["truncated"], finals[name], following)
-            following = jnp.where(record["terminated"], 0, bootstrap)
-        else:
-            if (valid := record.get("valid")) is not None:  # skip a step that only resets
-                later = jnp.where(valid[1:], following[:-1], following[1:])
-                following = following.at[:-1].set(later)
-            following = _or_if_nan(following, value)  # a reset may give NaN
-        next_values[name] = following
-
-    values_now, stream_values = split_values(values)
-    values_next, stream_next_values = split_values(next_values)
-    rollout = Rollout(
-        **record,
-        values=values_now,
-        next_values=values_next,
-        stream_values=stream_values,
-        stream_next_values=stream_next_values,
-        history=history,
-        dropped=spoiled_steps(faulty, ended),
-    )
-    totals, each = add_up(end.totals, rollout.rewards, breaks(rollout), agent.hyperparams.gamma)
-    if end.info_sums is not None:
-        sums, running = sum_info(end.info_sums, rollout)
-        end, rollout = end.replace(info_sums=sums), rollout.replace(info=rollout.info | running)
-    if "distribution" in trainer.algorithm.needs and not trainer.model.network.has_own_distribution:
-        rollout = rollout.replace(distribution=agent.predict(agent.params, rollout).distribution)
-    return state.replace(collector=end.replace(totals=totals)), rollout.replace(totals=each)
-
-
-def _or_if_nan(x: jax.Array, other: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isnan(x), other, x) if jnp.issubdtype(x.dtype, jnp.floating) else x

@@ -25,7 +25,7 @@ _SMALL = 256
 class Draws(NamedTuple):
     """The data of each environment's `next_key`, and the rest as `[T, B, ...]`.
 
-    `get_noise` turns one step of `noises` into the randomness of its actions.
+    `get_noise` turns one step of `noises` into the randomness of its actions, one for each column.
     """
 
     next_key: jax.Array
@@ -41,14 +41,15 @@ def is_small(tree: PyTree) -> bool:
 
 def draw_rollout(model: Model, key_data: jax.Array, num_steps: int) -> Draws:
     """From each environment's own key. Large noise is left as a key, and drawn in its step."""
-    is_ready = 4 * model.noise_size <= _SMALL
-    each = 2 + (math.ceil(model.noise_size / 2) if is_ready else 1)
+    is_ready, actors = 4 * model.noise_size <= _SMALL, math.prod(model.env.actors)
+    each = 2 + actors * (math.ceil(model.noise_size / 2) if is_ready else 1)
     data = jax.vmap(lambda key: split_data(key, 1 + num_steps * each))(as_key(key_data))
     steps = data[:, 1:].reshape(len(data), num_steps, 2 * each).swapaxes(0, 1)
     first = data[:, 0], as_key(steps[..., :2]), as_key(steps[..., 2:4])
+    bits = steps[..., 4:].reshape(num_steps, len(data) * actors, -1)
     if not is_ready:
-        return Draws(*first, as_key(steps[..., 4:]), jax.vmap(model.draw_noise))
-    return Draws(*first, model.as_noise(steps[..., 4 : 4 + model.noise_size]), lambda noise: noise)
+        return Draws(*first, as_key(bits), jax.vmap(model.draw_noise))
+    return Draws(*first, model.as_noise(bits[..., : model.noise_size]), lambda noise: noise)
 
 
 def draw_resets(

@@ -88,7 +88,8 @@ class PPO:
         if not isinstance(rollout, Rollout):
             raise InputError(f"learn takes a jppo.Rollout; got {type(rollout).__name__}.")
         # Devices that jppo chose suit the config's rollout. They are no reason to refuse another.
-        own_size = np.shape(rollout.rewards) == (self.config.num_steps, self.config.num_envs)
+        columns = self.config.num_envs * self._trainer.model.env.num_agents
+        own_size = np.shape(rollout.rewards) == (self.config.num_steps, columns)
         if self._trainer.devices.is_automatic and not own_size:
             return self._learn_unsplit(state, check_rollout(self._trainer, rollout, 1, False))
         return self._learn(state, check_rollout(self._trainer, rollout, *self._shards()))

@@ -35,6 +35,8 @@ def fault_metrics(agent: Agent, rollout: Rollout) -> Metrics:
         flags["empty_masks"] = is_empty
     valid = True if rollout.valid is None else rollout.valid
     counts = {name: (x & valid).sum(dtype=jnp.int32) for name, x in flags.items()}
+    if rollout._episodes is not None:
+        counts["dropped_episodes"] = rollout._episodes["dropped_episodes"].sum().astype(jnp.int32)
     return psum(counts, agent._axis_name)
 
 
@@ -48,7 +50,13 @@ def _episode_metrics(agent: Agent, raw: Rollout, scaled: Scaled) -> Metrics:
     rows = jnp.stack([x.astype(float_dtype()) for x in (raw.ended, *so_far.values())])
     sums = psum(jnp.where(raw.ended[None], rows, 0).sum(axis=(1, 2)), agent._axis_name)
     means = zip(so_far, ratio_or_nan(sums[1:], sums[0]), strict=True)
-    return {f"episode_{name}": x for name, x in means} | {"episodes": sums[0].astype(jnp.int32)}
+    metrics = {f"episode_{name}": x for name, x in means} | {"episodes": sums[0].astype(jnp.int32)}
+    if raw._episodes is None:
+        return metrics
+    whole = psum({name: x.sum() for name, x in raw._episodes.items()}, agent._axis_name)
+    count, named = whole["episodes"], [name for name in whole if name.startswith("episode_")]
+    metrics |= {name: ratio_or_nan(whole[name], count) for name in named}
+    return metrics | {"episodes": count.astype(jnp.int32)}
 
 
 def _step_metrics(agent: Agent, raw: Rollout, targets: Values, before: Statistics) -> Metrics:

@@ -13,7 +13,7 @@ from jppo.agent.acting import forward, split_values
 from jppo.core.collectives import axis_index, psum
 from jppo.core.keys import own_key
 from jppo.core.nodes import Node
-from jppo.core.shuffle import random_groups, spread_evenly
+from jppo.core.shuffle import chosen_first, random_groups, spread_evenly
 from jppo.core.trees import merge_leading, split_leading
 from jppo.core.types import PyTree
 from jppo.networks.base import Inputs, Values
@@ -64,13 +64,20 @@ def minibatch_order(
     """The chunks of each gradient step, as `[num_epochs * num_minibatches, chunks]`.
 
     Chunk c of environment b has the index `c * B + b`. Each epoch holds each index once. If the
-    rollout `is_padded`, the chunks that hold real steps are dealt evenly.
+    rollout `is_padded`, the chunks that hold real steps are dealt evenly. Absent agents are left
+    to chance, and most of the chunks in which a player only waits are left out.
     """
-    config = agent.config
-    size = rollout.rewards.size // (config.chunk_length or 1) // config.num_minibatches
+    config, env, length = agent.config, agent._policy.model.env, agent.config.chunk_length or 1
+    chunks, (steps, columns) = rollout.rewards.size // length, rollout.rewards.shape
+    is_of_turns = rollout._waiting is not None and steps == config.num_steps
+    if is_of_turns:  # one game closes at most `steps + players - 1` moves
+        chunks = min(chunks, columns // env.players * ((steps - 1) // length + env.players))
+    size = -(-chunks // config.num_minibatches)
     key = own_key(key_data, axis_index(agent._axis_name))
     order = random_groups(key, config.num_epochs, config.num_minibatches, size)
-    if is_padded:
+    if is_of_turns:
+        order = chosen_first(_valid_steps(agent) > 0)[order]
+    elif is_padded and not env.team:
         order = jax.vmap(spread_evenly, (0, None))(order, _valid_steps(agent) > 0)
     return merge_leading(order)
 

@@ -73,7 +73,7 @@ def scale_rewards(
     def scale(
         rewards: jax.Array, start: Totals, ends: jax.Array, gamma: Scalar, seen: Moments | None
     ) -> tuple[jax.Array, Moments | None, Totals]:
-        end, each = add_up(start, rewards, ends, gamma)
+        end, each = add_up(start, rewards, ends, gamma, raw._waiting)
         seen = seen and seen.merge(agent._moments(gamma * each.discounted + rewards))
         return rewards / reward_scale(seen), seen, end
 
@@ -99,7 +99,7 @@ def scale_rewards(
         start = starts.get(name, Totals.zeros(own[0]))
         resets = ends if stream.episodic else jnp.zeros_like(ends)
         scaled[name], seen[name], end = scale(own, start, resets, gamma, statistics.streams[name])
-        episode_end, each = add_up(start, own, ends, gamma)
+        episode_end, each = add_up(start, own, ends, gamma, raw._waiting)
         carried[name] = episode_end.replace(discounted=end.discounted)
         sums[name] = each.episode_return
     return Scaled(

@@ -14,7 +14,6 @@ from jppo.config.hyperparams import Hyperparams
 from jppo.core import losses
 from jppo.core.advantages import gae
 from jppo.core.keys import as_key, next_key
-from jppo.core.moments import count_samples
 from jppo.core.threefry import split_data
 from jppo.core.types import PyTree
 from jppo.train import normalizers, stages, streams
@@ -24,8 +23,9 @@ from jppo.train.collect import collect, start_envs
 from jppo.train.epochs import run_epochs
 from jppo.train.metrics import fault_metrics, rollout_metrics
 from jppo.train.minibatches import Minibatch, make_gather, minibatch_order
+from jppo.train.opponents import first_snapshots, take_snapshot
 from jppo.train.references import follow_references
-from jppo.train.rollout import Rollout, complete
+from jppo.train.rollout import Rollout, complete, count_steps
 from jppo.train.state import State
 from jppo.train.trainer import Trainer, at_its_precision
 
@@ -36,7 +36,7 @@ def init(trainer: Trainer, key: jax.Array, hp: Hyperparams, env_params: PyTree) 
     keys = as_key(split_data(key, 2 + 2 * trainer.config.num_envs))
     statistics = normalizers.empty_statistics(trainer)
     learner = new_learner(trainer.model, trainer.optimizer, keys[0], keys[1], hp, statistics)
-    learner = learner.replace(env_params=env_params)
+    learner = learner.replace(env_params=env_params, snapshots=first_snapshots(trainer, learner))
     learner = learner.replace(extras=stages.init(trainer, learner, key))
     return State(learner=learner, collector=start_envs(trainer, learner, keys[2:]))
 
@@ -82,10 +82,10 @@ def learn(trainer: Trainer, state: State, given: Rollout) -> tuple[State, Metric
         extras=stages.finish(algorithm, agent, params, metrics),
         statistics=normalizers.accept(is_sound, statistics, learner.statistics),
         lr_scale=jnp.where(is_sound, lr_scale, learner.lr_scale),
-        steps=learner.steps.add(count_samples(given.rewards.shape, given.valid, trainer.axis_name)),
+        steps=learner.steps.add(count_steps(trainer.model.env, given, trainer.axis_name)),
         key=next_key(learner.key),
     )
-    return State(learner=learner, collector=scaled.collector), metrics
+    return State(learner=take_snapshot(trainer, learner), collector=scaled.collector), metrics
 
 
 def advantages(agent: Agent, rollout: Rollout) -> tuple[jax.Array, jax.Array]:

@@ -32,6 +32,11 @@ def check_references(references: Mapping[str, Policy], model: Model) -> None:
                 f"With a {name}, both networks must return logits or (mean, log_std), and not a "
                 "distribution object."
             )
+        if theirs.has_memory and model.env.in_turns:
+            raise InputError(
+                f"In a game of turns the {name} can't have a memory, since it sees each seat's "
+                "moves only when they are learned from. Train one with memory='none'."
+            )
         if not spaces.has_box(model.env.action_space):
             continue
         if (kind := theirs.config.box_kind) != model.config.box_kind:

@@ -10,9 +10,11 @@ from jppo.agent.history import History, first_history
 from jppo.agent.model import Model
 from jppo.core.collectives import varying
 from jppo.core.errors import InputError
+from jppo.core.moments import count_samples
 from jppo.core.nodes import Node
-from jppo.core.trees import take, zero_where
+from jppo.core.trees import select, take, zero_where
 from jppo.core.types import AxisName, PyTree, Scalar, float_dtype
+from jppo.envs.base import Env
 from jppo.networks.base import Inputs
 from jppo.networks.distributions import Distribution
 
@@ -35,6 +37,8 @@ class Totals(Node):
 
 class Rollout(Node):
     """T steps of B environments. Every array is `[T, B, ...]`.
+
+    With several agents, B counts the agents of all environments, each in a column of its own.
 
     Attributes:
         obs: The observations that were acted on, not normalized.
@@ -85,6 +89,10 @@ class Rollout(Node):
     references: dict[str, Distribution] = struct.field(default_factory=dict)
     # What a memory was given besides `obs`. It stays as it is when a stage changes the rewards.
     _memory_inputs: Inputs | None = None
+    # With several agents: what `sum_episodes` has found.
+    _episodes: dict[str, jax.Array] | None = None
+    # In a game of turns: the padding after a seat's steps, during which its episode only waits.
+    _waiting: jax.Array | None = None
 
     @property
     def ended(self) -> jax.Array:
@@ -104,25 +112,32 @@ class Rollout(Node):
         history = self.history
         if history is not None and history.episode_start.ndim == 2:
             history = take(history, 0)  # the later ones no longer fall on the chunks' starts
-        return jax.tree.map(pad, self.replace(valid=valid, history=None)).replace(history=history)
+        padded = jax.tree.map(pad, self.replace(valid=valid, history=None, _episodes=None))
+        return padded.replace(history=history, _episodes=self._episodes)
 
 
 def add_up(
-    totals: Totals, rewards: jax.Array, ended: jax.Array, gamma: Scalar
+    totals: Totals,
+    rewards: jax.Array,
+    ended: jax.Array,
+    gamma: Scalar,
+    waiting: jax.Array | None = None,
 ) -> tuple[Totals, Totals]:
-    """The totals `[B]` to go on from, and those `[T, B]` at each step."""
+    """The totals `[B]` to go on from, and those `[T, B]` at each step that is not `waiting`."""
 
-    def step(before: Totals, now: tuple[jax.Array, jax.Array]) -> tuple[Totals, Totals]:
-        reward, ended = now
+    def step(before: Totals, now: PyTree) -> tuple[Totals, Totals]:
+        reward, ended, waiting = now
         after = Totals(
             episode_return=before.episode_return + reward,
             episode_length=before.episode_length + 1,
             # A non-finite reward spoils its own rollout, and not the rest of a long episode.
             discounted=gamma * before.discounted + zero_where(~jnp.isfinite(reward), reward),
         )
+        if waiting is not None:
+            after = select(waiting, before, after)
         return zero_where(ended, after), after.replace(discounted=before.discounted)
 
-    return jax.lax.scan(step, totals, (rewards, ended))
+    return jax.lax.scan(step, totals, (rewards, ended, waiting))
 
 
 def sum_info(start: dict[str, jax.Array], rollout: Rollout) -> tuple[PyTree, PyTree]:
@@ -145,7 +160,20 @@ def spoiled_steps(faulty: jax.Array, ended: jax.Array) -> jax.Array:
 
 def breaks(rollout: Rollout) -> jax.Array:
     """The steps that the next one does not follow from: an episode's last, and padding."""
-    return rollout.ended if rollout.valid is None else rollout.ended | ~rollout.valid
+    if rollout.valid is None:
+        return rollout.ended
+    flags = rollout.ended | ~rollout.valid
+    return flags if rollout._waiting is None else flags & ~rollout._waiting
+
+
+def count_steps(env: Env, rollout: Rollout, axis_name: AxisName) -> int | jax.Array:
+    """The steps of the environments, over all devices. Several agents take one step together."""
+    (steps, columns), valid = rollout.rewards.shape, rollout.valid
+    if env.team or rollout._waiting is not None:
+        columns //= env.num_agents
+        is_team = env.team and valid is not None
+        valid = jnp.reshape(valid, (steps, columns, -1)).any(axis=-1) if is_team else None
+    return count_samples((steps, columns), valid, axis_name)
 
 
 def complete(model: Model, rollout: Rollout, gamma: Scalar, axis_name: AxisName) -> Rollout:
@@ -176,7 +204,10 @@ def erase_padding(rollout: Rollout, valid: jax.Array | None) -> Rollout:
     """`rollout` with zeros in the steps that are not `valid`."""
     if valid is None:
         return rollout
-    kept = {"history": rollout.history, "_memory_inputs": rollout._memory_inputs}
+    names = ["history", "_memory_inputs", "_episodes"]
+    if rollout._waiting is not None:  # the last row's totals are those to go on from
+        names += ["_waiting", "totals"]
+    kept = {name: getattr(rollout, name) for name in names}
     return zero_where(~valid, rollout.replace(**dict.fromkeys(kept))).replace(**kept)
 
 

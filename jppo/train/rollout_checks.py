@@ -33,6 +33,11 @@ def check_rollout(trainer: Trainer, rollout: Rollout, num_devices: int, is_shard
             f"rollout.rewards has shape {shape}, but must be [steps, envs] and not empty. "
             "One episode is [steps, 1]."
         )
+    if env.team and shape[1] % (env.num_agents * (1 if is_shard else num_devices)):
+        raise InputError(
+            f"rollout.rewards has {shape[1]} columns, but needs one for each of the "
+            f"{env.num_agents} agents of each environment, side by side."
+        )
     rollout = _check_columns(rollout, "rollout.", shape)
     _check_needs(trainer.algorithm, rollout)
     observations = {

@@ -43,21 +43,24 @@ class Devices:
     is_automatic: bool = False
 
 
-def choose_devices(config: Config, axis_name: AxisName) -> Devices:
-    """The caller's `axis_name`, or `num_devices`, or else as many as make training faster."""
+def choose_devices(config: Config, axis_name: AxisName, actors: int = 1) -> Devices:
+    """The caller's `axis_name`, or `num_devices`, or else as many as make training faster.
+
+    `actors` is the number of samples that one step of an environment gives.
+    """
     if axis_name is not None:
         return Devices(config.num_devices, axis_name)
     check_exist(config.num_devices)
-    count = config.num_devices or _fastest_count(config)
+    count = config.num_devices or _fastest_count(config, actors)
     return Devices(count, AXIS if count > 1 else None, config.num_devices is None and count > 1)
 
 
-def _fastest_count(config: Config) -> int:
+def _fastest_count(config: Config, actors: int) -> int:
     if jax.process_count() > 1:
         return jax.device_count()
     least = _CPU_SAMPLES if jax.default_backend() == "cpu" else _ACCELERATOR_SAMPLES
     chunk = sizes_on(config, 1).chunk_length
-    counts = range(most_devices(config.minibatch_size // least), 1, -1)
+    counts = range(most_devices(actors * config.minibatch_size // least), 1, -1)
     return next((n for n in counts if sizes_on(config, n, chunk).divide()), 1)
 
 

@@ -27,7 +27,9 @@ from jppo.train.trainer import Trainer
 # Folded into a key for the algorithm, which leaves PPO's own random numbers as they are without it.
 _OWN_RANDOMNESS = 0x7FFF_FFFF
 # The runner's columns of the log.
-_RESERVED = ("step", "eval_return", "eval_length", "parent")
+OF_EVALUATIONS = ("eval_return", "eval_length")
+OF_GAMES = ("eval_win_rate", "eval_draw_rate", "eval_loss_rate", "eval_score")
+_RESERVED = ("step", "parent", *OF_EVALUATIONS, *OF_GAMES)
 _TRIAL_AXIS = "jppo_trial"
 
 

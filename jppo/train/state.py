@@ -9,8 +9,30 @@ from jppo.core.types import PyTree
 from jppo.train.rollout import Rollout, Totals
 
 
+class EpisodeSums(Node):
+    """With several agents: each environment's `sums` over its episode, and who `took_part`."""
+
+    sums: dict[str, jax.Array]
+    took_part: jax.Array
+
+
+class OpenMoves(Node):
+    """In a game of turns: each seat's last `move`, if its player has yet to move again.
+
+    `paid` is its reward so far. With a memory, `history` is the seat's from before that move.
+    """
+
+    is_open: jax.Array
+    move: dict[str, PyTree]
+    paid: jax.Array
+    history: History | None
+
+
 class Collector(Node):
     """The half of the state that is split over devices: every leaf is `[num_envs, ...]`.
+
+    With several agents, those that are about an agent are `[num_envs * agents, ...]`. `present`
+    says which agents act next. Against an `opponent_pool`, the learner holds only `learner_seat`.
 
     Each environment has its own key, so its random numbers don't depend on the device it is on.
     `stream_totals` are like `totals`, for the algorithm's further reward streams. `info_sums` are
@@ -26,6 +48,10 @@ class Collector(Node):
     stream_totals: dict[str, Totals] | None = None
     info_sums: dict[str, jax.Array] | None = None
     reference_histories: dict[str, History] | None = None
+    present: jax.Array | None = None
+    episode_sums: EpisodeSums | None = None
+    open_moves: OpenMoves | None = None
+    learner_seat: jax.Array | None = None
 
 
 class State(Node):
@@ -37,4 +63,4 @@ class State(Node):
     def continues_in(self, rollout: Rollout) -> bool:
         """Whether `rollout` is the collector's, so that running sums and memories go on."""
         is_collected = rollout.totals is not None and bool(self.collector)
-        return is_collected and len(self.collector.key) == rollout.rewards.shape[1]
+        return is_collected and self.collector.totals.discounted.shape == rollout.rewards.shape[1:]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -163,6 +164,11 @@ def make_trainer(
         require_params(env, "the algorithm's stage curriculum")
     model = make_model(config.model, env, parts, tuple(algorithm.streams))
     check_references(algorithm.references, model)
+    if (config.opponent_pool or 0) > config.num_envs:
+        raise InputError(
+            f"Each environment meets one snapshot, so opponent_pool={config.opponent_pool} needs "
+            f"at least that many. Lower it, or raise num_envs={config.num_envs}."
+        )
 
     unused = config.unused_fields() | model.unused
     if parts.optimizer is not None:
@@ -170,9 +176,9 @@ def make_trainer(
     config.refuse_changed(unused)
 
     _warn_of_action_range(config, model)
-    chosen = ("memory", "critic_keys", "scale_actions", "env_conventions")
+    chosen = ("memory", "critic_keys", "scale_actions", "env_conventions", "agent_id")
     config = config._with_choices(**{name: getattr(model.config, name) for name in chosen})
-    devices = choose_devices(config, axis_name)
+    devices = choose_devices(config, axis_name, math.prod(env.actors))
     sizes = sizes_on(config, devices.count or 1)
     sizes.check()
     is_finite = env.finite_horizon if config.finite_horizon is None else config.finite_horizon

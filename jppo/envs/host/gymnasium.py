@@ -14,10 +14,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from jppo.config.model import NEWEST_CONVENTIONS
 from jppo.core.errors import InputError
 from jppo.core.optional import require
+from jppo.envs import catalog
 from jppo.envs.boundary import warn_of_statistics
 from jppo.envs.host import infos, workers
 from jppo.envs.host.vector import EnvironmentFailure, HostEnvs, Info
-from jppo.envs.host.wrappers import NEW_GAME, SCORE, Tidy, is_atari
+from jppo.envs.host.wrappers import NEW_GAME, SCORE, IsPettingZoo, Tidy, is_atari
 from jppo.envs.spaces import ACTION_MASK
 from jppo.envs.suites.parts import refuse_kwargs
 
@@ -87,7 +88,11 @@ def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[s
         return _Envs(type(env.unwrapped).__name__, envs, info_keys, is_ours=False)
     make = functools.partial(env, **{k: v for k, v in kwargs.items() if k != _MODE})
     name = getattr(env, "__name__", type(env).__name__)
-    return _vectorize(name, make, kwargs.get(_MODE, "sync"), count, info_keys)
+    try:
+        return _vectorize(name, make, kwargs.get(_MODE, "sync"), count, info_keys)
+    except IsPettingZoo:
+        pass
+    return catalog.PETTINGZOO.adapter.adapt(env, kwargs, count, info_keys)
 
 
 def _register_atari() -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jppo.core.types import PyTree
+from jppo.envs import spaces
 from jppo.envs.info import split_key
 from jppo.envs.spaces import ACTION_MASK
 
@@ -35,6 +37,26 @@ def read(info: Mapping[str, Any], name: str, count: int) -> np.ndarray:
             rows = range(count) if present is None else np.flatnonzero(present)
             values[rows] = [_mean(column[i]) for i in rows]
     return values
+
+
+def read_one(info: Any, name: str) -> float:
+    """An entry of one agent's info as a number, or NaN if it has none."""
+    return _mean(_find(info, split_key(name)[0])[0])
+
+
+def mask_of(info: Any, size: int) -> np.ndarray:
+    """The flags in one agent's info. If it gives none, every action is legal."""
+    mask = _find(info, ACTION_MASK)[0]
+    return np.ones(size, np.int32) if mask is None else _flat(mask).astype(np.int32)
+
+
+def num_flags(action_space: PyTree) -> int:
+    """The size of a flat mask for those actions."""
+    return sum(spaces.one_hot_size(leaf) for leaf in jax.tree.leaves(action_space))
+
+
+def with_mask(obs: PyTree, mask: Any) -> dict[str, Any]:
+    return {**(obs if isinstance(obs, dict) else {"observation": obs}), ACTION_MASK: mask}
 
 
 def mask_size(info: Mapping[str, Any]) -> int | None:

@@ -7,7 +7,9 @@ from jppo.config.limits import MOST_HOST_ENVS
 from jppo.config.model import NEWEST_CONVENTIONS
 from jppo.config.parsers import parse_argument, whole
 from jppo.envs import catalog
+from jppo.envs.base import Env
 from jppo.envs.host.vector import HostEnvs
+from jppo.envs.make import make_env
 
 
 def open_envs(
@@ -37,6 +39,16 @@ def open_envs(
         envs.close()
         raise
     return envs
+
+
+def env_of(env: Any, kwargs: Mapping[str, Any], conventions: int | None = None) -> Env:
+    """The `Env` of any name or object. That of a host environment is detached."""
+    name, env = (env, None) if isinstance(env, str) else (None, env)
+    if not catalog.is_host(name, env):
+        return make_env(name, kwargs, env)
+    envs = open_envs(name, kwargs, env, 1, conventions=conventions)
+    envs.close()
+    return envs.spec
 
 
 def reward_terms(name: str | None, kwargs: Mapping[str, Any], env: Any) -> tuple[str, ...]:

@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jppo.config.model import ModelConfig
 from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import faults, spaces
+from jppo.envs.agents import as_seen
 from jppo.envs.arrange import as_number, as_observations
-from jppo.envs.base import detached
+from jppo.envs.base import Env, detached
 from jppo.envs.boundary import check_action_space
 from jppo.envs.host import infos
 from jppo.envs.spaces import ACTION_MASK
@@ -28,12 +30,12 @@ class EnvironmentFailure(RuntimeError):
 
 @dataclass(kw_only=True, slots=True)
 class HostStep:
-    """What one action in each of B environments led to.
+    """What one action in each of B environments, or of each of their agents, led to.
 
     Attributes:
         obs: What to act on next.
         final_obs: What the action really led to, also at the end of an episode.
-        valid: False where the environment only reset itself, and ignored the action.
+        valid: False where the environment only reset itself, or where an agent was absent.
         faulty: The step was not finite. Its episode has ended, as `truncated` if not by itself.
         info: The entries asked for, as `[B]` numbers, and NaN where one was absent.
         score: The reward to report. In Atari it is the game's own, whatever training clips.
@@ -59,6 +61,7 @@ class HostEnvs:
     """
 
     has_games = False
+    spec: Env
 
     def __init__(self, name: str, envs: Any, info_keys: Sequence[str], *, is_ours: bool) -> None:
         self.name, self.num_envs = name, int(envs.num_envs)
@@ -78,8 +81,12 @@ class HostEnvs:
                 self._mask_size = infos.mask_size(self._with_masks(info))
             self._observe(raw, self._with_masks(info))
         if self._mask_size is not None:
-            space = _with_mask(space, spaces.MultiBinary((self._mask_size,)))
+            space = infos.with_mask(space, spaces.MultiBinary((self._mask_size,)))
         self.spec = detached(self.name, space, action_space)
+
+    def show_as(self, config: ModelConfig) -> None:
+        """Give agents that act at once the observations that a policy of that config takes."""
+        self.spec = as_seen(self.spec, config)
 
     def reset(self, seed: int) -> PyTree:
         with self._reporting():
@@ -179,7 +186,7 @@ class HostEnvs:
         obs = self._copy(raw, (self.num_envs,))
         if self._mask_size is None:
             return obs
-        return _with_mask(obs, infos.masks(info, self.num_envs, self._mask_size))
+        return infos.with_mask(obs, infos.masks(info, self.num_envs, self._mask_size))
 
     def _copy(self, raw: Any, leading: tuple[int, ...]) -> PyTree:
         """Environments may write into the arrays that they returned before."""
@@ -273,7 +280,3 @@ def as_declared(space: Any, value: PyTree, *, clip: bool = False) -> PyTree:
 def _put_rows(tree: PyTree, rows: Any, values: PyTree) -> None:
     for column, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values), strict=True):
         column[rows] = value
-
-
-def _with_mask(obs: PyTree, mask: Any) -> dict[str, Any]:
-    return {**(obs if isinstance(obs, dict) else {"observation": obs}), ACTION_MASK: mask}

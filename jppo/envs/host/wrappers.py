@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from jppo.core.errors import InputError
-from jppo.envs import spaces
+from jppo.envs import catalog, spaces
 from jppo.envs.arrange import as_number, as_observations, unpack
 from jppo.envs.host import infos
 from jppo.envs.host.vector import as_declared, declared_part
@@ -18,6 +18,10 @@ SCORE, NEW_GAME = "jppo_score", "jppo_new_game"
 _OF_A_STEP = ("obs", "reward", "terminated", "truncated", "info")
 _NUMBERS = {float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_}
 _Wrapper = gymnasium.Wrapper[Any, Any, Any, Any]
+
+
+class IsPettingZoo(Exception):
+    """Only calling a user's function shows which suite it makes environments of."""
 
 
 def is_atari(env: Any) -> bool:
@@ -31,8 +35,14 @@ class Tidy(_Wrapper):
     """
 
     def __init__(self, env: Any, info_keys: Sequence[str]) -> None:
+        if catalog.suite_of(env) is catalog.PETTINGZOO:
+            env.close()
+            raise IsPettingZoo
         if not isinstance(env, gymnasium.Env):
-            raise InputError(f"A function given as env must return a gymnasium.Env; got {env!r}.")
+            raise InputError(
+                "A function given as env must return a gymnasium.Env or a pettingzoo.ParallelEnv; "
+                f"got {env!r}."
+            )
         super().__init__(env)
         self._info_keys, self._space = info_keys, spaces.from_gym(env.observation_space)
         self._exact = env.observation_space.shape, env.observation_space.dtype

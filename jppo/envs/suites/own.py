@@ -1,4 +1,7 @@
-"""The adapter for jppo's own small protocol, which `docs/environments.md` states."""
+"""The adapter for jppo's own small protocol, which `docs/environments.md` states.
+
+`docs/agents.md` adds what an environment of several agents needs.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,23 +9,28 @@ from typing import Any
 import jax
 import numpy as np
 
+from jppo.config.parsers import parse_argument, whole
 from jppo.core.errors import InputError
 from jppo.core.signatures import accepts
 from jppo.core.types import PyTree
 from jppo.envs import parameters, spaces
-from jppo.envs.arrange import unpack
+from jppo.envs.agents import at_once, in_turns
+from jppo.envs.arrange import as_containers, unpack
 from jppo.envs.base import Env, Step
 from jppo.envs.suites.parts import count, refuse_kwargs, with_time_limit
 
-_REQUIRED = ("observation_space", "action_space", "reset", "step")
+_SPACES = ("observation_space", "action_space")
+_SPACES_BY_AGENT = ("observation_spaces", "action_spaces")
 _LIMIT = "max_episode_steps"
 
 
 def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
-    if absent := [name for name in _REQUIRED if not hasattr(env, name)]:
+    is_team = not hasattr(env, _SPACES[0]) and any(hasattr(env, x) for x in _SPACES_BY_AGENT)
+    sides = _SPACES_BY_AGENT if is_team else _SPACES
+    if absent := [name for name in (*sides, "reset", "step") if not hasattr(env, name)]:
         raise InputError(
             f"env is of no suite that jppo knows, and has no {', '.join(absent)}; got {env!r}. An "
-            "environment of your own needs observation_space, action_space, reset(key) and "
+            f"environment of your own needs {', '.join(sides)}, reset(key) and "
             "step(key, state, action)."
         )
     has_params = hasattr(env, "default_params") and accepts(env.step, 4) and accepts(env.reset, 2)
@@ -41,7 +49,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
     if not has_params:
         refuse_kwargs(kwargs, _LIMIT)
     limit = kwargs.get(_LIMIT, getattr(env, _LIMIT, None))
-    action_space = spaces.from_gym(env.action_space)
+    observation_space, action_space = (_space(env, side) for side in sides)
 
     def reset(key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         return unpack(env.reset(key, *[params] * has_params), "reset", ("obs", "state"))
@@ -59,13 +67,32 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
         name=type(env).__name__,
         reset=reset,
         step=step,
-        observation_space=spaces.from_gym(env.observation_space),
+        observation_space=observation_space,
         action_space=action_space,
         action_space_for=lambda _: action_space,
         params=params,
         draw=draw if hasattr(env, "render") else None,
     )
+    if is_team:
+        world = getattr(env, "world_state", None)
+        adapted = at_once(
+            adapted,
+            world_state=world and (lambda state, _: as_containers(world(state))),
+            present=getattr(env, "present", None),
+        )
+    elif hasattr(env, "seat_to_move"):
+        players = parse_argument("num_players", whole(2, 1000), getattr(env, "num_players", None))
+        adapted = in_turns(adapted, players, env.seat_to_move)
     return with_time_limit(adapted, None if limit is None else count(_LIMIT, limit))
+
+
+def _space(env: Any, name: str) -> PyTree:
+    declared = getattr(env, name)
+    if name in _SPACES:
+        return spaces.from_gym(declared)
+    if not isinstance(declared, Mapping):
+        raise InputError(f"{name} must be a dict from each agent's name to its space.")
+    return {agent: spaces.from_gym(space) for agent, space in declared.items()}
 
 
 def _params(defaults: PyTree, kwargs: Mapping[str, Any]) -> PyTree:

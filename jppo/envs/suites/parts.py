@@ -12,9 +12,9 @@ import numpy as np
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
+from jppo.envs import spaces
 from jppo.envs.arrange import as_containers
 from jppo.envs.base import Env, Step
-from jppo.envs.spaces import Box
 
 # Reasons that an adapter's `obstacle` gives.
 SEVERAL_PLAYERS = "a game of several players"
@@ -46,7 +46,7 @@ def plain_env(
 
 
 def unbounded_like(obs: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape, x.dtype), as_containers(obs))
+    return spaces.unbounded_like(as_containers(obs))
 
 
 def with_time_limit(env: Env, limit: int | None) -> Env:
@@ -114,7 +114,7 @@ def pixels_of(figure: Any) -> np.ndarray:
 
 def multi_player(name: str, players: int) -> InputError:
     return InputError(
-        f"{name} is a game of {players} players, each with a reward of its own. PPO here trains "
-        "one agent on one reward, and has no opponents or self-play. Choose a one-player game, or "
-        "wrap this one so that its step also moves the other players."
+        f"{name} is a game of {players} players, each with a reward of its own, and its suite does "
+        "not say which part of an observation is whose. jppo trains several agents in the suites "
+        "jaxmarl, pettingzoo and pgx, and in an environment of your own: see docs/agents.md."
     )

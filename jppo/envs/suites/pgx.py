@@ -1,4 +1,7 @@
-"""The adapter for Pgx's one-player games. They have no time limit but `max_episode_steps`."""
+"""The adapter for Pgx. Its games have no time limit but `max_episode_steps`.
+
+Pgx shuffles its players at each reset. jppo counts seats instead, from whoever moves first.
+"""
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,20 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.optional import require
 from jppo.core.types import PyTree
+from jppo.envs.agents import in_turns
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import ACTION_MASK, Discrete
-from jppo.envs.suites.parts import (
-    SEVERAL_PLAYERS,
-    count,
-    multi_player,
-    plain_env,
-    refuse_kwargs,
-    with_time_limit,
-)
+from jppo.envs.suites.parts import count, plain_env, refuse_kwargs, with_time_limit
 
 _LIMIT = "max_episode_steps"
 
@@ -30,15 +29,9 @@ def names() -> list[str]:
     return sorted(pgx.available_envs())
 
 
-def obstacle(name: str) -> str | None:
-    return None if name == "2048" or name.startswith("minatar-") else SEVERAL_PLAYERS
-
-
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     import pgx
 
-    if name == "bridge_bidding":  # which would first ask for a download
-        raise multi_player(f"pgx/{name}", 4)
     env = pgx.make(name)
     if arguments := {k: v for k, v in kwargs.items() if k != _LIMIT}:
         env = type(env)(**arguments)
@@ -47,10 +40,16 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
 
 def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
     refuse_kwargs(kwargs, _LIMIT)
-    name = f"pgx/{env.id}"
-    if env.num_players > 1:
-        raise multi_player(name, env.num_players)
+    if env.id == "bridge_bidding":
+        raise InputError(
+            "pgx/bridge_bidding is played by two teams of two. jppo would seat its players each "
+            "for itself, and so could not tell who has won."
+        )
+    limit = count(_LIMIT, kwargs[_LIMIT]) if _LIMIT in kwargs else None
+    return with_time_limit(_by_player(env) if env.num_players == 1 else _by_seat(env), limit)
 
+
+def _by_player(env: Any) -> Env:
     def observe(state: Any) -> PyTree:
         return {"observation": state.observation, ACTION_MASK: state.legal_action_mask}
 
@@ -63,7 +62,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
         return Step(
             obs=observe(state),
             state=state,
-            reward=state.rewards[0],
+            reward=state.rewards if env.num_players > 1 else state.rewards[0],
             terminated=state.terminated,
             truncated=state.truncated,
             info={},
@@ -71,10 +70,35 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
 
     (choices,) = jax.eval_shape(env.init, jax.random.key(0)).legal_action_mask.shape
     rate = None if env.id.startswith("minatar") else 4
-    adapted = plain_env(
-        name, reset, step, Discrete(choices), steps_per_reset=4, draw=_draw, steps_per_second=rate
+    return plain_env(
+        f"pgx/{env.id}",
+        reset,
+        step,
+        Discrete(choices),
+        steps_per_reset=2 if env.id in ("kuhn_poker", "leduc_holdem") else 4,
+        draw=_draw,
+        steps_per_second=rate if env.num_players == 1 else 2,
     )
-    return with_time_limit(adapted, count(_LIMIT, kwargs[_LIMIT]) if _LIMIT in kwargs else None)
+
+
+def _by_seat(game: Any) -> Env:
+    """The state is Pgx's, and its player in each seat."""
+    env, count = _by_player(game), game.num_players
+
+    def reset(key: jax.Array, params: None) -> tuple[PyTree, PyTree]:
+        obs, state = env.reset(key, params)
+        in_order = (state.current_player + jnp.arange(count, dtype=jnp.int32)) % count
+        return obs, (state, getattr(state, "_shuffled_players", in_order))
+
+    def step(key: jax.Array, state: PyTree, action: jax.Array, params: None) -> Step:
+        inner, players = env.step(key, state[0], action, params), state[1]
+        return inner.replace(state=(inner.state, players), reward=inner.reward[players])
+
+    def draw(states: Sequence[Any], params: None) -> Iterator[np.ndarray]:
+        return _draw([state for state, _ in states], params)
+
+    seated = env.replace(reset=reset, step=step, draw=draw)
+    return in_turns(seated, count, lambda state: jnp.argmax(state[1] == state[0].current_player))
 
 
 def _draw(states: Sequence[Any], _: None) -> Iterator[np.ndarray]:

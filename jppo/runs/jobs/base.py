@@ -1,6 +1,7 @@
 """`Job`: all that the runner knows about what it runs."""
 
 import abc
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -114,13 +115,22 @@ class Job(abc.ABC):
         return learned_nothing(metrics)
 
     def describe(self) -> list[str]:
-        config, name = self.config, self.trainer.algorithm.name
+        config, name, env = self.config, self.trainer.algorithm.name, self.model.env
+        actors, agents = math.prod(env.actors), []
+        if env.team:
+            agents = [
+                f"agents     {actors} at once, by {'MAPPO' if config.central_critic else 'IPPO'}"
+            ]
+        elif env.in_turns:
+            pool = f" and {config.opponent_pool} snapshots" if config.opponent_pool else ""
+            agents = [f"agents     {env.players} in turns, by self-play{pool}"]
         return [
             *([f"algorithm  {name}"] if name else []),
-            f"rollout    {config.num_envs:,} envs x {config.num_steps:,} steps = "
-            f"{config.batch_size:,} samples",
+            *agents,
+            f"rollout    {config.num_envs:,} envs x {config.num_steps:,} steps"
+            f"{f' x {actors} agents' if env.team else ''} = {actors * config.batch_size:,} samples",
             f"update     {config.num_epochs} epochs x {config.num_minibatches:,} minibatches of "
-            f"{config.minibatch_size:,} samples",
+            f"{actors * config.minibatch_size:,} samples",
             f"run        {config.num_updates:,} updates = {config.actual_timesteps:,} steps "
             f"({config.total_timesteps:,} asked for)",
         ]

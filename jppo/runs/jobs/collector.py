@@ -17,7 +17,7 @@ from jppo.envs.info import split_key
 from jppo.networks.base import REWARD
 from jppo.runs.process import inline_device
 from jppo.train.algorithm import info_needs
-from jppo.train.collect import make_rollout
+from jppo.train.assembly import make_rollout
 from jppo.train.draws import draw_rollout
 from jppo.train.rollout import Rollout
 from jppo.train.state import State
@@ -48,7 +48,7 @@ class HostCollector:
             weights = jax.device_put(jax.device_get(weights), device)
         noises, noise_layout = jax.tree.flatten(noises)
         obs, history = jax.device_get((start.obs, start.history))
-        zeros = dict.fromkeys(rewards, np.zeros(self._envs.num_envs, float_dtype()))
+        zeros = dict.fromkeys(rewards, np.zeros(len(history.episode_start), float_dtype()))
         rows, steps = list[PyTree](), list[HostStep]()
         for noise in zip(*noises, strict=True):
             memory = history if has_memory else None
@@ -80,7 +80,9 @@ class HostCollector:
         record["log_probs"], *values = estimates.swapaxes(0, 1)
         ended, counted = record["terminated"] | record["truncated"], valid & ~record["faulty"]
         record["info"] = {k: self._info(k, x, counted, ended) for k, x in record["info"].items()}
-        record["valid"] = valid if self._envs.resets_late else None
+        if team := trainer.model.env.team:
+            record["over"] = _stack([x.game_over[:: len(team)] for x in steps])
+        record["valid"] = valid if team or self._envs.resets_late else None
         first = take(jax.device_get(start.history), None) if has_memory else None
         end = start.replace(obs=obs, history=jax.device_get(_observe(history, step)), key=key)
         by_name = dict(zip(rewards, values, strict=True))

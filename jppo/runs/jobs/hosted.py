@@ -15,7 +15,6 @@ from jppo.core.errors import InputError
 from jppo.core.keys import check_key, key_of_seed
 from jppo.core.trees import take
 from jppo.core.types import PyTree
-from jppo.envs import spaces
 from jppo.envs.base import Step
 from jppo.envs.host.make import open_envs, reward_terms
 from jppo.envs.info import split_key
@@ -56,6 +55,7 @@ class HostJob(Job):
             spec = envs.spec.replace(reward_terms=terms)
             check_env_params(spec, env_params)
             self.use(make_trainer(config._with_choices(num_devices=1), parts, env=spec))
+            envs.show_as(self.model.config)
             self._collector = HostCollector(self.trainer, envs)
             self._init, self._learn = (self.trainer.jit(f) for f in (_init, _learn))
             self._arguments = (
@@ -110,10 +110,10 @@ def _learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, PyT
 
 def _check_stages(trainer: Trainer, like: State) -> None:
     """Trace an update in a stand-in environment, so that a faulty stage raises before any step."""
-    env, zero = trainer.model.env, jnp.zeros(())
+    env, zero = trainer.model.env, jnp.zeros(trainer.model.env.actors)
 
-    def step(*_: object) -> Step:
-        obs = spaces.example(env.observation_space)
+    def step(key: jax.Array, *_: object) -> Step:
+        obs = env.reset(key, None)[0]
         info = {split_key(key)[0]: zero for key in trainer.info_keys}
         ends = {"terminated": zero > 0, "truncated": zero > 0}
         return Step(obs=obs, state=(), reward=zero, info=info, **ends)

@@ -1,6 +1,7 @@
 """The jobs that run many agents at once: a sweep, and a population."""
 
 import functools
+import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +20,7 @@ from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.evaluation import episodes
 from jppo.evaluation.conditions import Conditions
-from jppo.evaluation.runners import MAX_STEPS
+from jppo.evaluation.runners import MAX_STEPS, opponent_in
 from jppo.runs.jobs.base import EVALUATION_SEED, Metrics, Past
 from jppo.runs.jobs.compiled import SMALLER, CompiledJob
 from jppo.sweeps.layout import Layout
@@ -27,6 +28,7 @@ from jppo.sweeps.plans import Plan
 from jppo.sweeps.population import Population, choose_parents, generation_scores, next_generation
 from jppo.sweeps.sweep import Sweep, split_arguments, without_padding
 from jppo.train.program import CAPACITY
+from jppo.train.stages import OF_EVALUATIONS, OF_GAMES
 
 
 class SweepJob(CompiledJob):
@@ -69,11 +71,12 @@ class SweepJob(CompiledJob):
             )
         there = conditions.applied_to(self.model.env)
         self._episodes, self._evaluated = count, self.model.replace(env=there)
+        self._opponent = opponent_in(there, conditions.opponent)
 
     def evaluate(self, state: PyTree) -> episodes.Pieces:
         policies = self.trainer.policy(state.learner).replace(model=self._evaluated)
         play = functools.partial(_score_all, self._layout, policies)
-        start = _start_all(self._layout, policies, self._episodes)
+        start = _start_all(self._layout, policies, self._episodes, self._opponent)
         for found in episodes.in_pieces(play, start, MAX_STEPS):
             yield self._layout.cut(found)
 
@@ -90,11 +93,13 @@ class SweepJob(CompiledJob):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-def _start_all(layout: Layout, policies: Policy, count: int) -> episodes.Tally:
-    key = jax.random.key(EVALUATION_SEED)
-    return layout.spread(lambda policy, key: episodes.start_tally(policy, key, count))(
-        policies, key
+def _start_all(
+    layout: Layout, policies: Policy, count: int, opponent: Policy | None
+) -> episodes.Tally:
+    start = layout.spread(
+        lambda policy, key, other: episodes.start_tally(policy, key, count, other)
     )
+    return start(policies, jax.random.key(EVALUATION_SEED), opponent)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -185,6 +190,13 @@ class PopulationJob(SweepJob):
             for bound in bounds:
                 changed = with_values(plan.hyperparams, {name: bound})
                 self.trainer.check_hyperparams(changed, runs=len(self._runs))
-        known = [*self._program.metric_names, "eval_return", "eval_length"]
+        is_game = self.model.env.in_turns
+        known = [*self._program.metric_names, *OF_EVALUATIONS, *(OF_GAMES if is_game else ())]
+        if is_game and population.metric == "episode_return":
+            warnings.warn(
+                "In self-play of a zero-sum game every run has an episode_return of 0, so it can't "
+                "rank them. Give the population metric='eval_score'.",
+                stacklevel=2,
+            )
         if population.metric not in known:
             raise unknown("metric of the population", population.metric, known)

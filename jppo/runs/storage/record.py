@@ -9,6 +9,7 @@ from jppo.config.offline import OfflineConfig
 from jppo.config.stored import upgraded
 from jppo.core.errors import InputError
 from jppo.envs.spaces import from_plain
+from jppo.envs.team import Team
 from jppo.offline.dataset import Spaces
 from jppo.runs.storage import files
 
@@ -33,6 +34,8 @@ class Record:
         part_names: How the command line named the parts. This is only ever shown and compared.
         env_params: With that argument of `run`: the `values` that differ from the defaults, and
             the space of `actions` under them.
+        team: For agents that act at once, their names and their own spaces.
+        players: In a game of turns, the number of seats.
     """
 
     format: int = files.FORMAT
@@ -50,6 +53,8 @@ class Record:
     population: dict[str, Any] | None = None
     part_names: dict[str, str] | None = None
     env_params: dict[str, Any] | None = None
+    team: dict[str, Any] | None = None
+    players: int = 1
 
     def checked_config(self) -> Config | OfflineConfig:
         """The config without its schedules, which may have been Python functions."""
@@ -87,6 +92,7 @@ def _check(record: Record) -> None:
         "population": isinstance(record.population, dict | None),
         "part_names": all(isinstance(x, str) for x in (record.part_names or {}).values()),
         "env_params": record.env_params is None or isinstance(record.env_params["values"], dict),
+        "players": isinstance(record.players, int) and record.players > 0,
         "config": isinstance(record.config.get("schedules", {}), dict),
     }
     if bad := [name for name, holds in is_sound.items() if not holds]:
@@ -94,4 +100,6 @@ def _check(record: Record) -> None:
     Spaces.from_plain(record.spaces)
     if record.env_params is not None:
         from_plain(record.env_params["actions"])
+    if record.team is not None:
+        Team.from_plain(record.team)
     record.checked_config()

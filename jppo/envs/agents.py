@@ -1,0 +1,153 @@
+"""The `Env` of several agents, out of functions that speak of each agent by its name."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jppo.config.model import ModelConfig
+from jppo.core.errors import InputError
+from jppo.core.types import PyTree
+from jppo.envs import spaces
+from jppo.envs.arrange import as_number, as_observations
+from jppo.envs.base import Env, Step
+from jppo.envs.info import numeric
+from jppo.envs.spaces import PLAYER, Discrete
+from jppo.envs.team import OBSERVATION, WORLD_STATE, Joint, Team
+
+
+def at_once(
+    env: Env,
+    *,
+    world_state: Callable[[PyTree, PyTree], PyTree] | None = None,
+    present: Callable[[PyTree], Mapping[Any, Any]] | None = None,
+) -> Env:
+    """`env` has its spaces, observations and actions in dicts by agent.
+
+    Its rewards and flags may be such dicts too, or one value for all. `world_state` is a function
+    of the state and the observations, and `present` one of the state.
+    """
+    agents = list(env.observation_space)
+
+    def first_world() -> PyTree:
+        obs, state = env.reset(jax.random.key(0), env.params)
+        return world_state and world_state(state, obs)
+
+    def observe(obs: Any, state: PyTree) -> Joint:
+        own = zip(agents, _by_agent("observations", obs, agents), strict=True)
+        checked = [
+            as_observations(x, env.observation_space[agent], f"the observation of {agent}", ())
+            for agent, x in own
+        ]
+        return Joint(
+            obs=team.stack(checked),
+            world=world_state and jax.tree.map(jnp.asarray, world_state(state, obs)),
+            present=present and _numbers("present", present(state), agents).astype(bool),
+        )
+
+    def reset(key: jax.Array, params: PyTree) -> tuple[Joint, PyTree]:
+        obs, state = env.reset(key, params)
+        return observe(obs, state), state
+
+    def step(key: jax.Array, state: PyTree, actions: PyTree, params: PyTree) -> Step:
+        raw = env.step(key, state, dict(zip(agents, team.unstack(actions), strict=True)), params)
+        names = ("reward", "terminated", "truncated")
+        return raw.replace(
+            obs=observe(raw.obs, raw.state),
+            info=_for_each(raw.info, agents),
+            **{name: _numbers(name, getattr(raw, name), agents) for name in names},
+        )
+
+    try:
+        world = spaces.unbounded_like(jax.eval_shape(first_world))
+        team = Team.of(env.observation_space, env.action_space, world)
+        space = team.observation_space
+    except InputError as error:
+        raise InputError(f"Environment {env.name}: {error}") from error
+    return env.replace(
+        reset=reset,
+        step=step,
+        observation_space=space,
+        action_space=team.action_space,
+        action_space_for=lambda _: team.action_space,
+        team=team,
+    )
+
+
+def in_turns(env: Env, players: int, seat_to_move: Callable[[PyTree], Any]) -> Env:
+    """`env` gives the observation of the player to move, and a reward for each seat."""
+    space = env.observation_space
+    if isinstance(space, dict) and PLAYER in space:
+        raise InputError(
+            f"Environment {env.name}: its observation has an entry {PLAYER!r}, which jppo adds "
+            "itself. Give it another name."
+        )
+
+    def with_seat(obs: PyTree, seat: Any) -> PyTree:
+        is_flat = isinstance(space, dict) and isinstance(obs, Mapping)
+        return {**(obs if is_flat else {OBSERVATION: obs}), PLAYER: seat}
+
+    def reset(key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        obs, state = env.reset(key, params)
+        return with_seat(obs, seat_to_move(state)), state
+
+    def step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Step:
+        raw = env.step(key, state, action, params)
+        if isinstance(raw.reward, Mapping) or jnp.asarray(raw.reward).shape != (players,):
+            raise InputError(
+                f"its reward must be an array with a number for each of its {players} seats; got "
+                f"the shape {jax.tree.map(jnp.shape, raw.reward)}."
+            )
+        seat = seat_to_move(raw.state)
+        return raw.replace(obs=with_seat(raw.obs, seat), reward=jnp.asarray(raw.reward))
+
+    return env.replace(
+        reset=reset,
+        step=step,
+        observation_space=with_seat(space, Discrete(players)),
+        players=players,
+    )
+
+
+def as_seen(env: Env, config: ModelConfig) -> Env:
+    """`env` with the observation space that its team's policy has under `config`."""
+    if env.team is None:
+        return env
+    team = env.team.seen_with(agent_id=config.agent_id, central_critic=config.central_critic)
+    privileged = (WORLD_STATE,) if config.central_critic else ()
+    return env.replace(team=team, observation_space=team.observation_space, privileged=privileged)
+
+
+def _by_agent(what: str, values: Any, agents: Sequence[Any]) -> list[Any]:
+    if not isinstance(values, Mapping) or not all(agent in values for agent in agents):
+        found = f"the keys {list(values)}" if isinstance(values, Mapping) else type(values).__name__
+        raise InputError(
+            f"its {what} must be a dict with an entry for each of {agents}; got {found}."
+        )
+    return [values[agent] for agent in agents]
+
+
+def _numbers(what: str, values: Any, agents: Sequence[Any]) -> jax.Array:
+    if isinstance(values, Mapping):
+        return jnp.stack([as_number(what, x) for x in _by_agent(what, values, agents)])
+    if jnp.asarray(values).size != 1:
+        raise InputError(
+            f"its {what} has shape {jnp.asarray(values).shape}, but must be a dict by agent, or "
+            "one number for all."
+        )
+    return jnp.broadcast_to(as_number(what, values), len(agents))
+
+
+def _for_each(info: PyTree, agents: Sequence[Any]) -> PyTree:
+    """`info` as `[A, ...]`. A dict by agent gives each its own, and all else is everyone's."""
+    if not isinstance(info, Mapping):
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (len(agents), *x.shape)), numeric(info))
+    if all(agent in info for agent in agents):
+        own = [numeric(info[agent]) for agent in agents]
+        if all(jax.tree.map(jnp.shape, x) == jax.tree.map(jnp.shape, own[0]) for x in own):
+            stacked = jax.tree.map(lambda *column: jnp.stack(column), *own)
+            if not isinstance(stacked, Mapping):
+                return stacked
+            return _for_each({k: x for k, x in info.items() if k not in agents}, agents) | stacked
+    return {name: _for_each(x, agents) for name, x in info.items()}

@@ -1,0 +1,272 @@
+"""`Team`: agents that act at once, and how their spaces become those of one shared policy.
+
+Each agent is a row: an observation of the shared space, and an action in the shared space. The
+methods take `xp`, which is JAX's NumPy or the real one.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jppo.core.errors import InputError
+from jppo.core.types import PyTree, float_dtype
+from jppo.envs import spaces
+from jppo.envs.spaces import ACTION_MASK, Box, Discrete, Leaf, MultiBinary
+
+# Entries of the shared policy's observation. The first holds an agent's own, unless that is a dict.
+OBSERVATION, AGENT_ID, WORLD_STATE = "observation", "agent_id", "world_state"
+
+
+class Joint(struct.PyTreeNode, kw_only=True):
+    """What an environment of A agents gives as its observation.
+
+    Attributes:
+        obs: Their observations as `Team.stack` makes them, `[A, ...]`.
+        world: The state of the world, if the environment has one.
+        present: Which of them act next, `[A]`. If it is None, all do until they have ended.
+    """
+
+    obs: PyTree
+    world: PyTree = None
+    present: jax.Array | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Team:
+    """Each agent's name and own spaces. `agent_id` and `central_critic` are the config's."""
+
+    names: tuple[str, ...]
+    observation_spaces: tuple[PyTree, ...]
+    action_spaces: tuple[PyTree, ...]
+    world_space: PyTree = None
+    agent_id: bool = False
+    central_critic: bool = False
+
+    @classmethod
+    def of(
+        cls, observations: Mapping[Any, PyTree], actions: Mapping[Any, PyTree], world: PyTree = None
+    ) -> "Team":
+        """From the spaces by agent, if one policy can serve them all."""
+        names = tuple(map(str, observations))
+        if not names or len(set(names)) < len(names) or set(observations) != set(actions):
+            raise InputError(
+                f"it has observation spaces for the agents {list(observations)}, and action spaces "
+                f"for {list(actions)}. Each agent needs one of each, and a name of its own."
+            )
+        for name, space in observations.items():
+            if taken := {AGENT_ID, WORLD_STATE} & set(space if isinstance(space, dict) else ()):
+                raise InputError(
+                    f"the observation of {name} has an entry {min(taken)!r}, which jppo adds "
+                    "itself. Give it another name."
+                )
+        team = cls(
+            names=names,
+            observation_spaces=tuple(observations.values()),
+            action_spaces=tuple(actions[name] for name in observations),
+            world_space=world,
+        )
+        team.action_space  # noqa: B018, which raises if there is none
+        return team
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @functools.cached_property
+    def sees_alike(self) -> bool:
+        return _are_alike([_without_mask(space) for space in self.observation_spaces])
+
+    @functools.cached_property
+    def acts_alike(self) -> bool:
+        return _are_alike(self.action_spaces)
+
+    @functools.cached_property
+    def action_space(self) -> PyTree:
+        """The shared one: the most choices that any agent has, or a Box around all of theirs."""
+        own = self.action_spaces
+        if self.acts_alike:
+            return jax.tree.map(_around, *own)
+        if all(isinstance(space, Discrete) for space in own):
+            return Discrete(max(space.n for space in own))
+        if all(isinstance(space, Box) for space in own):
+            return _around(*own)
+        kinds = {name: spaces.outline(x) for name, x in zip(self.names, own, strict=True)}
+        raise InputError(
+            f"its agents have the action spaces {kinds}. They share one policy, so their spaces "
+            "must be alike, or all Discrete, or all Box."
+        )
+
+    @functools.cached_property
+    def stacked_space(self) -> PyTree:
+        """That of one row of `stack`."""
+        own = [_without_mask(space) for space in self.observation_spaces]
+        space = jax.tree.map(_around, *own) if self.sees_alike else _vector(max(map(_width, own)))
+        masks = [_mask_of(space) for space in self.observation_spaces]
+        if isinstance(actions := self.action_space, Discrete):
+            is_masked = any(masks) or not self.acts_alike
+            return _with(space, {ACTION_MASK: MultiBinary((actions.n,))} if is_masked else {})
+        if not _are_alike(masks):
+            raise InputError("either all its agents must have an action_mask alike, or none.")
+        return _with(space, {ACTION_MASK: masks[0]} if masks[0] else {})
+
+    @functools.cached_property
+    def observation_space(self) -> PyTree:
+        """That of one row of `view`, which the policy sees."""
+        more: dict[str, PyTree] = {AGENT_ID: Discrete(len(self))} if self.agent_id else {}
+        if self.central_critic:
+            everyone = _vector(len(self) * _width(_without_mask(self.stacked_space)))
+            more[WORLD_STATE] = everyone if self.world_space is None else self.world_space
+        return _with(self.stacked_space, more)
+
+    def stack(self, observations: Sequence[PyTree], xp: ModuleType = jnp) -> PyTree:
+        """One observation of each agent's own space, as `[A, ...]`.
+
+        If the spaces differ, each is flattened, and padded with zeros to the longest.
+        """
+        shared, rows = self.stacked_space, []
+        for obs, space, actions in zip(
+            observations, self.observation_spaces, self.action_spaces, strict=True
+        ):
+            row, mask = _without_mask(obs), _mask_of(obs)
+            if not self.sees_alike:
+                (width,) = jax.tree.leaves(_without_mask(shared))[0].shape
+                row = _pad(_flatten(_without_mask(space), row, (), xp), width, xp)
+            if _mask_of(shared) and isinstance(actions, Discrete):
+                legal = xp.ones(actions.n, bool) if mask is None else _flags(mask, actions.n)
+                mask = _pad(legal.astype(np.int32), self.action_space.n, xp)
+            rows.append(_with(row, {} if mask is None else {ACTION_MASK: mask}))
+        return jax.tree.map(
+            lambda leaf, *column: xp.stack(column).astype(spaces.dtype(leaf)), shared, *rows
+        )
+
+    def view(self, joint: Joint, visible: Any, xp: ModuleType = jnp) -> PyTree:
+        """The policy's observations `[B, A, ...]`. An agent that is not `visible` sees zeros."""
+
+        def hide(x: Any) -> Any:
+            flags = visible.reshape(visible.shape + (1,) * (x.ndim - 2))
+            return xp.where(flags, x, xp.zeros((), x.dtype))
+
+        def for_each(x: Any) -> Any:
+            return xp.broadcast_to(x[:, None], visible.shape + x.shape[1:])
+
+        own, mask = jax.tree.map(hide, _without_mask(joint.obs)), _mask_of(joint.obs)
+        more = {} if mask is None else {ACTION_MASK: mask}
+        if self.agent_id:
+            more[AGENT_ID] = xp.broadcast_to(xp.arange(len(self), dtype=np.int32), visible.shape)
+        if self.central_critic:
+            world = joint.world
+            if self.world_space is None:
+                space = _without_mask(self.stacked_space)
+                world = hide(_flatten(space, own, visible.shape, xp)).reshape(len(visible), -1)
+            more[WORLD_STATE] = jax.tree.map(lambda x: hide(for_each(x)), world)
+        is_dict = isinstance(joint.obs, dict)
+        return own | more if is_dict else _with(own, more)
+
+    def unstack(self, actions: PyTree) -> list[PyTree]:
+        """The shared policy's actions `[A, ...]`, each as a member of its agent's own space."""
+
+        def fit(space: Leaf, x: Any) -> Any:
+            if isinstance(space, Box):
+                x = x.ravel()[: spaces.size(space)].reshape(space.shape)
+            return x.astype(getattr(space, "narrow", None) or spaces.dtype(space))
+
+        rows = (jax.tree.map(lambda x, i=i: x[i, ...], actions) for i in range(len(self)))
+        return [
+            spaces.clip(space, jax.tree.map(fit, space, row))
+            for space, row in zip(self.action_spaces, rows, strict=True)
+        ]
+
+    def to_plain(self) -> dict[str, Any]:
+        return {
+            "names": list(self.names),
+            "observation_spaces": [*map(spaces.to_plain, self.observation_spaces)],
+            "action_spaces": [*map(spaces.to_plain, self.action_spaces)],
+            "world_space": self.world_space and spaces.to_plain(self.world_space),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Team":
+        observations, actions = (
+            dict(zip(plain["names"], map(spaces.from_plain, plain[side]), strict=True))
+            for side in ("observation_spaces", "action_spaces")
+        )
+        world = plain["world_space"]
+        return cls.of(observations, actions, world and spaces.from_plain(world))
+
+    def seen_with(self, *, agent_id: bool | None, central_critic: bool) -> "Team":
+        """An `agent_id` of None is on if the agents' spaces differ."""
+        if agent_id is None:
+            agent_id = not (self.sees_alike and self.acts_alike)
+        return dataclasses.replace(self, agent_id=agent_id, central_critic=central_critic)
+
+
+def _are_alike(own: Sequence[PyTree]) -> bool:
+    return all(spaces.outline(space) == spaces.outline(own[0]) for space in own)
+
+
+def _around(*own: Leaf) -> Leaf:
+    """The first of some spaces that are alike, or for Boxes one that holds them all."""
+    boxes = [space for space in own if isinstance(space, Box)]
+    if not boxes or all(spaces.to_plain(box) == spaces.to_plain(boxes[0]) for box in boxes):
+        return own[0]
+    size = max(map(spaces.size, boxes))
+    shape = boxes[0].shape if _are_alike(boxes) else (size,)
+    low, high = np.full(size, np.inf), np.full(size, -np.inf)
+    for box in boxes:
+        part = slice(spaces.size(box))
+        low[part] = np.minimum(low[part], np.broadcast_to(box.low, box.shape).ravel())
+        high[part] = np.maximum(high[part], np.broadcast_to(box.high, box.shape).ravel())
+    dtype = jnp.result_type(*(box.dtype for box in boxes))
+    return Box(low.reshape(shape), high.reshape(shape), shape, dtype)
+
+
+def _mask_of(tree: PyTree) -> PyTree:
+    return tree.get(ACTION_MASK) if isinstance(tree, dict) else None
+
+
+def _without_mask(tree: PyTree) -> PyTree:
+    return {k: x for k, x in tree.items() if k != ACTION_MASK} if isinstance(tree, dict) else tree
+
+
+def _with(tree: PyTree, entries: dict[str, PyTree]) -> PyTree:
+    if not entries:
+        return tree
+    return (tree if isinstance(tree, dict) else {OBSERVATION: tree}) | entries
+
+
+def _flags(mask: Any, count: int) -> Any:
+    if getattr(mask, "size", None) != count:
+        raise InputError(f"an agent with {count} actions needs an action_mask of {count} flags.")
+    return mask.ravel() != 0
+
+
+def _vector(width: int) -> Box:
+    return Box(-np.inf, np.inf, (width,), np.dtype(float_dtype()))
+
+
+def _width(space: PyTree) -> int:
+    return sum(map(spaces.one_hot_size, jax.tree.leaves(space)))
+
+
+def _flatten(space: PyTree, obs: PyTree, leading: tuple[int, ...], xp: ModuleType) -> Any:
+    """As the built-in encoder does it: choices one-hot, and uint8 within [0, 1]."""
+    parts = []
+    for leaf, x in zip(jax.tree.leaves(space), jax.tree.leaves(obs), strict=True):
+        x = x.reshape(math.prod(leading), -1)
+        if sizes := spaces.choices(leaf):
+            parts += [x[:, i, None] == xp.arange(n)[None] for i, n in enumerate(sizes)]
+        else:
+            parts.append(x / spaces.byte_scale(leaf) if x.dtype == np.uint8 else x)
+    return xp.concatenate([x.astype(float_dtype()) for x in parts], axis=1).reshape(*leading, -1)
+
+
+def _pad(vector: Any, width: int, xp: ModuleType) -> Any:
+    return xp.concatenate([vector, xp.zeros(width - len(vector), vector.dtype)])

@@ -1,0 +1,175 @@
+"""Games of turns: from the moves as they were played to a column of steps for each seat.
+
+A player's step runs from its move to its own next move, or to the end of the game. A move whose
+step has not closed when the rollout ends stays open, and is the seat's first in the next rollout.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jppo.agent.acting import values_of
+from jppo.agent.batching import InTurns, OneAgent
+from jppo.agent.history import History, first_history
+from jppo.agent.policy import Policy
+from jppo.core.trees import merge_leading, select, split_leading, take, zero_where
+from jppo.core.types import PyTree, float_dtype
+from jppo.envs import spaces
+from jppo.envs.spaces import PLAYER
+from jppo.networks.actions import as_samples
+from jppo.networks.base import Values
+from jppo.train.state import Collector, OpenMoves
+from jppo.train.trainer import Trainer
+
+_OF_A_MOVE = ("obs", "actions", "log_probs", "info")
+_OF_AN_END = ("terminated", "truncated", "faulty")
+_OPEN = -1
+
+
+class Steps(NamedTuple):
+    """A rollout's `record` and values, as `[T, B * seats]`, and the moves that stay open."""
+
+    record: dict[str, PyTree]
+    values: Values
+    next_values: Values
+    open_moves: OpenMoves
+
+
+def no_open_moves(trainer: Trainer, columns: int) -> OpenMoves:
+    model, zeros = trainer.model, jnp.zeros(columns, float_dtype())
+    actions = model.env.action_space
+    return OpenMoves(
+        is_open=zeros > 0,
+        move={
+            "obs": spaces.example(model.env.observation_space, (columns,)),
+            "actions": as_samples(actions, spaces.example(actions, (columns,))),
+            "log_probs": zeros,
+            "info": dict.fromkeys(trainer.info_keys, zeros),
+        },
+        paid=zeros,
+        history=first_history(model, columns) if model.has_memory else None,
+    )
+
+
+def remember(agents: OneAgent, now: Collector, movers: History) -> OpenMoves | None:
+    """The open moves, with the history of those who move `now` from before their move."""
+    moves = now.open_moves
+    if moves is None or moves.history is None:
+        return moves
+    assert isinstance(agents, InTurns)
+    return moves.replace(history=agents.with_movers(moves.history, now.obs, movers))
+
+
+def first_histories(before: OpenMoves, history: History, is_learner: jax.Array) -> History:
+    """Each column's history before its first step. A seat that a snapshot holds starts anew."""
+    history = select(before.is_open, before.history, history)
+    return history.replace(episode_start=history.episode_start | ~is_learner)
+
+
+def by_seat(
+    policy: Policy,
+    before: OpenMoves,
+    record: dict[str, PyTree],
+    values: Values,
+    finals: Values,
+    upcoming: tuple[PyTree, Values],
+) -> Steps:
+    """Close the moves that were open `before`, and those of `record`, which is `[T, B]`.
+
+    Its `rewards` have an axis of seats, and any `valid` marks the moves to learn from. `finals` are
+    the values of the final observations, which are those of `next_player`. `upcoming` is the
+    observation after the last move, and its values.
+    """
+    model, (steps, envs, seats) = policy.model, record["rewards"].shape
+
+    def in_front(open_rows: PyTree, played: PyTree) -> PyTree:
+        """The open moves as further steps, one for each seat, before the T that were played."""
+        return jax.tree.map(
+            lambda x, y: jnp.concatenate([split_leading(x, envs).swapaxes(0, 1), y]),
+            open_rows,
+            played,
+        )
+
+    own_seat = jnp.tile(jnp.arange(seats, dtype=jnp.int32), envs)
+    history = before.history or first_history(model, envs * seats)
+    moves = in_front(before.move, {name: record[name] for name in _OF_A_MOVE})
+    values = in_front(values_of(policy, before.move["obs"], history), values)
+    is_seat = jax.nn.one_hot(in_front(own_seat, record["obs"][PLAYER]), seats, dtype=bool)
+    is_learned = jnp.ones((steps, envs), bool) if record["valid"] is None else record["valid"]
+    is_move = is_seat & in_front(before.is_open, is_learned)[..., None]
+    rewards = in_front(
+        jnp.where(jax.nn.one_hot(own_seat, seats, dtype=bool), before.paid[:, None], 0),
+        record["rewards"],
+    )
+    over = in_front(own_seat < 0, record["terminated"] | record["truncated"])
+    paid, closed_by = _follow(is_move, rewards, over, upcoming[0][PLAYER])
+
+    # Each column takes its closed moves in their order, and keeps the one that is still open.
+    is_move, paid, closed_by = (x.reshape(len(x), -1) for x in (is_move, paid, closed_by))
+    is_closed, is_open = is_move & (closed_by != _OPEN), is_move & (closed_by == _OPEN)
+    columns, (times, _) = jnp.arange(envs * seats), jnp.indices(is_move.shape)
+    rows = jnp.where(is_closed, jnp.cumsum(is_closed, axis=0) - 1, steps)
+    time = (
+        jnp.zeros((steps, envs * seats), times.dtype)
+        .at[rows, columns[None]]
+        .set(times, mode="drop")
+    )
+    valid = jnp.arange(steps)[:, None] < is_closed.sum(axis=0)[None]
+    env, last_time = columns // seats, is_open.argmax(axis=0)
+    open_moves = OpenMoves(
+        is_open=is_open.any(axis=0),
+        move=_at(moves, last_time, env),
+        paid=paid[last_time, columns],
+        history=before.history,
+    )
+
+    # What closed a step is a later move, the upcoming one, or the end of the game at some time.
+    closer = jnp.maximum(closed_by[time, columns[None]], 0)
+    end_time = closer - (len(is_move) + 1 + seats)
+    ends = _at({name: record[name] for name in (*_OF_AN_END, "next_player")}, end_time, env[None])
+    flags = {name: ends[name] & (end_time >= 0) & valid for name in _OF_AN_END}
+
+    def closing(of_moves: PyTree, of_upcoming: PyTree, of_ends: PyTree) -> PyTree:
+        table = jax.tree.map(
+            lambda x, y, z: jnp.concatenate([x, y[None], z]), of_moves, of_upcoming, of_ends
+        )
+        return _at(table, jnp.where(end_time >= 0, closer - seats, closer), env[None])
+
+    own_values = _at(values, time, env[None])
+    # At a time limit, only the player who would move next has a final observation of its own.
+    has_none = flags["terminated"] | (flags["truncated"] & (ends["next_player"] != own_seat[None]))
+    next_values = select(has_none, own_values, closing(values, upcoming[1], finals))
+    found = _at(moves, time, env[None]) | flags
+    found["info"], found["rewards"] = zero_where(~valid, (found["info"], paid[time, columns[None]]))
+    if record["next_obs"] is not None:
+        found["next_obs"] = closing(moves["obs"], upcoming[0], record["next_obs"])
+    return Steps(found | {"valid": valid}, own_values, next_values, open_moves)
+
+
+def _follow(
+    is_move: jax.Array, rewards: jax.Array, over: jax.Array, upcoming_seat: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """For each of `[S, B, seats]`, what the seat is paid from that time until its step closes.
+
+    The second result says what closes it: the time of its next move, S for the upcoming move,
+    S + 1 + the time at which the game ends, or `_OPEN`.
+    """
+    length, _, seats = is_move.shape
+
+    def back(later: PyTree, now: PyTree) -> tuple[PyTree, PyTree]:
+        (paid, closed_by), (time, is_move, reward, over) = later, now
+        paid = reward + zero_where(over, paid)
+        closed_by = jnp.where(over[:, None], length + 1 + time, closed_by)
+        return (zero_where(is_move, paid), jnp.where(is_move, time, closed_by)), (paid, closed_by)
+
+    is_upcoming = jax.nn.one_hot(upcoming_seat, seats, dtype=bool)
+    last = jnp.zeros_like(rewards[0]), jnp.where(is_upcoming, length, _OPEN).astype(jnp.int32)
+    times = jnp.arange(length, dtype=jnp.int32)
+    return jax.lax.scan(back, last, (times, is_move, rewards, over), reverse=True)[1]
+
+
+def _at(tree: PyTree, time: jax.Array, env: jax.Array) -> PyTree:
+    """`leaf[time, env]` for leaves `[S, B, ...]`, as one row lookup. A time below 0 counts as 0."""
+    envs = jax.tree.leaves(tree)[0].shape[1]
+    return take(merge_leading(tree), jnp.maximum(time, 0) * envs + env)
