@@ -55,7 +55,7 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(EXAMPLES.keys() - {"robotics.md"}))  # in `extras`
+@pytest.mark.parametrize("page", sorted(EXAMPLES.keys() - {"robotics.md", "agents.md"}))  # extras
 def test_the_examples_run(page, tmp_path):
     done = python("-c", EXAMPLES[page], cache=tmp_path, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -1,4 +1,4 @@
-"""The manual's page and the benchmark scripts that need the extras."""
+"""The manual's pages and the benchmark scripts that need the extras."""
 
 import os
 import re
@@ -17,13 +17,16 @@ def python(*arguments, cache, cwd=ROOT):
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=1200)
 
 
-def test_the_robotics_page_goes_the_whole_way(tmp_path):
-    page = (ROOT / "docs/robotics.md").read_text("utf-8")
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [("robotics", ["student.mp4", "student.onnx"]), ("agents", ["spread.gif", "ratings.png"])],
+)
+def test_the_page_goes_the_whole_way(name, files, tmp_path):
+    page = (ROOT / f"docs/{name}.md").read_text("utf-8")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     done = python("-c", code, cache=tmp_path, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert (tmp_path / "student.mp4").stat().st_size > 1000
-    assert (tmp_path / "student.onnx").stat().st_size > 1000
+    assert all((tmp_path / file).stat().st_size > 1000 for file in files)
 
 
 @pytest.mark.parametrize(
@@ -31,6 +34,7 @@ def test_the_robotics_page_goes_the_whole_way(tmp_path):
     [
         ("locomotion Hopper --seeds 1 --scale 0.005", r"Hopper-v4: \d+ .+ against 2383: MISSED"),
         ("brax_ppo inverted_pendulum --seeds 1 --scale 0.001 --no-peers", r"jppo, seed 0: return"),
+        ("agents kuhn_poker --seeds 0 --scale 0.001", r"(?s)exploitability 0\.[2-5].+MISSED"),
     ],
 )
 def test_the_benchmarks_run(arguments, expected, tmp_path):

@@ -23,10 +23,9 @@ def test_every_suite_is_listed_as_installed(capsys, monkeypatch):
     assert "brax/hopper" in capsys.readouterr().out.splitlines()
 
 
-@pytest.mark.parametrize("name", ["pgx/tic_tac_toe", "jumanji/Connector-v3"])
-def test_a_multi_player_game_is_refused(name):
-    with pytest.raises(ValueError, match=r"game of \d+ players.+trains one agent"):
-        jppo.make_train(tiny(env=name))
+def test_a_jumanji_game_of_several_players_is_refused():
+    with pytest.raises(ValueError, match=r"game of \d+ players.+jaxmarl, pettingzoo and pgx"):
+        jppo.make_train(tiny(env="jumanji/Connector-v3"))
 
 
 @pytest.mark.parametrize(
