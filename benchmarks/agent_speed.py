@@ -1,4 +1,4 @@
-"""Agent-steps a second with several agents, over those of one agent with the same batch and network.
+"""Agent-steps a second of several agents, over those of one with the same batch and network.
 
 The environments cost almost nothing: an agent sees 32 numbers that rotate, and has 6 actions. The
 three runs take turns. The exit status is 1 if a ratio is below 0.8.
@@ -82,8 +82,9 @@ def measure(name: str, repeats: int, scale: float) -> bool:
     alone, team, game = (found[1:] for found in seconds.values())
     ratios = [[a / b for a, b in zip(alone, other, strict=True)] for other in (team, game)]
     is_met = min(map(statistics.median, ratios)) >= 0.8
+    rate = updates * columns * steps / statistics.median(alone)
     print(
-        f"{name:<6} one agent {updates * columns * steps / statistics.median(alone):,.0f} steps/s | "
+        f"{name:<6} one agent {rate:,.0f} steps/s | "
         f"at once {spread(ratios[0])} | in turns {spread(ratios[1])} | "
         f"{'met' if is_met else 'MISSED'}",
         flush=True,

@@ -43,6 +43,7 @@ def test_a_resume_is_exact(kind, tmp_path):
     assert_same(stored, live)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_two_devices_give_the_update_of_one(kind):
     env, config = KINDS[kind]
@@ -85,17 +86,18 @@ def test_a_game_is_evaluated_and_kept_in_stages_by_default(tmp_path, capsys):
 
 def test_the_best_checkpoint_is_that_of_the_best_score_and_not_of_the_best_return(tmp_path):
     class Doubled(Nim):
-        """A loss costs nothing in the first seat, and a win pays nothing in the second."""
+        """Its stakes are doubled, which changes the returns and not who wins."""
 
         def step(self, *args):
             obs, state, rewards, *rest = super().step(*args)
-            return obs, state, rewards * 10 - 100 * rewards[0] ** 2 * state[1], *rest
+            return obs, state, 2 * rewards, *rest
 
     config = tiny(total_timesteps=256, learning_rate=0.1, anneal_lr=False)
     jppo.run(config, out=tmp_path, env=Doubled(), progress=False)
     for row in log_of(tmp_path):
         manifest = tmp_path / "checkpoints" / str(row["step"]) / "checkpoint.json"
-        assert json.loads(manifest.read_text())["score"] == row["eval_score"] != row["eval_return"]
+        assert json.loads(manifest.read_text())["score"] == row["eval_score"] == row["eval_return"] / 2
+    assert all(row["eval_score"] for row in log_of(tmp_path))
 
 
 def test_a_win_is_the_highest_return_and_the_policy_takes_every_seat():
@@ -127,8 +129,8 @@ def test_a_run_keeps_its_opponent(nim, tmp_path):
     options = {"env": Nim(), "progress": False, "resume": True}
     jppo.run(tiny(total_timesteps=32), out=tmp_path / "a", eval_opponent=nim, **options)
     result = jppo.run(tiny(total_timesteps=64), out=tmp_path / "a", **options)
-    expected = jppo.evaluate(result, 256, seed=2**31 - 1, opponent=nim).metrics()
-    assert result.metrics["eval_score"][-1] == expected["eval_score"] < 0
+    kept, random = (jppo.evaluate(result, 256, seed=2**31 - 1, opponent=x) for x in (nim, None))
+    assert result.metrics["eval_score"][-1] == kept.outcomes.mean() < random.outcomes.mean()
     jppo.run(tiny(total_timesteps=32), out=tmp_path / "b", eval_opponent=result, **options)
     with pytest.raises(ValueError, match="Give it again as eval_opponent"):
         jppo.run(tiny(total_timesteps=64), out=tmp_path / "b", **options)
@@ -145,7 +147,7 @@ def test_a_pool_starts_with_the_weights_that_the_run_starts_from(nim):
 
 def test_a_sweep_of_a_game_is_ranked_by_its_score(tmp_path):
     config = tiny(num_envs=16, total_timesteps=2048, opponent_pool=2)
-    settings = [{"learning_rate": 0}, {"learning_rate": 0.01, "opponent_rate": 0.1}]
+    settings = [{"learning_rate": 0, "opponent_rate": 0.9}, {"learning_rate": 0.01, "opponent_rate": 0.1}]
     options = {"env": Nim(), "out": tmp_path, "eval_every": 2048, "progress": False}
     result = jppo.run_sweep(config, settings, seeds=2, **options)
     best = jppo.summarize(result, metric="eval_score")

@@ -207,7 +207,7 @@ def test_pettingzoo_gives_the_transitions_of_its_own_step():
 
 
 class HostCrew(pettingzoo.ParallelEnv):
-    """`Crew`, whose dicts hold only the agents that are there. `late` may only take the action 1."""
+    """`Crew`, whose dicts hold only the agents that are there. `late` must take the action 1."""
 
     possible_agents = Crew.names
 
