@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pgx
 
 # What a policy of jppo sees.
 Observation = dict[str, Any]
@@ -26,10 +25,10 @@ class Position:
 
     @classmethod
     def first(cls, name: str, **fields: Any) -> "Position":
-        game = _game(name)
+        game, step = _game(name)
         state = game.init(jax.random.key(0)).replace(**fields)
         state = state.replace(observation=game.observe(state))
-        return cls(jax.jit(game.step), state, int(state.current_player))
+        return cls(step, state, int(state.current_player))
 
     @property
     def observation(self) -> Observation:
@@ -40,7 +39,13 @@ class Position:
         return Position(self._step, self._step(self._state, move), self._first)
 
 
-_game = functools.cache(pgx.make)
+@functools.cache
+def _game(name: str) -> tuple[Any, Callable[..., Any]]:
+    import pgx  # which starts JAX, so it must come after `jppo.setup`
+
+    return (game := pgx.make(name)), jax.jit(game.step)
+
+
 _VALUES: dict[Any, float] = {}
 
 

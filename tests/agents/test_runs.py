@@ -96,7 +96,9 @@ def test_the_best_checkpoint_is_that_of_the_best_score_and_not_of_the_best_retur
     jppo.run(config, out=tmp_path, env=Doubled(), progress=False)
     for row in log_of(tmp_path):
         manifest = tmp_path / "checkpoints" / str(row["step"]) / "checkpoint.json"
-        assert json.loads(manifest.read_text())["score"] == row["eval_score"] == row["eval_return"] / 2
+        assert (
+            json.loads(manifest.read_text())["score"] == row["eval_score"] == row["eval_return"] / 2
+        )
     assert all(row["eval_score"] for row in log_of(tmp_path))
 
 
@@ -147,7 +149,10 @@ def test_a_pool_starts_with_the_weights_that_the_run_starts_from(nim):
 
 def test_a_sweep_of_a_game_is_ranked_by_its_score(tmp_path):
     config = tiny(num_envs=16, total_timesteps=2048, opponent_pool=2)
-    settings = [{"learning_rate": 0, "opponent_rate": 0.9}, {"learning_rate": 0.01, "opponent_rate": 0.1}]
+    settings = [
+        {"learning_rate": 0, "opponent_rate": 0.9},
+        {"learning_rate": 0.01, "opponent_rate": 0.1},
+    ]
     options = {"env": Nim(), "out": tmp_path, "eval_every": 2048, "progress": False}
     result = jppo.run_sweep(config, settings, seeds=2, **options)
     best = jppo.summarize(result, metric="eval_score")

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -21,7 +23,7 @@ from jppo.train.draws import draw_rollout
 from tests.agent_toys import Crew
 from tests.toys import assert_close, assert_same, tiny
 
-KEY, STEPS = jax.random.key(0), 24
+KEY, STEPS = jax.random.key(0), 32
 SPREAD = "pettingzoo/mpe/simple_spread_v4"
 
 
@@ -94,7 +96,7 @@ def test_smax_gives_a_central_critic_its_world_state():
     )
     collector = jppo.make_ppo(config).init(KEY).collector
     env = jaxmarl_env("HeuristicEnemySMAX", scenario="3m")
-    expected = env.get_world_state(take(collector.env_state, 1).state)
+    expected = env.get_world_state(take(collector.env_state, 1))
     assert_close(collector.obs["world_state"][3:6], np.stack([expected] * 3))
 
 
@@ -108,6 +110,12 @@ def test_every_jaxmarl_task_can_be_traced_or_says_why_not():
         else:
             made += bool(jax.eval_shape(jppo.make_train(config), KEY).metrics)
     assert made >= 19
+
+
+def test_importing_jaxmarl_prints_nothing_and_leaves_the_streams_alone():
+    code = "from jppo.envs.suites import jaxmarl; import sys; sys.stderr = own = sys.stdout\n"
+    code += "jaxmarl.names(); print(sys.stderr is sys.stdout is own)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "True\n"
 
 
 def test_a_jaxmarl_object_is_taken_but_not_its_wrappers():
@@ -152,7 +160,7 @@ def test_pgx_credits_each_player_with_its_own_rewards(name):
 def test_a_time_limit_in_pgx_is_no_termination():
     _, rollout, _ = first_rollout(tiny(env="pgx/connect_four", env_kwargs={"max_episode_steps": 4}))
     assert not rollout.terminated.any()
-    assert_same(rollout.truncated[:12].all(axis=1), np.arange(12) % 2 == 1)
+    assert_same(rollout.truncated[:16].all(axis=1), np.arange(16) % 2 == 1)
 
 
 @pytest.mark.parametrize("name", ["backgammon", "chess", "go_9x9", "hex", "kuhn_poker", "othello"])

@@ -1,11 +1,12 @@
 """The adapter for JaxMARL. It calls `step_env`, since `step` resets by itself."""
 
-import contextlib
 import io
+import sys
 import warnings
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,9 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
 
 
 def _package() -> ModuleType:
-    with contextlib.redirect_stdout(io.StringIO()):  # it reports on its optional parts
+    """Importing it prints, and sets both streams to the process's first, even in a notebook."""
+    quiet = io.StringIO()
+    with mock.patch.multiple(sys, stdout=quiet, __stdout__=quiet, stderr=sys.stderr):
         import jaxmarl
 
     return jaxmarl
