@@ -40,15 +40,13 @@ def evaluate(args: Namespace) -> None:
         "max_return": returns.max(),
         "mean_length": np.mean(found.lengths),
     }
-    by_seat = {}
-    if found.agent_returns is not None and found.seats is not None:
-        by_seat = {seat: found.rates(seat) for seat in np.unique(found.seats).tolist()}
+    seats = [] if found.seats is None else np.unique(found.seats).tolist()
+    by_seat = {seat: found.rates(seat) for seat in seats}
     if args.json:
         report = {name: float(x) if math.isfinite(x) else None for name, x in figures.items()}
         counts = {"episodes": len(returns), "unfinished": int(np.sum(~found.finished))}
-        if by_seat:
-            report |= found.rates() | {"seats": by_seat}
-        print(json.dumps(report | counts | {"greedy": not args.sample}))
+        games = found.rates() | {"seats": by_seat} if by_seat else {}
+        print(json.dumps(report | games | counts | {"greedy": not args.sample}))
     else:
         print(
             "Mean return {mean_return:.6g} (std {std_return:.4g}, from {min_return:.6g} to "
@@ -56,16 +54,10 @@ def evaluate(args: Namespace) -> None:
             f"over {len(returns):,} {'sampled' if args.sample else 'greedy'} episodes.",
         )
         if by_seat:
+            each = (by_seat | {"all": found.rates()}).items()
+            rows = [[seat, *(f"{x:.1%}" for x in rates.values())] for seat, rates in each]
             print(f"Against {args.opponent or ratings.RANDOM}:")
-            rows = [[seat, *x.values()] for seat, x in (by_seat | {"all": found.rates()}).items()]
-            print(
-                as_table(
-                    [
-                        ["seat", *found.rates()],
-                        *([x[0], *(f"{y:.1%}" for y in x[1:])] for x in rows),
-                    ]
-                )
-            )
+            print(as_table([["seat", *found.rates()], *rows]))
     if args.gif is not None:
         with contextlib.redirect_stdout(sys.stderr):
             policies.save_gif(policy, args.gif, **options)

@@ -84,9 +84,9 @@ def start(policy: Policy, key: jax.Array, count: int, opponent: Policy | None = 
         history=first_history(model, columns),
         playing=jnp.ones(count, bool),
         key=keys[0],
-        seats=opponent and jnp.arange(count) % model.env.players,
+        seats=None if opponent is None else jnp.arange(count) % model.env.players,
         opponent=opponent,
-        opponent_history=opponent and first_history(opponent.model, columns),
+        opponent_history=None if opponent is None else first_history(opponent.model, columns),
     )
 
 
@@ -94,14 +94,11 @@ def start(policy: Policy, key: jax.Array, count: int, opponent: Policy | None = 
 def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, Transition]:
     model, keys = policy.model, jax.random.split(running.key, len(running.playing) + 2)
     agents, obs = batching_of(model), running.obs
-    decision = decide(
-        policy, obs, agents.history_of(running.history, obs), None if greedy else keys[1]
-    )
+    own, theirs = agents.history_of(running.history, obs), running.opponent_history
+    decision = decide(policy, obs, own, None if greedy else keys[1])
     action = decision.env_action
-    if running.opponent is not None and running.opponent_history is not None:
-        reply = decide(
-            running.opponent, obs, agents.history_of(running.opponent_history, obs), keys[1]
-        )
+    if theirs is not None:
+        reply = decide(running.opponent, obs, agents.history_of(theirs, obs), keys[1])
         action = select(obs[PLAYER] == running.seats, action, reply.env_action)
     with model.precision():
         step = jax.vmap(model.env.step, (0, 0, 0, None))(
@@ -119,8 +116,7 @@ def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, 
         history=agents.observe(running.history, obs, decision.history, outcome),
         playing=playing,
         key=keys[0],
-        opponent_history=running.opponent_history
-        and agents.observe(running.opponent_history, obs, reply.history, outcome),
+        opponent_history=theirs and agents.observe(theirs, obs, reply.history, outcome),
     )
     return after, Transition(
         obs=obs,
@@ -174,14 +170,11 @@ def _with_rewards(found: Evaluation, step: Transition) -> Evaluation:
         x.reshape(len(each), -1) for x in (step.reward, step.playing, step.faulty)
     )
     each = jnp.where(playing, jnp.nan_to_num(each) + reward, each)
-    own = (
-        jnp.nanmean(each, axis=1)
-        if found.seats is None
-        else each[jnp.arange(len(each)), found.seats]
-    )
-    returns = jnp.where(
-        playing.any(axis=1), jnp.where(faulty.any(axis=1), jnp.nan, own), found.returns
-    )
+    own = jnp.nanmean(each, axis=1)
+    if found.seats is not None:
+        own = each[jnp.arange(len(each)), found.seats]
+    own = jnp.where(faulty.any(axis=1), jnp.nan, own)
+    returns = jnp.where(playing.any(axis=1), own, found.returns)
     return found.replace(returns=returns, agent_returns=each)
 
 

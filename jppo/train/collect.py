@@ -32,14 +32,12 @@ _LARGE = 4096  # samples on one device
 def start_envs(trainer: Trainer, learner: Learner, keys: jax.Array) -> Collector:
     """This device's environments, freshly reset. Each of all the envs has two of the `keys`."""
     model, count = trainer.model, trainer.config.num_envs // axis_size(trainer.axis_name)
-    keys, columns = (
-        keys.reshape(-1, count, 2)[axis_index(trainer.axis_name)],
-        count * model.env.num_agents,
-    )
+    keys = keys.reshape(-1, count, 2)[axis_index(trainer.axis_name)]
     env, env_params = training_env(trainer, learner), trainer.policy(learner).env_params_in_use
     obs, env_state = jax.vmap(env.reset, (0, None))(keys[:, 0], env_params)
     check_drawn(model.env, env_state)
     obs, present = batching_of(model).first(obs)
+    columns = count * env.num_agents
     history = first_history(model, columns)
     totals = Totals.zeros(history.episode_start)
     summed = [key for key in trainer.info_keys if split_key(key)[1] == "sum"]
@@ -55,7 +53,7 @@ def start_envs(trainer: Trainer, learner: Learner, keys: jax.Array) -> Collector
         present=present,
         episode_sums=no_sums(trainer, count) if env.team or env.in_turns else None,
         open_moves=turns.no_open_moves(trainer, columns) if env.in_turns else None,
-        learner_seat=learner.snapshots and jnp.full(count, opponents.SELF_PLAY, jnp.int32),
+        learner_seat=opponents.first_seats(learner, count),
     )
     return varying(collector, trainer.axis_name)
 

@@ -47,6 +47,11 @@ def take_snapshot(trainer: Trainer, learner: Learner) -> Learner:
     )
 
 
+def first_seats(learner: Learner, envs: int) -> jax.Array | None:
+    """The first games are self-play, since the snapshots are still the learner's own weights."""
+    return None if learner.snapshots is None else jnp.full(envs, SELF_PLAY, jnp.int32)
+
+
 def draw_seats(trainer: Trainer, learner: Learner, keys: jax.Array) -> jax.Array | None:
     """For a game that starts at each of the `[T, B]` steps, the learner's seat or `SELF_PLAY`."""
     if learner.snapshots is None:
@@ -73,13 +78,10 @@ def learners_columns(collector: Collector, players: int) -> jax.Array:
 
 def pool_of(trainer: Trainer, state: State) -> Snapshots | None:
     """The snapshots in the order in which this device's environments meet them."""
-    pool, size, envs = (
-        state.learner.snapshots,
-        trainer.config.opponent_pool,
-        len(state.collector.key),
-    )
+    pool, size = state.learner.snapshots, trainer.config.opponent_pool
     if pool is None or size is None:
         return None
+    envs = len(state.collector.key)
     slots = (axis_index(trainer.axis_name) * envs + np.arange(min(size, envs))) % size
     return pool.replace(params=take(pool.params, slots), obs_moments=take(pool.obs_moments, slots))
 

@@ -169,10 +169,11 @@ def breaks(rollout: Rollout) -> jax.Array:
 def count_steps(env: Env, rollout: Rollout, axis_name: AxisName) -> int | jax.Array:
     """The steps of the environments, over all devices. Several agents take one step together."""
     (steps, columns), valid = rollout.rewards.shape, rollout.valid
+    by_env = (steps, columns // env.num_agents)
+    if env.team and valid is not None:
+        return count_samples(by_env, valid.reshape(*by_env, -1).any(axis=-1), axis_name)
     if env.team or rollout._waiting is not None:
-        columns //= env.num_agents
-        is_team = env.team and valid is not None
-        valid = jnp.reshape(valid, (steps, columns, -1)).any(axis=-1) if is_team else None
+        return count_samples(by_env, None, axis_name)
     return count_samples((steps, columns), valid, axis_name)
 
 

@@ -98,24 +98,15 @@ def by_seat(
     is_seat = jax.nn.one_hot(in_front(own_seat, record["obs"][PLAYER]), seats, dtype=bool)
     is_learned = jnp.ones((steps, envs), bool) if record["valid"] is None else record["valid"]
     is_move = is_seat & in_front(before.is_open, is_learned)[..., None]
-    rewards = in_front(
-        jnp.where(jax.nn.one_hot(own_seat, seats, dtype=bool), before.paid[:, None], 0),
-        record["rewards"],
-    )
+    paid_before = jnp.where(jax.nn.one_hot(own_seat, seats, dtype=bool), before.paid[:, None], 0)
+    rewards = in_front(paid_before, record["rewards"])
     over = in_front(own_seat < 0, record["terminated"] | record["truncated"])
     paid, closed_by = _follow(is_move, rewards, over, upcoming[0][PLAYER])
 
     # Each column takes its closed moves in their order, and keeps the one that is still open.
     is_move, paid, closed_by = (x.reshape(len(x), -1) for x in (is_move, paid, closed_by))
     is_closed, is_open = is_move & (closed_by != _OPEN), is_move & (closed_by == _OPEN)
-    columns, (times, _) = jnp.arange(envs * seats), jnp.indices(is_move.shape)
-    rows = jnp.where(is_closed, jnp.cumsum(is_closed, axis=0) - 1, steps)
-    time = (
-        jnp.zeros((steps, envs * seats), times.dtype)
-        .at[rows, columns[None]]
-        .set(times, mode="drop")
-    )
-    valid = jnp.arange(steps)[:, None] < is_closed.sum(axis=0)[None]
+    columns, (time, valid) = jnp.arange(envs * seats), _times_of(is_closed, steps)
     env, last_time = columns // seats, is_open.argmax(axis=0)
     open_moves = OpenMoves(
         is_open=is_open.any(axis=0),
@@ -167,6 +158,14 @@ def _follow(
     last = jnp.zeros_like(rewards[0]), jnp.where(is_upcoming, length, _OPEN).astype(jnp.int32)
     times = jnp.arange(length, dtype=jnp.int32)
     return jax.lax.scan(back, last, (times, is_move, rewards, over), reverse=True)[1]
+
+
+def _times_of(flags: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """For each column, the times of its first `count` flags, and which of those it really has."""
+    times, columns = jnp.indices(flags.shape)
+    rows = jnp.where(flags, jnp.cumsum(flags, axis=0) - 1, count)
+    found = jnp.zeros_like(times[:count]).at[rows, columns].set(times, mode="drop")
+    return found, times[:count] < flags.sum(axis=0)[None]
 
 
 def _at(tree: PyTree, time: jax.Array, env: jax.Array) -> PyTree:

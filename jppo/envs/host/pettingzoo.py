@@ -12,7 +12,7 @@ import numpy as np
 
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
-from jppo.core.trees import merge_leading
+from jppo.core.trees import merge_leading, split_leading, take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import faults, spaces
 from jppo.envs.arrange import as_number, as_observations, unpack
@@ -134,15 +134,9 @@ class _Envs(HostEnvs):
     def step(self, action: PyTree, allows_inf: bool) -> HostStep:
         with self._reporting():
             present, (envs, agents) = self._present, self._present.shape
-            by_env = jax.tree.map(lambda x: np.reshape(x, (envs, agents, *x.shape[1:])), action)
-            joints, numbers, info = zip(
-                *(
-                    self._step_one(i, jax.tree.map(lambda x, i=i: x[i], by_env))
-                    for i in range(envs)
-                ),
-                strict=True,
-            )
-            reward, *flags = np.moveaxis(np.array(numbers), -1, 0)
+            steps = [self._step_one(i, take(split_leading(action, envs), i)) for i in range(envs)]
+            joints, numbers, info = zip(*steps, strict=True)
+            reward, *flags = np.swapaxes(numbers, 0, 1)
             terminated, truncated = (x != 0 for x in flags)
             stays = np.array([joint.present for joint in joints]) & ~(terminated | truncated)
             terminated = present & (terminated | ~(stays | truncated))
@@ -195,17 +189,14 @@ class _Envs(HostEnvs):
         return self._observe_one(i, *outputs)
 
     def _step_one(self, i: int, actions: PyTree) -> tuple[Joint, list[list[Any]], dict[str, Any]]:
-        """The observation, and for each agent its reward and two flags, and its info entries."""
+        """The observation, the agents' rewards and two flags, and their entries of the info."""
         each = zip(self._agents, self._team.unstack(actions), self._present[i], strict=True)
         given = {a: _as_action(self._declared[a], x) for a, x, is_present in each if is_present}
         obs, *results, info = unpack(self._envs[i].step(given), "step", _OF_A_STEP)
         named = dict(zip(("reward", "terminated", "truncated"), results, strict=True))
         numbers = [
-            [
-                float(as_number(what, x.get(a, 0), np)) if a in given else 0.0
-                for what, x in named.items()
-            ]
-            for a in self._agents
+            [float(as_number(what, x.get(a, 0) if a in given else 0, np)) for a in self._agents]
+            for what, x in named.items()
         ]
         entries = {
             k: [infos.read_one(info.get(a), k) for a in self._agents] for k in self._info_keys

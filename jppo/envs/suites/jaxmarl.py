@@ -98,13 +98,14 @@ def _adapt(name: str, env: Any) -> Env:
     def step(key: jax.Array, before: Any, actions: PyTree) -> Step:
         obs, state, rewards, dones, info = env.step_env(key, before, actions)
         unlimited = _without_time_limit(env, key, before, actions, state, dones)
-        terminated = {a: jnp.logical_or(unlimited[a], unlimited[_ALL]) for a in agents}
+        terminated: PyTree = {a: jnp.logical_or(unlimited[a], unlimited[_ALL]) for a in agents}
+        truncated: PyTree = {a: (dones[a] | dones[_ALL]) & ~terminated[a] for a in agents}
         return Step(
             obs=observe(obs, state),
             state=state,
             reward=rewards,
             terminated=terminated,
-            truncated={a: (dones[a] | dones[_ALL]) & ~terminated[a] for a in agents},
+            truncated=truncated,
             info=info,
         )
 

@@ -17,7 +17,7 @@ Disc = tuple[Any, float, Sequence[float]]
 
 def drawing_of(env: Any) -> tuple[Draw | None, float | None]:
     """The `draw` of an `Env`, and its `steps_per_second`, or None for each."""
-    known = {
+    known: dict[str, tuple[Callable[..., Any], float]] = {
         "SimpleMPE": (_particles, 10),
         "SMAX": (_battle, 4),
         "EnemySMAX": (_battle, 4),
