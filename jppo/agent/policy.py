@@ -21,7 +21,8 @@ from jppo.core.trees import take
 from jppo.core.types import PyTree, Scalar
 from jppo.envs import faults, spaces
 from jppo.envs.arrange import as_observations
-from jppo.envs.team import WORLD_STATE, Joint, Team
+from jppo.envs.spaces import ACTION_MASK
+from jppo.envs.team import OBSERVATION, WORLD_STATE, Joint, Team
 from jppo.networks.masks import has_no_legal_action
 
 
@@ -82,8 +83,13 @@ class Policy(Node):
             key: A random key to sample with. Without one, the likeliest action is taken.
         """
         if team := self.model.env.team:
-            if isinstance(obs, Mapping) and obs and all(str(name) in team.names for name in obs):
-                return self._act_for_each(team, obs, history, key)
+            own = (
+                {k: x for k, x in obs.items() if k != WORLD_STATE}
+                if isinstance(obs, Mapping)
+                else {}
+            )
+            if own and all(str(name) in team.names for name in own):
+                return self._act_for_each(team, own, history, key)
             if team.central_critic and isinstance(obs, Mapping) and WORLD_STATE not in obs:
                 unread = self.model.env.observation_space[WORLD_STATE]
                 obs = {**obs, WORLD_STATE: spaces.example(unread, self._batch_shape(obs))}
@@ -108,6 +114,13 @@ class Policy(Node):
         """An agent that `obs` lacks is absent, and starts anew when it comes back."""
         given, xp = {str(name): x for name, x in obs.items()}, jnp if _is_traced(obs) else np
         present = np.array([name in given for name in team.names])
+        for name, space in zip(team.names, team.observation_spaces, strict=True):
+            needs_mask = name in given and isinstance(space, dict) and ACTION_MASK in space
+            if needs_mask and not isinstance(given[name], Mapping):
+                raise InputError(
+                    f"obs[{name!r}] lacks its legal actions. Give each agent a dict, "
+                    f"{{{OBSERVATION!r}: ..., {ACTION_MASK!r}: ...}}."
+                )
         own = [
             as_observations(given[name], space, f"obs[{name!r}]", (), xp)
             if name in given

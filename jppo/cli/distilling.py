@@ -12,6 +12,7 @@ from jppo.config.config import Config
 from jppo.config.fields import FIELDS
 from jppo.config.offline import OfflineConfig
 from jppo.core.errors import InputError
+from jppo.envs.team import WORLD_STATE
 from jppo.runs.entry import run
 from jppo.runs.loading import load_policy
 from jppo.runs.progress import say
@@ -74,6 +75,8 @@ def distill(args: Namespace) -> None:
 def _inherited(teacher: Record, run: int | None) -> dict[str, Any]:
     config = teacher.checked_config()
     fields = vars(config.for_network() if isinstance(config, OfflineConfig) else config)
+    if teacher.team is not None:  # `central_critic` hides that entry again
+        fields = fields | {"critic_keys": [k for k in fields["critic_keys"] if k != WORLD_STATE]}
     label = teacher.runs[run] if teacher.runs and run is not None else {}
     return {
         name: label.get(name, value)

@@ -151,7 +151,13 @@ def _add_training(add: Add) -> None:
             "--eval-opponent",
             metavar="DIR",
             type=_path,
-            help=f"{_OPPONENT} A game is evaluated 20 times unless --eval-every is given.",
+            help=f"{_OPPONENT} A game is always evaluated.",
+        )
+        option(
+            "--eval-metric",
+            metavar="NAME",
+            help="In a game of turns, what chooses the best checkpoint: eval_score (the default), "
+            "which is the win rate less the loss rate, or eval_return.",
         )
         _add_fields(command, {name: field for name, field in FIELDS.items() if name != "env"})
     for command in (train, sweep):

@@ -160,7 +160,10 @@ def _conditions(args: Namespace) -> dict[str, Any]:
         raise InputError("--gif draws the nominal environment. Use --video FILE.gif.")
     if args.gif is not None and args.opponent is not None:
         raise InputError("--gif draws a game against random play. Use --video FILE.gif.")
-    return {"env_params": values or None, "randomize": randomize, "opponent": args.opponent}
+    opponent = args.opponent and policies.as_opponent(
+        args.opponent, args.run, {"network": _network(args)}
+    )
+    return {"env_params": values or None, "randomize": randomize, "opponent": opponent}
 
 
 def _playing(args: Namespace) -> dict[str, Any]:

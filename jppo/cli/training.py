@@ -26,12 +26,12 @@ from jppo.runs.loading import network_fields
 from jppo.runs.progress import say
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
-from jppo.sweeps.summary import ranking
+from jppo.sweeps.summary import summarize
 
 _OPTIONS = (
     *("out", "resume", "overwrite", "checkpoint_every", "keep_checkpoints"),
     *("eval_every", "eval_episodes", "eval_randomize", "eval_opponent"),
-    *("tensorboard", "init_from"),
+    *("eval_metric", "tensorboard", "init_from"),
 )
 NOTHING_KEPT = "Nothing is kept. Give --out DIR for a log and checkpoints."
 
@@ -67,7 +67,9 @@ def sweep(args: Namespace) -> None:
         args.out = Path("runs", time.strftime("sweep-%Y%m%d-%H%M%S"))
     options = {"runs_per_batch": args.runs_per_batch, "population": population, **run_options(args)}
     result = run_sweep(config, settings, seeds=seeds, **own, **options)
-    say("", str(ranking(result)), "", f"Saved {Folder(args.out).summary}")
+    record = stored_record(args.out)
+    metric = (record and record.options.get("eval_metric")) or "episode_return"
+    say("", str(summarize(result, metric=metric)), "", f"Saved {Folder(args.out).summary}")
 
 
 def offline(args: Namespace) -> None:

@@ -45,7 +45,8 @@ class Transition(Node):
     A `faulty` step was not finite, and ends its episode. On a host, `is_cut` marks the last step of
     an episode that is given up, and `score` and `game_over` are those of `HostStep`.
 
-    Agents that act at once have a row each. In a game of turns, `reward` has an axis of seats.
+    Agents that act at once have a row each. In a game of turns, `reward` has an axis of seats,
+    and `scene` is the pair of states before and after the move.
     """
 
     obs: PyTree
@@ -127,7 +128,7 @@ def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, 
         next_obs=outcome.final_obs,
         playing=was_playing if running.present is None else was_playing & running.present,
         faulty=outcome.faulty,
-        scene=running.env_state,
+        scene=(running.env_state, step.state) if model.env.in_turns else running.env_state,
     )
 
 

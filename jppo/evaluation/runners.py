@@ -101,6 +101,8 @@ class _JaxRunner(EpisodeRunner):
         if self.env.draw is None:
             raise InputError(f"{self.env.name} can't draw itself.")
         states = [take(step.scene, 0) for step in transitions if step.scene is not None]
+        if self.env.in_turns:  # the last move decides the game
+            states = [*(before for before, _ in states), states[-1][1]]
         return self.env.draw(states, self._params)
 
     def _here(self, policy: Policy) -> Policy:

@@ -54,6 +54,7 @@ def run(
         eval_every: Steps between greedy evaluations of `eval_episodes` (32), in any `eval_env`.
         eval_randomize: Evaluate under `randomize` at a progress of 1, and not nominally.
         eval_opponent: In a game of turns, which is always evaluated: the `opponent` of `evaluate`.
+        eval_metric: In such a game, what chooses the best: "eval_score" or "eval_return".
         tensorboard: Also log for TensorBoard.
         init_from: The folder of a run, offline or not, whose weights this one starts from.
     """

@@ -29,7 +29,7 @@ from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
 from jppo.runs.storage.tensorboard import tensorboard_module
 from jppo.runs.writer import RunWriter, StorageFailure, last_saved
-from jppo.sweeps.summary import ranking
+from jppo.sweeps.summary import summarize
 from jppo.train.result import Result
 
 
@@ -128,7 +128,8 @@ def _prepare(
         tensorboard_module()
 
     job = stack.enter_context(contextlib.closing(make_job(config, seed)))
-    options = options.completed(job.config.actual_timesteps if job.model.env.in_turns else None)
+    game_length = job.config.actual_timesteps if job.model.env.in_turns else None
+    options = options.completed(game_length, job.population.every if job.population else None)
     record = records.record_of(job, None if job.labels else seed, parts, options)
     if stored is not None:
         record = records.continued(stored, record, job.config, options.out)
@@ -143,7 +144,7 @@ def _prepare(
     if options.eval_every:
         conditions = Conditions(
             randomize=parts.randomize if options.eval_randomize else None,
-            opponent=as_opponent(options.eval_opponent),
+            opponent=as_opponent(options.eval_opponent, parts=vars(parts)),
         )
         job.open_evaluation(options.eval_env, options.eval_episodes or 1, conditions)
     start = _first_start(job, options) if stored is None else None
@@ -171,7 +172,7 @@ def _carry_out(
     progress.say(progress.summary(start.history), *([writer.last_saved()] if writer else []))
     result = _result(job, loop)
     if writer and result.labels:
-        writer.summarize(ranking(result).to_csv())
+        writer.summarize(summarize(result, metric=options.eval_metric or "episode_return").to_csv())
     return result, 0
 
 

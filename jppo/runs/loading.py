@@ -1,6 +1,6 @@
 """From a run's folder to its policy, or to the start of another run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -63,6 +63,15 @@ def load_policy(
         return jax.device_put(_policy(model, record, arrays))
     except InputError as error:
         raise InputError(f"The checkpoint in {folder} does not fit the network: {error}.") from None
+
+
+def load_as_needed(
+    folder: PathLike, checkpoint: str | int, run: int | None, parts: Mapping[str, Any]
+) -> Policy:
+    """`load_policy` for one of several folders, which gets only the `run` and `parts` it needs."""
+    record = Folder(folder).record()
+    needed = {name: parts.get(name) for name in NETWORK_PARTS if name in record.parts}
+    return load_policy(folder, checkpoint=checkpoint, run=run if record.runs else None, **needed)
 
 
 def read_weights(source: PathLike, config: ModelConfig) -> Arrays:

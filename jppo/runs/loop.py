@@ -65,7 +65,7 @@ class Loop:
         self._total = job.config.num_updates
         self._save_every = self._in_updates(options.checkpoint_every)
         self._eval_every = self._in_updates(options.eval_every)
-        self._best_evaluation = max(_evaluations(self.history.columns()), default=-math.inf)
+        self._best_evaluation = max(self._evaluations(), default=-math.inf)
         self._failed_updates, self._is_stopped = 0, False
         with signals.interruptible(with_grace=False):
             self.state = start.state()
@@ -216,7 +216,7 @@ class Loop:
 
     def _is_best_yet(self) -> bool:
         before = self._best_evaluation
-        self._best_evaluation = max([before, *_evaluations(self.history.columns(1))])
+        self._best_evaluation = max([before, *self._evaluations(1)])
         return self._best_evaluation > before
 
     def _save(self) -> None:
@@ -238,20 +238,18 @@ class Loop:
 
     def _score(self) -> Score | None:
         if self._eval_every:
-            return next(((True, mean) for mean in _evaluations(self.history.columns(1))), None)
+            return next(((True, mean) for mean in self._evaluations(1)), None)
         returns = self.history.recent_returns(self._progress.window)
         known = returns[np.isfinite(returns)]
         return (False, float(known.mean())) if len(known) else None
 
+    def _evaluations(self, last: int | None = None) -> list[float]:
+        """The results of those in the `last` updates, and in a sweep their means over the runs."""
+        rows = self.history.columns(last).get(self._options.eval_metric or "eval_return", ())
+        return [mean for row in rows if math.isfinite(mean := float(np.mean(row)))]
+
     def _in_updates(self, steps: int | None) -> int:
         return -(-(steps or 0) // self._job.steps_per_update)
-
-
-def _evaluations(columns: Metrics) -> list[float]:
-    """The returns, or a game's scores, of those that were made. In a sweep, their means."""
-    rows = columns.get("eval_score", columns.get("eval_return", ()))
-    means = (float(np.mean(row)) for row in rows)
-    return [mean for mean in means if math.isfinite(mean)]
 
 
 def _streaks(flags: np.ndarray, before: int) -> list[int]:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -27,7 +27,7 @@ from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
 from jppo.offline.columns import flatten, from_table
 from jppo.offline.dataset import Dataset, Spaces
 from jppo.offline.sources import require_one_agent
-from jppo.runs.loading import load_policy
+from jppo.runs.loading import load_as_needed, load_policy
 from jppo.runs.process import environment_variable
 from jppo.runs.storage import files
 from jppo.runs.storage.folder import Folder
@@ -50,13 +50,16 @@ def as_policy(source: Any) -> Policy:
     return policy
 
 
-def as_opponent(source: Any) -> Policy | None:
+def as_opponent(
+    source: Any, run: int | None = None, parts: Mapping[str, Any] | None = None
+) -> Policy | None:
     """`as_policy`, but also of one checkpoint's own folder, such as runs/a/checkpoints/4096."""
-    if isinstance(source, str | os.PathLike):
-        path = local_path(source, "opponent").absolute()
-        if path.name.isdecimal() and Folder(path.parent.parent).checkpoints.path == path.parent:
-            return load_policy(path.parent.parent, checkpoint=path.name)
-    return None if source is None else as_policy(source)
+    if not isinstance(source, str | os.PathLike):
+        return None if source is None else as_policy(source)
+    path = local_path(source, "opponent").absolute()
+    if path.name.isdecimal() and Folder(path.parent.parent).checkpoints.path == path.parent:
+        return load_as_needed(path.parent.parent, path.name, run, parts or {})
+    return load_as_needed(path, "last", run, parts or {})
 
 
 def evaluate(

@@ -120,10 +120,12 @@ class Progress:
         return ", ".join(parts)
 
     def _rates(self, history: MetricHistory) -> str:
-        """Those of a game's last evaluation, or nothing."""
-        kinds = ("win", "draw", "loss") if "eval_score" in history.columns(0) else ()
-        latest = ((kind, self._latest(history, f"eval_{kind}_rate")) for kind in kinds)
-        return ", ".join(f"{kind} rate {x}" for kind, found in latest for x in found)
+        """Those of a game's last evaluation, with its return, or nothing."""
+        if "eval_score" not in history.columns(0):
+            return ""
+        names = ("win_rate", "draw_rate", "loss_rate", "return")
+        latest = ((name.replace("_", " "), self._latest(history, f"eval_{name}")) for name in names)
+        return ", ".join(f"{name} {x}" for name, found in latest for x in found)
 
     def _latest(self, history: MetricHistory, metric: str) -> list[str]:
         """The last value that a metric of the evaluations had, if any."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jppo.agent.parts import NETWORK_PARTS, takes
+from jppo.agent.parts import NETWORK_PARTS, Parts, takes
 from jppo.agent.policy import Policy
 from jppo.config.parsers import parse_argument, whole
 from jppo.config.plain import PathLike
@@ -15,7 +15,7 @@ from jppo.core.errors import InputError
 from jppo.evaluation.elo import fit_elo
 from jppo.evaluation.runners import MAX_STEPS, open_runner
 from jppo.runs import plots
-from jppo.runs.loading import load_policy
+from jppo.runs.loading import load_as_needed
 from jppo.runs.storage.folder import Folder
 from jppo.sweeps.summary import as_table
 
@@ -63,6 +63,7 @@ def rate(
     """
     games = 2 * -(-parse_argument("games", whole(1, 1_000_000), games) // 2)
     seed = parse_argument("seed", whole(0, 2**32 - 1), seed)
+    Parts.of(parts, NETWORK_PARTS)
     if not folders:
         raise InputError("There is nothing to rate: give a run's folder.")
     runs = {str(folder): _checkpoints(folder, run, parts) for folder in folders}
@@ -98,8 +99,8 @@ def rate(
 
 def _checkpoints(folder: PathLike, run: int | None, parts: dict[str, Any]) -> dict[int, Policy]:
     """By step, oldest first. They share one model, so that their games compile once."""
-    model = load_policy(folder, run=run, **parts).model
+    model = load_as_needed(folder, "last", run, parts).model
     return {
-        step: load_policy(folder, checkpoint=step, run=run, **parts).replace(model=model)
+        step: load_as_needed(folder, step, run, parts).replace(model=model)
         for step in Folder(folder).checkpoints.steps()[::-1]
     }

@@ -122,12 +122,6 @@ def summarize(
     return Summary(rows=sorted(rows, key=lambda row: -row["iqm"]), scores=scores)
 
 
-def ranking(result: Result) -> Summary:
-    """`summarize` by the return, or in a game of turns by the score of its evaluations."""
-    is_game = "eval_score" in result.metrics
-    return summarize(result, metric="eval_score" if is_game else "episode_return")
-
-
 def learned_nothing(metrics: Mapping[str, np.ndarray]) -> np.ndarray:
     """For each update, whether all of it was skipped or dropped as not finite."""
     is_faulty = (metrics["skipped_updates"] > 0) | (metrics.get("dropped_episodes", 0) > 0)

@@ -20,6 +20,12 @@ def check_references(references: Mapping[str, Policy], model: Model) -> None:
     """Raise unless each of them gives distributions that those of `model` can be compared with."""
     for name, policy in references.items():
         theirs = policy.model
+        for field in ("central_critic", "agent_id") if model.env.team and theirs.env.team else ():
+            if (value := getattr(theirs.config, field)) != getattr(model.config, field):
+                raise InputError(
+                    f"The {name} has {field}={value}, and must get the same observations as this "
+                    f"run. Set {field}={value}."
+                )
         for side in ("observation_space", "action_space"):
             ours, other = (spaces.outline(getattr(m.env, side)) for m in (model, theirs))
             if ours != other:

@@ -10,6 +10,7 @@ from PIL import Image
 import jppo
 from jppo.cli import main
 from jppo.evaluation.elo import fit_elo
+from jppo.runs.options import RunOptions
 from tests.agent_toys import Crew, Nim, Scripted, Unlike, random_scripts
 from tests.toys import Walk, assert_close, assert_same, log_of, saved_steps, shaken, tiny
 
@@ -81,10 +82,11 @@ def test_a_game_is_evaluated_and_kept_in_stages_by_default(tmp_path, capsys):
         assert row["eval_score"] == row["eval_win_rate"] - row["eval_loss_rate"]
     shown = capsys.readouterr().out
     assert "step 96 of 96: win rate" in shown
-    assert "return" not in shown
+    assert "Mean return" not in shown
 
 
-def test_the_best_checkpoint_is_that_of_the_best_score_and_not_of_the_best_return(tmp_path):
+@pytest.mark.parametrize("metric", [None, "eval_return"])
+def test_the_best_checkpoint_is_that_of_the_best_score_or_else_return(metric, tmp_path):
     class Doubled(Nim):
         """Its stakes are doubled, which changes the returns and not who wins."""
 
@@ -93,13 +95,11 @@ def test_the_best_checkpoint_is_that_of_the_best_score_and_not_of_the_best_retur
             return obs, state, 2 * rewards, *rest
 
     config = tiny(total_timesteps=256, learning_rate=0.1, anneal_lr=False)
-    jppo.run(config, out=tmp_path, env=Doubled(), progress=False)
+    jppo.run(config, out=tmp_path, env=Doubled(), progress=False, eval_metric=metric)
     for row in log_of(tmp_path):
         manifest = tmp_path / "checkpoints" / str(row["step"]) / "checkpoint.json"
-        assert (
-            json.loads(manifest.read_text())["score"] == row["eval_score"] == row["eval_return"] / 2
-        )
-    assert all(row["eval_score"] for row in log_of(tmp_path))
+        assert json.loads(manifest.read_text())["score"] == row[metric or "eval_score"]
+    assert all(row["eval_return"] == 2 * row["eval_score"] != 0 for row in log_of(tmp_path))
 
 
 def test_a_win_is_the_highest_return_and_the_policy_takes_every_seat():
@@ -133,6 +133,8 @@ def test_a_run_keeps_its_opponent(nim, tmp_path):
     result = jppo.run(tiny(total_timesteps=64), out=tmp_path / "a", **options)
     kept, random = (jppo.evaluate(result, 256, seed=2**31 - 1, opponent=x) for x in (nim, None))
     assert result.metrics["eval_score"][-1] == kept.outcomes.mean() < random.outcomes.mean()
+    with pytest.warns(UserWarning, match="eval_opponent has changed"):
+        jppo.run(tiny(total_timesteps=64), out=tmp_path / "a", eval_opponent=result, **options)
     jppo.run(tiny(total_timesteps=32), out=tmp_path / "b", eval_opponent=result, **options)
     with pytest.raises(ValueError, match="Give it again as eval_opponent"):
         jppo.run(tiny(total_timesteps=64), out=tmp_path / "b", **options)
@@ -147,7 +149,7 @@ def test_a_pool_starts_with_the_weights_that_the_run_starts_from(nim):
     assert_same(result.state.learner.snapshots.params, expected)
 
 
-def test_a_sweep_of_a_game_is_ranked_by_its_score(tmp_path):
+def test_a_sweep_of_a_game_is_ranked_by_its_score_and_can_be_played_against(nim, tmp_path):
     config = tiny(num_envs=16, total_timesteps=2048, opponent_pool=2)
     settings = [
         {"learning_rate": 0, "opponent_rate": 0.9},
@@ -158,6 +160,22 @@ def test_a_sweep_of_a_game_is_ranked_by_its_score(tmp_path):
     best = jppo.summarize(result, metric="eval_score")
     assert best.rows[0]["learning_rate"] == 0.01
     assert (tmp_path / "summary.csv").read_bytes().decode() == best.to_csv()
+    assert len(jppo.rate(tmp_path, nim, run=2, games=2, env=Nim()).rows) == 6
+    assert (
+        main(["eval", str(tmp_path), "--run", "2", "--env", NIM, "--opponent", str(tmp_path)]) == 0
+    )
+
+
+def test_a_population_is_evaluated_in_each_generation():
+    assert RunOptions().completed(game_length=6400, generation=32).eval_every == 32
+    assert RunOptions().completed(game_length=6400, generation=None).eval_every == 320
+
+
+def test_a_teacher_must_get_the_observations_of_its_student():
+    ppo = jppo.make_ppo(tiny(central_critic=True), env=Crew())
+    algorithm = jppo.algorithms.distill(ppo.policy(ppo.init(KEY)))
+    with pytest.raises(ValueError, match="Set central_critic=True"):
+        jppo.make_ppo(tiny(), env=Crew(), algorithm=algorithm)
 
 
 def test_elo_ratings_recover_those_that_made_the_results():
@@ -200,7 +218,7 @@ def test_videos_show_whole_episodes(nim, tmp_path):
     ppo = jppo.make_ppo(tiny(), env=Crew())
     jppo.save_video(ppo.policy(ppo.init(KEY)), tmp_path / "crew.gif")
     jppo.save_video(nim, tmp_path / "nim.gif", env=Nim(), opponent=nim)
-    assert [Image.open(tmp_path / f"{x}.gif").n_frames for x in ("crew", "nim")] == [4, 3]
+    assert [Image.open(tmp_path / f"{x}.gif").n_frames for x in ("crew", "nim")] == [4, 4]
 
 
 def test_an_export_takes_each_agents_row_without_the_critics_view(tmp_path):

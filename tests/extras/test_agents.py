@@ -100,6 +100,16 @@ def test_smax_gives_a_central_critic_its_world_state():
     assert_close(collector.obs["world_state"][3:6], np.stack([expected] * 3))
 
 
+def test_a_policy_takes_smaxs_observations_with_their_masks():
+    ppo = jppo.make_ppo(tiny(env="jaxmarl/HeuristicEnemySMAX", env_kwargs={"scenario": "3m"}))
+    policy, env = ppo.policy(ppo.init(KEY)), jaxmarl_env("HeuristicEnemySMAX", scenario="3m")
+    obs, _ = env.reset(KEY)
+    with pytest.raises(ValueError, match="lacks its legal actions"):
+        policy.act(obs)
+    masked = {a: {"observation": obs[a], "action_mask": np.arange(8) == 6} for a in env.agents}
+    assert policy.act(obs | masked)[0] == dict.fromkeys(env.agents, 6)
+
+
 def test_every_jaxmarl_task_can_be_traced_or_says_why_not():
     suite, made = catalog.SUITES["jaxmarl"], 0
     for name in suite.adapter.names():
@@ -167,6 +177,11 @@ def test_a_time_limit_in_pgx_is_no_termination():
 def test_the_other_games_of_pgx_can_be_traced(name):
     result = jax.eval_shape(jppo.make_train(tiny(env=f"pgx/{name}", opponent_pool=2)), KEY)
     assert result.state.collector.obs["player"].shape == (4,)
+
+
+def test_bridge_is_refused():
+    with pytest.raises(ValueError, match="its players are partners"):
+        jppo.make_ppo(tiny(env="pgx/bridge_bidding"))
 
 
 def test_kuhn_pokers_known_values():

@@ -20,18 +20,24 @@ from jppo.envs.base import Env, Step
 from jppo.envs.spaces import ACTION_MASK, Discrete
 from jppo.envs.suites.parts import count, plain_env, refuse_kwargs, with_time_limit
 
-_LIMIT = "max_episode_steps"
+_LIMIT, _BRIDGE = "max_episode_steps", "bridge_bidding"
+_PARTNERS = "its players are partners, and jppo would seat each for itself"
 
 
 def names() -> list[str]:
     import pgx
 
-    return sorted(pgx.available_envs())
+    return sorted([*pgx.available_envs(), _BRIDGE])
+
+
+def obstacle(name: str) -> str | None:
+    return _PARTNERS if name == _BRIDGE else None
 
 
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     import pgx
 
+    _refuse_bridge(name)
     env = pgx.make(name)
     if arguments := {k: v for k, v in kwargs.items() if k != _LIMIT}:
         env = type(env)(**arguments)
@@ -40,13 +46,14 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
 
 def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
     refuse_kwargs(kwargs, _LIMIT)
-    if env.id == "bridge_bidding":
-        raise InputError(
-            "pgx/bridge_bidding is played by two teams of two. jppo would seat its players each "
-            "for itself, and so could not tell who has won."
-        )
+    _refuse_bridge(env.id)
     limit = count(_LIMIT, kwargs[_LIMIT]) if _LIMIT in kwargs else None
     return with_time_limit(_by_player(env) if env.num_players == 1 else _by_seat(env), limit)
+
+
+def _refuse_bridge(name: str) -> None:
+    if reason := obstacle(name):
+        raise InputError(f"Environment pgx/{name} is not supported: {reason}.")
 
 
 def _by_player(env: Any) -> Env:
