@@ -142,15 +142,11 @@ class InTurns(OneAgent):
         seats = jnp.clip(obs[PLAYER], 0, self._env.players - 1)  # after the end it may be anything
         return take(history, jnp.arange(len(seats)) * self._env.players + seats)
 
-    def with_movers(self, history: History, obs: PyTree, movers: History) -> History:
-        """`history` with that of the `movers` in their seats."""
-        is_mover = (obs[PLAYER][:, None] == jnp.arange(self._env.players)[None]).ravel()
-        return select(is_mover, self._for_seats(movers), history)
-
     def observe(self, history: History, obs: PyTree, acted: History, outcome: Outcome) -> History:
         if acted.last_reward is not None:
             acted = acted.replace(last_reward=jnp.zeros_like(acted.last_reward))
-        history = self.with_movers(history, obs, acted)
+        is_mover = (obs[PLAYER][:, None] == jnp.arange(self._env.players)[None]).ravel()
+        history = select(is_mover, self._for_seats(acted), history)
         paid = None if history.last_reward is None else history.last_reward + outcome.reward.ravel()
         return history.replace(
             carry=zero_where(self._for_seats(outcome.faulty), history.carry),

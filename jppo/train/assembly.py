@@ -6,13 +6,12 @@ import jax.numpy as jnp
 from jppo.agent.acting import split_values, values_of
 from jppo.agent.batching import batching_of
 from jppo.agent.history import History
-from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.networks.base import REWARD, Values
-from jppo.train import opponents, turns
+from jppo.train import turns
 from jppo.train.episodes import sum_episodes
 from jppo.train.rollout import Rollout, add_up, breaks, spoiled_steps, sum_info
-from jppo.train.state import Collector, State
+from jppo.train.state import State
 from jppo.train.trainer import Trainer
 
 
@@ -51,21 +50,20 @@ def make_rollout(
 
 def rollout_of_turns(
     trainer: Trainer,
-    start: Collector,
     state: State,
     record: dict[str, PyTree],
     values: Values,
     finals: Values,
 ) -> tuple[State, Rollout]:
-    """`make_rollout` for a game of turns, whose moves in `record` led from `start` to `state`."""
+    """`make_rollout` for a game of turns, whose moves in `record` led to `state`."""
     model, end, policy = trainer.model, state.collector, trainer.policy(state.learner)._tuned()
-    assert start.open_moves is not None
+    assert end.open_moves is not None
     assert end.episode_sums is not None
     record = record | {"over": record["terminated"] | record["truncated"]}
     sums, episodes = sum_episodes(end.episode_sums, record, None)
     last = values_of(policy, end.obs, batching_of(model).history_of(end.history, end.obs))
-    record, values, next_values, open_moves = turns.by_seat(
-        policy, start.open_moves, record, values, finals, (end.obs, last)
+    record, values, next_values, history, open_moves = turns.by_seat(
+        trainer, policy, end.open_moves, record, values, finals, (end.obs, last)
     )
     valid, ended = record["valid"], record["terminated"] | record["truncated"]
     for name, value in values.items():
@@ -75,12 +73,6 @@ def rollout_of_turns(
             following = value.at[:-1].set(jnp.where(valid[1:], value[1:], value[:-1]))
             next_values[name] = jnp.where(ended, following, next_values[name])
 
-    history = None
-    if model.has_memory:
-        assert end.open_moves is not None
-        is_learner = opponents.learners_columns(start, model.env.players)
-        history = take(turns.first_histories(start.open_moves, start.history, is_learner), None)
-        open_moves = open_moves.replace(history=end.open_moves.history)
     state = state.replace(collector=end.replace(episode_sums=sums, open_moves=open_moves))
     fields = {"history": history, "_episodes": episodes, "_waiting": ~valid}
     return _finish(trainer, state, record, values, next_values, **fields)

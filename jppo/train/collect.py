@@ -93,7 +93,6 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
             obs=obs,
             present=present,
             history=history,
-            open_moves=turns.remember(agents, now, inputs[1]),
             learner_seat=select(restarts, seat, now.learner_seat),
         )
 
@@ -107,6 +106,7 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
             "valid": is_learned,
             "over": outcome.over if env.team else None,
             "next_player": step.obs[PLAYER] if env.in_turns else None,
+            "movers": inputs[1] if env.in_turns and model.has_memory else None,
             "info": read_info(outcome.info, trainer.info_keys),
             "next_obs": outcome.final_obs if "next_obs" in trainer.algorithm.needs else None,
         }
@@ -136,7 +136,7 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
         finals = final_values.of_rollout(policy, finals, record["truncated"])
     state = state.replace(collector=end.replace(key=key))
     if env.in_turns:
-        return rollout_of_turns(trainer, start, state, record, values, finals)
+        return rollout_of_turns(trainer, state, record, values, finals)
     return make_rollout(trainer, state, record, values, finals, histories)
 
 

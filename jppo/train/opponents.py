@@ -15,7 +15,7 @@ from jppo.core.collectives import axis_index
 from jppo.core.threefry import unrolled
 from jppo.core.trees import merge_leading, select, take
 from jppo.core.types import PyTree
-from jppo.train.state import Collector, State
+from jppo.train.state import State
 from jppo.train.trainer import Trainer
 
 # In place of the learner's seat: it holds them all.
@@ -67,13 +67,6 @@ def draw_seats(trainer: Trainer, learner: Learner, keys: jax.Array) -> jax.Array
 
 def is_learner(learner_seat: jax.Array, seat: jax.Array) -> jax.Array:
     return (learner_seat == SELF_PLAY) | (learner_seat == seat)
-
-
-def learners_columns(collector: Collector, players: int) -> jax.Array:
-    """For each seat of each game under way, whether the learner holds it."""
-    if collector.learner_seat is None:
-        return jnp.ones(len(collector.key) * players, bool)
-    return is_learner(collector.learner_seat[:, None], jnp.arange(players)[None]).ravel()
 
 
 def pool_of(trainer: Trainer, state: State) -> Snapshots | None:

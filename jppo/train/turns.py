@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from jppo.agent.acting import values_of
-from jppo.agent.batching import InTurns, OneAgent
 from jppo.agent.history import History, first_history
 from jppo.agent.policy import Policy
 from jppo.core.trees import merge_leading, select, split_leading, take, zero_where
@@ -19,7 +18,7 @@ from jppo.envs import spaces
 from jppo.envs.spaces import PLAYER
 from jppo.networks.actions import as_samples
 from jppo.networks.base import Values
-from jppo.train.state import Collector, OpenMoves
+from jppo.train.state import OpenMoves
 from jppo.train.trainer import Trainer
 
 _OF_A_MOVE = ("obs", "actions", "log_probs", "info")
@@ -28,11 +27,15 @@ _OPEN = -1
 
 
 class Steps(NamedTuple):
-    """A rollout's `record` and values, as `[T, B * seats]`, and the moves that stay open."""
+    """A rollout's `record` and values, as `[T, B * seats]`, and the moves that stay open.
+
+    With a memory, `history` is each column's at the start of each chunk.
+    """
 
     record: dict[str, PyTree]
     values: Values
     next_values: Values
+    history: History | None
     open_moves: OpenMoves
 
 
@@ -52,22 +55,8 @@ def no_open_moves(trainer: Trainer, columns: int) -> OpenMoves:
     )
 
 
-def remember(agents: OneAgent, now: Collector, movers: History) -> OpenMoves | None:
-    """The open moves, with the history of those who move `now` from before their move."""
-    moves = now.open_moves
-    if moves is None or moves.history is None:
-        return moves
-    assert isinstance(agents, InTurns)
-    return moves.replace(history=agents.with_movers(moves.history, now.obs, movers))
-
-
-def first_histories(before: OpenMoves, history: History, is_learner: jax.Array) -> History:
-    """Each column's history before its first step. A seat that a snapshot holds starts anew."""
-    history = select(before.is_open, before.history, history)
-    return history.replace(episode_start=history.episode_start | ~is_learner)
-
-
 def by_seat(
+    trainer: Trainer,
     policy: Policy,
     before: OpenMoves,
     record: dict[str, PyTree],
@@ -77,9 +66,10 @@ def by_seat(
 ) -> Steps:
     """Close the moves that were open `before`, and those of `record`, which is `[T, B]`.
 
-    Its `rewards` have an axis of seats, and any `valid` marks the moves to learn from. `finals` are
-    the values of the final observations, which are those of `next_player`. `upcoming` is the
-    observation after the last move, and its values.
+    Its `rewards` have an axis of seats, and any `valid` marks the moves to learn from. `movers`
+    are the histories that the moves were made with. `finals` are the values of the final
+    observations, which are those of `next_player`. `upcoming` is the observation after the last
+    move, and its values.
     """
     model, (steps, envs, seats) = policy.model, record["rewards"].shape
 
@@ -94,6 +84,7 @@ def by_seat(
     own_seat = jnp.tile(jnp.arange(seats, dtype=jnp.int32), envs)
     history = before.history or first_history(model, envs * seats)
     moves = in_front(before.move, {name: record[name] for name in _OF_A_MOVE})
+    histories = before.history and in_front(before.history, record["movers"])
     values = in_front(values_of(policy, before.move["obs"], history), values)
     is_seat = jax.nn.one_hot(in_front(own_seat, record["obs"][PLAYER]), seats, dtype=bool)
     is_learned = jnp.ones((steps, envs), bool) if record["valid"] is None else record["valid"]
@@ -112,7 +103,7 @@ def by_seat(
         is_open=is_open.any(axis=0),
         move=_at(moves, last_time, env),
         paid=paid[last_time, columns],
-        history=before.history,
+        history=histories and _at(histories, last_time, env),
     )
 
     # What closed a step is a later move, the upcoming one, or the end of the game at some time.
@@ -135,7 +126,9 @@ def by_seat(
     found["info"], found["rewards"] = zero_where(~valid, (found["info"], paid[time, columns[None]]))
     if record["next_obs"] is not None:
         found["next_obs"] = closing(moves["obs"], upcoming[0], record["next_obs"])
-    return Steps(found | {"valid": valid}, own_values, next_values, open_moves)
+    starts = slice(None, None, trainer.chunk_length)
+    histories = histories and zero_where(~valid[starts], _at(histories, time[starts], env[None]))
+    return Steps(found | {"valid": valid}, own_values, next_values, histories, open_moves)
 
 
 def _follow(
