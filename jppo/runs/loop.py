@@ -14,7 +14,7 @@ import numpy as np
 
 from jppo.core.trees import take
 from jppo.core.types import PyTree
-from jppo.evaluation.episodes import Evaluation
+from jppo.evaluation.results import Evaluation
 from jppo.runs import hosts
 from jppo.runs.alerts import Alerts
 from jppo.runs.history import MetricHistory, as_rows
@@ -26,6 +26,7 @@ from jppo.runs.storage.arrays import to_arrays
 from jppo.runs.storage.checkpoints import Score
 from jppo.runs.storage.log import Row
 from jppo.runs.writer import RunWriter, StorageFailure
+from jppo.train.stages import OF_EVALUATIONS, OF_GAMES
 
 _SECONDS_PER_SEGMENT = (0.25, 5)
 _SECONDS_PER_CHECKPOINT = 60
@@ -64,7 +65,7 @@ class Loop:
         self._total = job.config.num_updates
         self._save_every = self._in_updates(options.checkpoint_every)
         self._eval_every = self._in_updates(options.eval_every)
-        self._best_evaluation = max(_evaluations(self.history.columns()), default=-math.inf)
+        self._best_evaluation = max(self._evaluations(), default=-math.inf)
         self._failed_updates, self._is_stopped = 0, False
         with signals.interruptible(with_grace=False):
             self.state = start.state()
@@ -164,7 +165,7 @@ class Loop:
         if (found := self._evaluate(state)) is None:
             return metrics
         self._alerts.check_evaluation(found)
-        for name, mean in (("eval_return", found.mean_return), ("eval_length", found.mean_length)):
+        for name, mean in found.metrics().items():
             column = np.full_like(metrics["learning_rate"], np.nan)
             column[-1] = mean
             metrics, last_row[name] = metrics | {name: column}, column[-1].tolist()
@@ -190,7 +191,7 @@ class Loop:
         is_missing = np.isnan(last.get("eval_length", np.nan)).all()
         if not (has_row and is_missing and self._is_evaluation_due(self.updates)):
             return
-        before = {name: x for name, x in last.items() if name not in ("eval_return", "eval_length")}
+        before = {name: x for name, x in last.items() if name not in OF_EVALUATIONS + OF_GAMES}
         (row,) = as_rows(before, self.updates * steps, steps)
         if (metrics := self._add_evaluation(self.state, before, row)) is before:
             (self.signal,) = hosts.largest(self._signals.number)
@@ -215,7 +216,7 @@ class Loop:
 
     def _is_best_yet(self) -> bool:
         before = self._best_evaluation
-        self._best_evaluation = max([before, *_evaluations(self.history.columns(1))])
+        self._best_evaluation = max([before, *self._evaluations(1)])
         return self._best_evaluation > before
 
     def _save(self) -> None:
@@ -237,19 +238,18 @@ class Loop:
 
     def _score(self) -> Score | None:
         if self._eval_every:
-            return next(((True, mean) for mean in _evaluations(self.history.columns(1))), None)
+            return next(((True, mean) for mean in self._evaluations(1)), None)
         returns = self.history.recent_returns(self._progress.window)
         known = returns[np.isfinite(returns)]
         return (False, float(known.mean())) if len(known) else None
 
+    def _evaluations(self, last: int | None = None) -> list[float]:
+        """The results of those in the `last` updates, and in a sweep their means over the runs."""
+        rows = self.history.columns(last).get(self._options.eval_metric or "eval_return", ())
+        return [mean for row in rows if math.isfinite(mean := float(np.mean(row)))]
+
     def _in_updates(self, steps: int | None) -> int:
         return -(-(steps or 0) // self._job.steps_per_update)
-
-
-def _evaluations(columns: Metrics) -> list[float]:
-    """The returns of those that were made, and in a sweep their means over the runs."""
-    means = (float(np.mean(row)) for row in columns.get("eval_return", ()))
-    return [mean for mean in means if math.isfinite(mean)]
 
 
 def _streaks(flags: np.ndarray, before: int) -> list[int]:

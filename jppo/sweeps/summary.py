@@ -34,10 +34,7 @@ class Summary:
     scores: np.ndarray
 
     def __repr__(self) -> str:
-        columns = [_shown(*column) for column in zip(*self._table(), strict=True)]
-        widths = [max(map(len, column)) for column in columns]
-        rows = zip(*columns, strict=True)
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+        return as_table(self._table())
 
     def to_csv(self) -> str:
         """The table as CSV, with numbers in full."""
@@ -49,6 +46,14 @@ class Summary:
         names = list(self.rows[0])
         body = [[rank, *(row[name] for name in names)] for rank, row in enumerate(self.rows, 1)]
         return [["rank", *names], *body]
+
+
+def as_table(table: Sequence[Sequence[Any]]) -> str:
+    """A header and its rows, in aligned columns."""
+    columns = [_shown(*column) for column in zip(*table, strict=True)]
+    widths = [max(map(len, column)) for column in columns]
+    rows = zip(*columns, strict=True)
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
 def is_summary_csv(text: str) -> bool:

@@ -20,6 +20,12 @@ def check_references(references: Mapping[str, Policy], model: Model) -> None:
     """Raise unless each of them gives distributions that those of `model` can be compared with."""
     for name, policy in references.items():
         theirs = policy.model
+        for field in ("central_critic", "agent_id") if model.env.team and theirs.env.team else ():
+            if (value := getattr(theirs.config, field)) != getattr(model.config, field):
+                raise InputError(
+                    f"The {name} has {field}={value}, and must get the same observations as this "
+                    f"run. Set {field}={value}."
+                )
         for side in ("observation_space", "action_space"):
             ours, other = (spaces.outline(getattr(m.env, side)) for m in (model, theirs))
             if ours != other:
@@ -31,6 +37,11 @@ def check_references(references: Mapping[str, Policy], model: Model) -> None:
             raise InputError(
                 f"With a {name}, both networks must return logits or (mean, log_std), and not a "
                 "distribution object."
+            )
+        if theirs.has_memory and model.env.in_turns:
+            raise InputError(
+                f"In a game of turns the {name} can't have a memory, since it sees each seat's "
+                "moves only when they are learned from. Train one with memory='none'."
             )
         if not spaces.has_box(model.env.action_space):
             continue
