@@ -14,6 +14,8 @@ from jppo.runs.options import RunOptions
 from tests.agent_toys import Crew, Nim, Scripted, Unlike, random_scripts
 from tests.toys import Walk, assert_close, assert_same, log_of, saved_steps, shaken, tiny
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 NIM = "tests.agent_toys:Nim"
 MEMORY = {"memory": "gru", "memory_size": 4, "memory_feedback": True, "chunk_length": 2}
@@ -44,7 +46,6 @@ def test_a_resume_is_exact(kind, tmp_path):
     assert_same(stored, live)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_two_devices_give_the_update_of_one(kind):
     env, config = KINDS[kind]
@@ -54,7 +55,6 @@ def test_two_devices_give_the_update_of_one(kind):
     assert_close(two.metrics, one.metrics, 1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_sweep_with_an_algorithm_gives_the_runs_one_by_one(kind):
     env, config = KINDS[kind]

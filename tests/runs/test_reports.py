@@ -53,9 +53,9 @@ def test_no_two_curves_look_alike(count):
 
 def summary_of(labels, returns, episodes):
     config = SimpleNamespace(num_updates=len(returns))
-    progress = Progress(
-        SimpleNamespace(config=config, steps_per_update=1, labels=labels), visible=False
-    )
+    model = SimpleNamespace(env=SimpleNamespace(in_turns=False))
+    job = SimpleNamespace(config=config, model=model, steps_per_update=1, labels=labels)
+    progress = Progress(job, visible=False)
     progress.begin(0)
     history = MetricHistory({"episode_return": np.array(returns), "episodes": np.array(episodes)})
     return progress._news(history), progress.summary(history)
