@@ -23,10 +23,12 @@ RELEASE = "ea2e56c"
 
 @contextlib.contextmanager
 def checkout(commit: str) -> Iterator[Path]:
-    """A folder with that commit's package, and with today's benchmarks."""
+    """A folder with that commit's package, its kernel if it has one, and today's benchmarks."""
     archive = subprocess.check_output(["git", "archive", commit, "jppo"], cwd=ROOT)
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        if (build := Path(folder, "jppo/kernels/build.py")).exists():
+            subprocess.run([sys.executable, build], check=True, stdout=subprocess.DEVNULL)
         shutil.copytree(ROOT / "benchmarks", Path(folder, "benchmarks"))
         yield Path(folder)
 
