@@ -79,7 +79,7 @@ def value_loss(
 
 def approx_kl(log_ratio: jax.Array) -> jax.Array:
     """`r - 1 - log r`: never negative, and its mean estimates KL(old policy, new policy)."""
-    return jnp.exp(log_ratio) - 1 - log_ratio
+    return jnp.expm1(log_ratio) - log_ratio  # `exp - 1` rounds to noise for a ratio near 1
 
 
 def _clamp(x: jax.Array, low: Scalar, high: Scalar) -> jax.Array:

@@ -54,6 +54,11 @@ def test_approx_kl():
     assert_allclose(approx_kl(np.log([0.5, 1, 2])), [0.193147, 0, 0.306853], atol=1e-6)
 
 
+def test_approx_kl_of_a_policy_that_has_barely_moved():
+    log_ratio = np.float32([-1e-3, -1e-4, 1e-4, 1e-3])
+    assert_allclose(approx_kl(log_ratio), log_ratio**2 / 2, rtol=1e-2)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
