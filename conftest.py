@@ -1,5 +1,6 @@
 """Eight CPU devices, the kernel on, and a compiler that favours compile time over speed."""
 
+import gc
 import os
 import re
 import sys
@@ -39,6 +40,12 @@ def pytest_configure(config):
     library.switch(not config.getoption("plain"))
     if config.getoption("accelerator") and jax.default_backend() == "cpu":
         raise pytest.UsageError("--accelerator was given, but JAX has found no GPU or TPU.")
+
+
+def pytest_collection_finish():
+    """Looking for garbage among modules and JAX's caches would take a tenth of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -73,7 +73,6 @@ def test_the_compiler_adds_no_exchange_of_its_own():
     assert collectives(jppo.make_sweep(config), jax.random.split(key)) == set()
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     "fields",
     [
@@ -84,14 +83,14 @@ def test_the_compiler_adds_no_exchange_of_its_own():
     ],
     ids=str,
 )
-def test_on_an_accelerator_every_loop_has_a_fixed_length(platform, fields):
+def test_on_an_accelerator_every_loop_has_a_fixed_length(fields):
     def data_dependent_loops(platform):
         text, _ = lowered(CONFIG.replace(num_devices=1, target_kl=None, **fields), platform)
         conditions = re.findall(r"stablehlo\.while.*?cond \{(.*?)\} do \{", text, re.S)
         assert conditions
         return sum("stablehlo.compare LT" not in condition for condition in conditions)
 
-    assert (data_dependent_loops("cpu"), data_dependent_loops(platform)) == (1, 0)
+    assert [data_dependent_loops(platform) for platform in ("cpu", "cuda", "tpu")] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
