@@ -1,24 +1,30 @@
-"""Small runs of every kind, and the public interface, as the release ea2e56c stored them.
+"""Small runs of every kind, and the public interface, as a release stores them.
 
-The files in `tests/fixtures/ea2e56c` stand for what users have, so they are never written again.
-To store a later release, run this file with that release installed:
+Each release's folder in `tests/fixtures` stands for what users have, so it is never written again.
+To store another, copy `tests/released` into a checkout of that release, and run this there, with
+every suite installed:
 
-    python tests/released/cases.py tests/fixtures/COMMIT
+    touch tests/__init__.py  # since one of the suites brings a package of that name
+    python -m tests.released.cases tests/fixtures/COMMIT
 """
 
 import argparse
 import dataclasses
 import inspect
 import json
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import flax.linen as nn
+import jax
 import numpy as np
 import optax
 
 import jppo
 from jppo.cli import parser
+from tests.released import envs
 
 PPO = {"total_timesteps": 128, "num_envs": 4, "num_steps": 8, "num_minibatches": 2}
 PPO |= {"num_epochs": 2, "num_devices": 1, "learning_rate": 0.03}
@@ -44,6 +50,26 @@ def sweep(dataset, **options):
     return jppo.run_sweep(BUILT_IN | PENDULUM, SETTINGS, seeds=2, **options)
 
 
+def population(dataset, **options):
+    chosen = jppo.Population(every=64, ranges={"learning_rate": (1e-3, 0.1)})
+    return jppo.run_sweep(BUILT_IN | PENDULUM, SETTINGS, seeds=2, population=chosen, **options)
+
+
+def student(dataset, **options):
+    fields = BUILT_IN | PENDULUM | {"squash_actions": True, "memory": "mingru", "memory_size": 4}
+    algorithm = jppo.algorithms.distill(dataset.with_name("box"))
+    return jppo.run(fields, 1, algorithm=algorithm, **options)
+
+
+def variants(dataset, **options):
+    algorithm = jppo.combine(
+        jppo.algorithms.rnd(sizes=(4,)), jppo.algorithms.lagrangian(1), jppo.algorithms.spo()
+    )
+    parts = {"env": envs.Heater(), "randomize": envs.any_loss, "env_params": {"target": 2.0}}
+    fields = BUILT_IN | {"info_keys": ["cost:sum"], "schedules": {"entropy_coef": "linear"}}
+    return jppo.run(fields, 1, algorithm=algorithm, **parts, **options)
+
+
 def offline(**fields):
     return lambda dataset, **options: jppo.run_offline(OFFLINE | fields, dataset, 1, **options)
 
@@ -66,7 +92,36 @@ RUNS = {
     "awr": offline(algorithm="awr", memory="gru", memory_size=4, history_length=3),
     "td3bc": offline(algorithm="td3bc"),
 }
-LOAD_ARGUMENTS = {"own-parts": {"network": Network()}, "sweep": {"run": 3}}
+# Kinds that the first release did not have.
+LATER_RUNS = {
+    "team": ppo(
+        {"env": envs.Relay()}, **BUILT_IN, central_critic=True, memory="gru", memory_size=4
+    ),
+    "twins": ppo({"env": envs.Twins()}, **BUILT_IN),
+    "game": ppo(
+        {"env": envs.Stones(), "eval_episodes": 4}, **BUILT_IN, opponent_pool=2, snapshot_every=32
+    ),
+    "student": student,
+    "population": population,
+    "variants": variants,
+    "masked-host": ppo({"env": envs.Doors, "eval_every": 32, "eval_episodes": 2}, **BUILT_IN),
+    "pixels": ppo(**BUILT_IN, env="Breakout-MinAtar"),
+}
+# These need their suites' packages.
+SUITE_RUNS = {
+    "brax": ppo(**BUILT_IN, env="brax/inverted_pendulum"),
+    "playground": ppo(**BUILT_IN, env="playground/CartpoleBalance"),
+    "pgx": ppo({"eval_episodes": 4}, **BUILT_IN, env="pgx/tic_tac_toe"),
+    "rivals": ppo(**BUILT_IN, env="jaxmarl/MPE_simple_tag_v3"),
+    "smax": ppo(**BUILT_IN, env="jaxmarl/HeuristicEnemySMAX", env_kwargs={"scenario": "3m"}),
+    "pettingzoo": ppo(**BUILT_IN, env="pettingzoo/mpe/simple_speaker_listener_v4"),
+}
+ALL_RUNS = RUNS | LATER_RUNS | SUITE_RUNS
+LOAD_ARGUMENTS = {
+    "own-parts": {"network": Network()},
+    "sweep": {"run": 3},
+    "population": {"run": 3},
+}
 
 
 def greedy_actions(name, folder):
@@ -82,6 +137,17 @@ def greedy_actions(name, folder):
     return actions
 
 
+def sampled_actions(name, folder, obs):
+    """What the stored policy draws for a batch of observations, in four steps of an episode."""
+    policy = jppo.load_policy(folder, **LOAD_ARGUMENTS.get(name, {}))
+    obs = jax.tree.map(np.array, obs, is_leaf=lambda x: isinstance(x, list))
+    history, actions = None, []
+    for step in range(4):
+        action, history = policy.act(obs, history, key=jax.random.key(step))
+        actions.append(action.tolist())
+    return actions
+
+
 def after_updates(count):
     """A callback that stops a run after `count` more updates."""
     rows = []
@@ -90,7 +156,8 @@ def after_updates(count):
 
 def next_update(name, folder, dataset):
     """Resume for one update, and return the last value of each metric."""
-    result = RUNS[name](dataset, out=folder, resume=True, callback=after_updates(1), progress=False)
+    train = ALL_RUNS[name]
+    result = train(dataset, out=folder, resume=True, callback=after_updates(1), progress=False)
     return {name: np.nan_to_num(x[..., -1]).tolist() for name, x in result.metrics.items()}
 
 
@@ -147,22 +214,22 @@ def _flags():
 
 
 def store(folder):
-    import shutil
-    import tempfile
-
     folder.mkdir(parents=True)
     dataset, expected = folder / "dataset.npz", {}
-    for name, train in RUNS.items():
-        train(dataset, out=folder / name, callback=after_updates(2), progress=False)
+    for name, train in ALL_RUNS.items():
+        result = train(dataset, out=folder / name, callback=after_updates(2), progress=False)
         (folder / name / ".lock").unlink(missing_ok=True)
         if name == "box":
             jppo.save_dataset(jppo.record(folder / name, 5), dataset)
         with tempfile.TemporaryDirectory() as scratch:
             copy = shutil.copytree(folder / name, Path(scratch, name))
-            expected[name] = {
-                "actions": greedy_actions(name, copy),
-                "next_update": next_update(name, copy, dataset),
-            }
+            if name in RUNS:
+                expected[name] = {"actions": greedy_actions(name, copy)}
+            else:
+                obs = result.state.collector.obs
+                obs = jax.tree.map(lambda x, r=result: (x[3] if r.labels else x).tolist(), obs)
+                expected[name] = {"obs": obs, "actions": sampled_actions(name, copy, obs)}
+            expected[name]["next_update"] = next_update(name, copy, dataset)
     columns = vars(jppo.load_dataset(dataset)).items()
     expected["dataset"] = {k: x.tolist() for k, x in columns if hasattr(x, "tolist")}
     for name, entries in (("expected", expected), ("interface", interface())):

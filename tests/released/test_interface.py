@@ -7,13 +7,20 @@ import pytest
 
 from tests.released.cases import interface
 
-RELEASED = json.loads((Path(__file__).parents[1] / "fixtures/ea2e56c/interface.json").read_text())
+RELEASED = {
+    path.parent.name: json.loads(path.read_text())
+    for path in sorted(Path(__file__).parents[1].glob("fixtures/*/interface.json"))
+}
 NOW = interface()
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_a_signature_only_gains_optional_parameters(name):
-    before, now = RELEASED["signatures"][name], NOW["signatures"][name]
+def each(kind):
+    return [(release, name) for release, offered in RELEASED.items() for name in offered[kind]]
+
+
+@pytest.mark.parametrize(("release", "name"), each("signatures"))
+def test_a_signature_only_gains_optional_parameters(release, name):
+    before, now = RELEASED[release]["signatures"][name], NOW["signatures"][name]
     assert [parameter for parameter in before if parameter not in now] == []
     positional = [parameter for parameter in before if "POSITIONAL" in parameter[1]]
     assert now[: len(positional)] == positional
@@ -21,6 +28,6 @@ def test_a_signature_only_gains_optional_parameters(name):
     assert [name for name, kind, default in added if default is None and "VAR" not in kind] == []
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_a_command_keeps_its_flags_and_their_defaults(command):
-    assert RELEASED["flags"][command].items() <= NOW["flags"][command].items()
+@pytest.mark.parametrize(("release", "command"), each("flags"))
+def test_a_command_keeps_its_flags_and_their_defaults(release, command):
+    assert RELEASED[release]["flags"][command].items() <= NOW["flags"][command].items()
