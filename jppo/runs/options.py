@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,7 @@ class RunOptions:
 
     out: PathLike | None = None
     resume: bool = False
+    allow_changes: str | Collection[str] | None = None
     overwrite: bool = False
     callback: Callable[[Row], object] | None = None
     progress: bool = True
@@ -58,6 +59,8 @@ class RunOptions:
     init_from: PathLike | None = None
     # How the command line named each part, such as {"network": "module:name"}.
     part_names: dict[str, str] | None = None
+    # For how long `jppo distill` goes on with PPO after this run.
+    finetune_steps: int | None = None
 
     def __new__(cls, *args: Any, **fields: Any) -> "RunOptions":
         known = [field.name for field in dataclasses.fields(cls)]
