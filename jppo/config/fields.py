@@ -159,6 +159,9 @@ class Fields(BaseConfig):
         "The actor computes the Gaussian's standard deviation from the observation.")
     squash_actions: bool = option(False, boolean,
         "Bring Box actions into their bounds by tanh, rather than by clipping.")
+    clip_actions: bool = option(True, boolean,
+        "Clip Box actions to their bounds. False gives the environment the Gaussian's samples as "
+        "they are.")
     scale_actions: bool | None = option(None, optional(boolean),
         "The built-in policy starts in the middle of a Box's range, and its outputs span that "
         "range. None does so unless the range is about -1 to 1.")
@@ -216,6 +219,11 @@ class Fields(BaseConfig):
         (("dual_clip_positive",), "dual_clip", lambda c: c.dual_clip is not None),
         (("value_clip_mode",), "value_clip", lambda c: c.value_clip is not None),
         (("chunk_length",), "a memory other than 'none'", lambda c: c.memory != "none"),
+        (
+            ("clip_actions",),
+            "a Gaussian without squashing",
+            lambda c: c.action_distribution == "gaussian" and not c.squash_actions,
+        ),
         (("central_critic",), "shared_torso=False", lambda c: not c.shared_torso),
         (
             ("opponent_rate", "snapshot_every"),

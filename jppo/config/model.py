@@ -45,6 +45,7 @@ class ModelConfig:
     state_dependent_std: bool = False
     agent_id: bool | None = None
     central_critic: bool = False
+    clip_actions: bool = True
 
     @property
     def box_kind(self) -> str:

@@ -58,7 +58,10 @@ def _to_dicts(tree: PyTree) -> dict[str, Any]:
 
 def _from_dicts(like: PyTree, dicts: dict[str, Any]) -> PyTree:
     stored = traverse_util.flatten_dict(dicts)
-    if odd := stored.keys() ^ {_names(path) for path, _ in jax.tree.leaves_with_path(like)}:
+    wanted = {_names(path) for path, _ in jax.tree.leaves_with_path(like)}
+    # Only the start reads init_std, and earlier releases stored their default for it as an array.
+    spare = {name for name in stored if name[-2:] == ("hyperparams", "init_std")}
+    if odd := (stored.keys() ^ wanted) - spare:
         raise InputError(
             f"The serialized {type(like).__name__} does not match the one to restore into: only "
             f"one of them has {'.'.join(min(odd))}."

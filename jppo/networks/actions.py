@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jppo.core.distributions import BETA_NOISE
-from jppo.core.types import PyTree, float_dtype
+from jppo.core.types import PyTree, Scalar, float_dtype
 from jppo.envs import spaces
 from jppo.envs.spaces import Box, Discrete, Leaf, MultiDiscrete
 
@@ -73,7 +73,7 @@ def as_samples(action_space: PyTree, actions: PyTree) -> PyTree:
     return jax.tree.map(cast, action_space, actions)
 
 
-def to_env_action(action_space: PyTree, action: PyTree, squash: bool) -> PyTree:
+def to_env_action(action_space: PyTree, action: PyTree, squash: bool, clip: bool = True) -> PyTree:
     """What the environment is given: Box samples are clipped or squashed into its bounds."""
 
     def convert(space: Leaf, x: jax.Array) -> jax.Array:
@@ -82,7 +82,7 @@ def to_env_action(action_space: PyTree, action: PyTree, squash: bool) -> PyTree:
         low, high = (jnp.broadcast_to(bound, x.shape) for bound in spaces.inner_bounds(space))
         if squash:
             x = low + (high - low) * (jnp.tanh(x) + 1) / 2
-        return jnp.clip(x, low, high).astype(space.dtype)
+        return (jnp.clip(x, low, high) if clip else x).astype(space.dtype)
 
     return jax.tree.map(convert, action_space, action)
 
@@ -100,6 +100,14 @@ def center_and_scale(space: Box) -> tuple[np.ndarray, np.ndarray]:
     inside = np.where(has_low & (low >= 0), low + 1, np.where(has_high & (high <= 0), high - 1, 0))
     center = np.where(has_low & has_high, (low + high) / 2, inside)
     return center, np.where(has_low & has_high & (high > low), (high - low) / 2, 1)
+
+
+def first_std(space: Box, init_std: Scalar | None, is_scaled: bool) -> jax.Array:
+    """Each element's standard deviation at the start. None is the scale of the policy's outputs."""
+    if init_std is None or is_scaled:
+        scale = center_and_scale(space)[1] if is_scaled else 1
+        init_std = scale if init_std is None else jnp.where(init_std == 1, scale, init_std)
+    return jnp.full(output_size(space), init_std, float_dtype())
 
 
 def needs_scaling(action_space: PyTree) -> bool:
