@@ -87,6 +87,9 @@ class Fields(BaseConfig):
         "The discount factor.")
     gae_lambda: float = option(0.95, _fraction,
         "GAE's trade of bias (0) against variance (1).")
+    gae_length: int | None = option(None, optional(whole()),
+        "Estimate advantages within pieces of this many steps, each bootstrapped at its end. None "
+        "takes the whole rollout.")
     advantage_norm: str = option("rollout", choice(("rollout", "minibatch", "running", "none")),
         "Normalize advantages over each rollout, each minibatch, with running statistics, or "
         "not at all.")
@@ -111,8 +114,8 @@ class Fields(BaseConfig):
     value_clip: float | None = option(None, optional(_positive),
         "Clip the value's change within an update to plus or minus this.")
     value_clip_mode: str = option("max", choice(CLIP_MODES),
-        "Take the max of the clipped and unclipped value loss, or the min to reproduce code "
-        "that does so.")
+        "Take the max of the clipped and unclipped value loss, the clipped one alone as "
+        "Stable-Baselines3 does, or the min to reproduce code that does so.")
     value_coef: float = option(0.5, real(0),
         "The weight of the value loss, which is half the squared error.")
     entropy_coef: float = option(0.0, real(0),
@@ -153,6 +156,8 @@ class Fields(BaseConfig):
     actor_obs: tuple[str, ...] = option((), _sensors,
         "All that the actor sees: entries of a dict observation, even privileged ones, or elements "
         "of a vector, as in 0:5 or state/0:5. By default, everything but critic_keys.")
+    critic_obs: tuple[str, ...] = option((), _sensors,
+        "All that the critic sees, written like actor_obs. By default, the whole observation.")
     action_distribution: str = option("gaussian", choice(DISTRIBUTIONS),
         "The distribution of Box actions: gaussian, or beta, which is stretched to their bounds.")
     state_dependent_std: bool = option(False, boolean,
@@ -224,7 +229,7 @@ class Fields(BaseConfig):
             "a Gaussian without squashing",
             lambda c: c.action_distribution == "gaussian" and not c.squash_actions,
         ),
-        (("central_critic",), "shared_torso=False", lambda c: not c.shared_torso),
+        (("central_critic", "critic_obs"), "shared_torso=False", lambda c: not c.shared_torso),
         (
             ("opponent_rate", "snapshot_every"),
             "an opponent_pool",

@@ -46,6 +46,7 @@ class ModelConfig:
     agent_id: bool | None = None
     central_critic: bool = False
     clip_actions: bool = True
+    critic_obs: tuple[str, ...] = ()
 
     @property
     def box_kind(self) -> str:

@@ -19,6 +19,7 @@ def gae(
     truncated: ArrayLike,
     gamma: Scalar,
     gae_lambda: Scalar,
+    length: int | None = None,
 ) -> jax.Array:
     """Generalized advantage estimates (Schulman et al., 2016). All arrays are `[T, ...]`.
 
@@ -26,7 +27,8 @@ def gae(
         A[t] = delta[t] + gamma * gae_lambda * (1 - ended[t]) * A[t + 1]
 
     where `ended` is `terminated` or `truncated`. `next_values[t]` is the value of the observation
-    that step t really led to: at the end of an episode the final one, never the reset one.
+    that step t really led to: at the end of an episode the final one, never the reset one. With a
+    `length`, the sum also ends after every that many steps.
 
     >>> gae(rewards=[1, 2], values=[0, 0], next_values=[0, 8], terminated=[0, 0],
     ...     truncated=[0, 1], gamma=0.5, gae_lambda=1.0).tolist()
@@ -37,6 +39,8 @@ def gae(
     chex.assert_equal_shape(
         [rewards, values, next_values, terminated, truncated], exception_type=ValueError
     )
+    if length is not None:
+        truncated = truncated.at[length - 1 :: length].set(True)
     deltas = rewards + gamma * jnp.where(terminated, 0, next_values) - values
 
     def step(later: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,7 @@ from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import Scalar, as_float
 
-CLIP_MODES = ("max", "min")
+CLIP_MODES = ("max", "min", "clipped")
 
 
 def policy_loss(
@@ -59,7 +59,8 @@ def value_loss(
 
         V_clipped = V_old + clip(V - V_old, -clip_eps, clip_eps)
 
-    `clip_mode="min"` takes the smaller one. It is there to reproduce code that does so.
+    `clip_mode="min"` takes the smaller one, and `"clipped"` always the clipped one. They are there
+    to reproduce code that does so.
 
     >>> value_loss([1.0], [0.0], [1.0], clip_eps=0.5).tolist()
     [0.125]
@@ -73,6 +74,8 @@ def value_loss(
     if clip_eps is None:
         return 0.5 * error
     clipped = old_values + _clamp(values - old_values, -clip_eps, clip_eps)
+    if clip_mode == "clipped":
+        return 0.5 * (clipped - targets) ** 2
     choose = jnp.maximum if clip_mode == "max" else jnp.minimum
     return 0.5 * choose(error, (clipped - targets) ** 2)
 
