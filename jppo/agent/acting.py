@@ -82,7 +82,8 @@ def forward(
         outputs = network.apply(policy.params, carry, inputs.replace(obs=obs))
     if isinstance(outputs.policy, OwnDistribution):
         return outputs.policy, outputs
-    masks = merge_leading(read_masks(space, inputs.obs, inputs.episode_start.shape))
+    leading, declared = inputs.episode_start.shape, model.env.observation_space
+    masks = merge_leading(read_masks(space, inputs.obs, leading, declared))
     return ActionDistribution(space, outputs.policy, masks, model.config.box_kind), outputs
 
 

@@ -61,7 +61,8 @@ class ActionDistribution:
 
     `outputs` mirrors `space`, with logits `[..., output_size]` for each discrete part and a pair
     of that shape for each Box: `(mean, log_std)`, or the two outputs of a beta head. `masks`
-    mirrors it too, with `[..., output_size]` flags for the legal choices, or None. Actions are
+    mirrors it too, with `[..., output_size]` flags for the legal choices, or None. A MultiBinary
+    may have two for each flag: whether it may be 0, and whether it may be 1. Actions are
     `[..., *space.shape]`.
     """
 
@@ -131,6 +132,9 @@ class ActionDistribution:
         def part(space: Leaf, output: PyTree, legal: jax.Array | None) -> _Part:
             if isinstance(space, Box):
                 return _BOXES[self.box_kind](*output)
+            if legal is not None and legal.shape[-1] > output.shape[-1]:
+                table = _logit_table(space, output)
+                return Categorical(mask_logits(table, legal.reshape(*legal.shape[:-1], -1, 2)))
             return Categorical(_logit_table(space, mask_logits(output, legal)))
 
         masks = jax.tree.map(lambda _: None, self.space) if self.masks is None else self.masks

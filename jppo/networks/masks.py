@@ -1,5 +1,7 @@
 """Legal-action masks, which travel in the observation under `action_mask`."""
 
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,15 +11,23 @@ import numpy as np
 from jppo.core.errors import InputError
 from jppo.core.types import PyTree
 from jppo.envs import spaces
-from jppo.envs.spaces import ACTION_MASK, Box, Discrete, Leaf, MultiDiscrete
+from jppo.envs.spaces import ACTION_MASK, Box, Discrete, Leaf, MultiBinary, MultiDiscrete
 from jppo.networks.actions import output_size
 
 
-def read_masks(action_space: PyTree, obs: PyTree, leading: tuple[int, ...]) -> PyTree:
-    """The masks of `obs`, for `ActionDistribution`. `leading` is the shape of its batch axes."""
+def read_masks(
+    action_space: PyTree, obs: PyTree, leading: tuple[int, ...], observation_space: PyTree = None
+) -> PyTree:
+    """The masks of `obs`, for `ActionDistribution`. `leading` is the shape of its batch axes.
+
+    Only `observation_space` can tell that a mask of flags has Gymnasium's three values.
+    """
     if not isinstance(obs, dict) or ACTION_MASK not in obs:
         return None
-    return _match(action_space, obs[ACTION_MASK], leading, f"obs[{ACTION_MASK!r}]")
+    mask = obs[ACTION_MASK]
+    if observation_space is not None:
+        mask = jax.tree.map(_with_its_meaning, observation_space[ACTION_MASK], mask)
+    return _match(action_space, mask, leading, f"obs[{ACTION_MASK!r}]")
 
 
 def has_no_legal_action(action_space: PyTree, obs: PyTree, leading: tuple[int, ...]) -> Any:
@@ -43,8 +53,21 @@ def check_masks(action_space: PyTree, observation_space: PyTree) -> None:
     jax.eval_shape(lambda: read_masks(action_space, spaces.example(observation_space), ()))
 
 
+@dataclass(frozen=True)
+class _ThreeValued:
+    """For each flag: 0 if it must be off, 1 if it must be on, and 2 if it is free."""
+
+    values: jax.Array
+
+
+def _with_its_meaning(declared: Leaf, mask: jax.Array) -> jax.Array | _ThreeValued:
+    if isinstance(declared, Box):
+        return _ThreeValued(mask) if np.all(np.asarray(declared.high) == 2) else mask
+    return _ThreeValued(mask) if set(spaces.choices(declared)) == {3} else mask
+
+
 def _match(space: PyTree, mask: PyTree, leading: tuple[int, ...], where: str) -> PyTree:
-    if mask is None:
+    if not jax.tree.leaves(mask):  # a space can't hold None, so it has () for a part without a mask
         return jax.tree.map(lambda _: None, space)
     if isinstance(space, dict):
         if not isinstance(mask, dict) or not set(mask) <= set(space):
@@ -62,6 +85,16 @@ def _match(space: PyTree, mask: PyTree, leading: tuple[int, ...], where: str) ->
 def _flatten(space: Leaf, mask: PyTree, leading: tuple[int, ...], where: str) -> jax.Array:
     if isinstance(space, Box):
         raise InputError(f"{where} masks a Box action, which has no choices to mask.")
+    if isinstance(mask, _ThreeValued):
+        may_be_on = _flatten(space, mask.values, leading, where)
+        if not isinstance(space, MultiBinary):
+            return may_be_on
+        may_be_off = _flatten(space, mask.values != 1, leading, where)
+        return jnp.stack([may_be_off, may_be_on], axis=-1).reshape(*leading, -1)
+    if isinstance(space, MultiDiscrete) and isinstance(mask, tuple):  # Gymnasium's: one per choice
+        rows = [x.values if isinstance(x, _ThreeValued) else x for x in jax.tree.leaves(mask)]
+        if tuple(math.prod(x.shape[len(leading) :]) for x in rows) == space.sizes:
+            mask = jnp.concatenate([jnp.reshape(x, (*leading, -1)) for x in rows], axis=-1)
     size = output_size(space)
     shape = None if isinstance(mask, dict | tuple) else mask.shape[len(leading) :]
     if isinstance(space, MultiDiscrete) and shape == (*space.shape, max(space.sizes)):
