@@ -126,7 +126,7 @@ def act(policy: "Policy", obs: PyTree, history: History, noise: PyTree) -> Decis
     value, stream_values = split_values(outputs.values)
     return Decision(
         action=action,
-        env_action=to_env_action(_bounds(policy), action, config.is_squashed),
+        env_action=to_env_action(_bounds(policy), action, config.is_squashed, config.clip_actions),
         log_prob=distribution.log_prob(action),
         value=value,
         stream_values=stream_values,
