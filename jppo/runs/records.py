@@ -10,6 +10,7 @@ import numpy as np
 
 from jppo.agent.parts import Parts
 from jppo.config.plain import to_plain
+from jppo.config.stored import upgraded
 from jppo.core.errors import InputError
 from jppo.core.trees import checksum
 from jppo.envs import spaces
@@ -153,7 +154,8 @@ def refuse_edits(
     record = folder.record()
     after = to_plain(_compared({}, record))
     if checkpoint.record is not None:
-        before = to_plain(_compared({}, Record(**checkpoint.record)))
+        config = upgraded(checkpoint.record["config"], record.kind)
+        before = to_plain(_compared({}, Record(**checkpoint.record | {"config": config})))
     else:
         before = _hyperparams_that_differ(record, checkpoint)
     free = (*_LENGTHS, *_WITHOUT_EFFECT_ON_A_RESUME)
