@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves either the old one or the new one."""
 
+import io
 import os
 from importlib import metadata
 from pathlib import Path
@@ -56,6 +57,17 @@ def write_bytes(path: Path, data: bytes) -> None:
         rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def append(file: io.FileIO, data: bytes) -> None:
+    """Add all of `data` to the end of an unbuffered file, or none of it."""
+    rest, start = memoryview(data), file.tell()
+    try:
+        while rest:
+            rest = rest[file.write(rest) :]
+    except OSError:
+        file.truncate(start)
+        raise
 
 
 def rename(old: Path, new: Path) -> None:

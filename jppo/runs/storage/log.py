@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jppo.core.errors import InputError
+from jppo.runs.storage import files
 
 # One update's `step` and metrics. In a sweep each metric is a list with a value for each run.
 Row = dict[str, Any]
@@ -19,29 +20,36 @@ COUNTS = ("episodes", "dropped_episodes", "empty_masks", "skipped_updates", "par
 def read_rows(path: Path, until: float = math.inf) -> Iterator[tuple[Row, int]]:
     """Each row up to the step `until`, with the offset of its end.
 
-    A line that is still being written is left out.
+    A line that is still being written is left out. The lines after `until` are read too, since a
+    wrong step in an early one would otherwise pass for the end.
     """
     if not path.exists():
         return
-    step, shapes = 0, set[int | None]()
+    step, before, shapes = 0, 0, set[int | None]()
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if step >= until:  # a power cut may have left anything after that row
-                return
             if line.isspace():
                 continue
             try:
                 row = json.loads(line)
                 shapes |= {_length(name, x) for name, x in row.items() if name != "step"}
-                if len(shapes) != 1 or not isinstance(row["step"], int) or row["step"] <= step:
+                if len(shapes) != 1 or not isinstance(row["step"], int) or row["step"] <= 0:
                     raise ValueError(line)
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-                if not line.endswith(b"\n"):
-                    return
+                # A power cut may have left anything after the row of `until`.
+                if step >= until or not line.endswith(b"\n"):
+                    continue
                 raise InputError(
                     f"Line {number} of {path} is damaged. Correct or remove it."
                 ) from None
-            if (step := row["step"]) <= until:
+            if row["step"] <= min(step, until):
+                raise InputError(
+                    f"{path} is damaged: line {before} has the step {step:,}, and line {number} "
+                    f"has {row['step']:,}, but the steps must rise. Correct or remove the line "
+                    "that is wrong."
+                )
+            step, before = row["step"], number
+            if step <= until:
                 yield row, file.tell()
 
 
@@ -72,13 +80,7 @@ class Log:
 
     def write(self, rows: Sequence[Row]) -> None:
         lines = (json.dumps({k: _strict(v) for k, v in row.items()}) + "\n" for row in rows)
-        data, start = memoryview("".join(lines).encode()), self._file.tell()
-        try:
-            while data:
-                data = data[self._file.write(data) :]
-        except OSError:
-            self._file.truncate(start)  # whole lines only
-            raise
+        files.append(self._file, "".join(lines).encode())
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

@@ -46,8 +46,11 @@ def write_arrays(folder: Path, arrays: Arrays) -> dict[str, Any]:
 
 
 def read_arrays(folder: Path, index: Mapping[str, Any]) -> Arrays:
+    found = checksums(folder)  # of the files that are there, so that no name leads elsewhere
     for name, checksum in index["crc32"].items():
-        if _checksum(folder / name) != checksum:
+        if name not in found:
+            raise ValueError(f"{name} is missing")
+        if found[name] != checksum:
             raise ValueError(f"{name} does not match its checksum")
     empty = {name: np.zeros(*like) for name, like in index["empty"].items()}
     return _restore(folder.absolute()) | empty
