@@ -317,9 +317,9 @@ def _add_tools(add: Add) -> None:
             help="A name, or module:name. Default: the one that it was trained on.",
         )
         option("--max-steps", metavar="N", type=_whole(1), help="Cut each episode off here.")
-    evaluate.add_argument(
-        "--sample", action="store_true", help="Sample, and don't take the likeliest action."
-    )
+    option = evaluate.add_mutually_exclusive_group().add_argument
+    option("--sample", action="store_true", help="Sample. Default: only if that is clearly better.")
+    option("--greedy", action="store_true", help="Take the likeliest action, and never sample.")
     evaluate.add_argument("--json", action="store_true", help="Print only JSON.")
     evaluate.add_argument("--gif", metavar="FILE", type=_path, help="Also draw one episode.")
     evaluate.add_argument(

@@ -145,14 +145,12 @@ def _read(folder: Folder, which: str | int, run: int | None) -> tuple[Record, Ar
             f"{folder.path} holds a sweep, so say which of its runs to use: --run I, or run=I, "
             f"from 0 to {len(record.runs) - 1}. Its run.json lists them."
         )
-    if (checkpoint := folder.checkpoints.load(which)) is None:
+    if record.runs is not None:
+        run = parse_argument("run", whole(0, len(record.runs) - 1), run)
+    if (checkpoint := folder.checkpoints.load(which, run)) is None:
         raise InputError(f"The run in {folder.path} has no checkpoint yet.")
     records.refuse_edits(folder, checkpoint, (*NETWORK_FIELDS, "the spaces"))
-    if record.runs is None:
-        return record, checkpoint.arrays
-    return record, take(
-        checkpoint.arrays, parse_argument("run", whole(0, len(record.runs) - 1), run)
-    )
+    return record, checkpoint.arrays if run is None else take(checkpoint.arrays, run)
 
 
 def _model_config(record: Record) -> ModelConfig:

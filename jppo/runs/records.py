@@ -88,7 +88,7 @@ def _describe(algorithm: Algorithm) -> dict[str, Any]:
         "hyperparams": algorithm.hyperparams,
         "needs": sorted(algorithm.needs),
         "streams": {
-            name: {k: v for k, v in vars(stream).items() if k != "mix"}
+            name: {k: v for k, v in vars(stream).items() if k not in ("mix", "limit", "info_key")}
             for name, stream in algorithm.streams.items()
         },
     }

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from jppo.core.errors import InputError
 from jppo.runs.options import RunOptions
 from jppo.runs.storage.arrays import Arrays
 from jppo.runs.storage.checkpoints import Checkpoint, Score
@@ -58,6 +59,23 @@ class RunWriter:
             self.log([row])
             self._log.sync()
             self._checkpoints.set_score(row["step"], score)
+
+    def scores(self) -> dict[int, Score]:
+        """Those of the checkpoints that have one, by step."""
+        kept = self._checkpoints
+        return {step: score for step in kept.steps() if (score := kept.score(step))}
+
+    def rescore(self, scores: Mapping[int, Score | None]) -> None:
+        with self._reporting():
+            for step, score in scores.items():
+                self._checkpoints.set_score(step, score)
+
+    def arrays(self, step: int) -> Arrays | None:
+        """The state in the checkpoint of `step`, or None if that is damaged."""
+        with contextlib.suppress(InputError):
+            checkpoint = self._checkpoints.load(step)
+            return checkpoint and checkpoint.arrays
+        return None
 
     def summarize(self, table: str) -> None:
         self._check_ours()

@@ -86,7 +86,7 @@ def test_an_evaluation_is_given_up_and_made_on_the_resume(tmp_path):
     jppo.run(tiny(), out=tmp_path / "a", resume=True, **options)
     jppo.run(tiny(), out=tmp_path / "b", **options)
     assert (tmp_path / "a/metrics.jsonl").read_text() == (tmp_path / "b/metrics.jsonl").read_text()
-    assert checkpoints.Checkpoints(tmp_path / "a/checkpoints").score(64) == (True, 3)
+    assert checkpoints.Checkpoints(tmp_path / "a/checkpoints").score(64)[:2] == (True, 3)
 
 
 def test_a_hangup_stays_ignored_under_nohup():

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import re
 import shutil
@@ -9,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jppo.core.errors import InputError
 from jppo.runs.storage import files
@@ -17,8 +18,33 @@ from jppo.runs.storage.arrays import Arrays
 from jppo.runs.storage.orbax import checksums, first_cause, read_arrays, write_arrays
 
 _MANIFEST, _STATE, _DRAFT = "checkpoint.json", "state", ".draft-"
-# An evaluation's return outranks any training return: (is it one, the return).
-Score = tuple[bool, float]
+
+
+class Score(NamedTuple):
+    """How good a checkpoint is. In a sweep, `score` and `excess` are lists, by run.
+
+    Attributes:
+        evaluated: An evaluation outranks any training return.
+        score: None for a run that has none.
+        excess: How far it is over its cost limits. Less of that outranks any score.
+        basis: Stands for how it was measured. Only scores of one basis can be compared.
+    """
+
+    evaluated: bool
+    score: Any
+    excess: Any = 0.0
+    basis: str | None = None
+
+    def ranks(self) -> dict[int | None, tuple[bool, float, float]]:
+        """What sorts the best last: by run, or under None if one score stands for all."""
+        each: Any = {None: (self.score, self.excess)}
+        if isinstance(self.score, list):
+            each = dict(enumerate(zip(self.score, self.excess, strict=True)))
+        return {
+            run: (bool(self.evaluated), -float(excess), float(score))
+            for run, (score, excess) in each.items()
+            if score is not None and math.isfinite(score)
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,16 +70,20 @@ class Checkpoints:
     def score(self, step: int) -> Score | None:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             manifest = self._manifest(step)
-            return bool(manifest["evaluated"]), float(manifest["score"])
+            score = Score(**{name: manifest[name] for name in Score._fields if name in manifest})
+            return score if score.ranks() else None
         return None
 
-    def best(self) -> int | None:
-        """The step with the highest score, and of equal ones the newest."""
-        scored = [(score, step) for step in self.steps() if (score := self.score(step))]
-        return max(scored)[1] if scored else None
+    def best(self) -> dict[int | None, int]:
+        """By run, as in `Score.ranks`, the step of the best score, and of equal ones the newest."""
+        scores = {step: score for step in self.steps() if (score := self.score(step))}
+        ranked = [
+            (rank, step, run) for step, x in scores.items() for run, rank in x.ranks().items()
+        ]
+        return {run: step for _, step, run in sorted(ranked, key=lambda entry: entry[:2])}
 
     def save(self, checkpoint: Checkpoint, score: Score | None, keep: int) -> None:
-        """Add `checkpoint`, and then drop all but the last `keep` and the best."""
+        """Add `checkpoint`, and then drop all but the last `keep` and each run's best."""
         self.check_ours()
         self.path.mkdir(exist_ok=True)
         draft = self.path / f"{_DRAFT}{checkpoint.step}"
@@ -72,7 +102,7 @@ class Checkpoints:
             files.rename(draft, self.path / str(checkpoint.step))
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        for step in set(self.steps()[keep:]) - {self.best()}:
+        for step in set(self.steps()[keep:]) - set(self.best().values()):
             self._remove(step)
 
     def set_score(self, step: int, score: Score | None) -> None:
@@ -80,8 +110,8 @@ class Checkpoints:
         path = self.path / str(step) / _MANIFEST
         files.write_json(path, self._manifest(step) | _as_entries(score))
 
-    def load(self, which: str | int = "last") -> Checkpoint | None:
-        """The "last", the "best" or that of a step. A damaged last one gives way to the next."""
+    def load(self, which: str | int = "last", run: int | None = None) -> Checkpoint | None:
+        """The "last", the "best" (for `run`) or a step's. A damaged last gives way to the next."""
         if self.path.is_symlink() and not self.path.exists():
             raise InputError(
                 f"{self.path} is a link to {os.readlink(self.path)}, which does not exist. Mount "
@@ -90,8 +120,14 @@ class Checkpoints:
         steps = self.steps()
         if not steps:
             return None
-        if which == "best" and (which := self.best() or "best") == "best":
-            raise InputError(f"No checkpoint in {self.path} has a score, so none is the best.")
+        if which == "best":
+            best = self.best()
+            if (which := best.get(run, best.get(None, "best"))) == "best":
+                raise InputError(
+                    f"No checkpoint in {self.path} has a score, so none is the best: no episode "
+                    "had ended, most blew up, or the agents are rivals and the run had no "
+                    f"eval_metric that names a side. Give last or one of {steps}."
+                )
         if which != "last":
             if str(which) not in map(str, steps):
                 raise InputError(
@@ -175,4 +211,4 @@ class Checkpoints:
 
 
 def _as_entries(score: Score | None) -> dict[str, Any]:
-    return {"score": score and score[1], "evaluated": bool(score and score[0])}
+    return Score(*score or (False, None))._asdict()
