@@ -107,13 +107,15 @@ def inherit(config: Any, stored: Record) -> Any:
             changes["num_devices"] = before
     if getattr(config, "log_reward_terms", False) is None:
         changes["log_reward_terms"] = stored.config.get("log_reward_terms")
+    if getattr(config, "finite_horizon", False) is None:
+        changes["finite_horizon"] = stored.config.get("finite_horizon")
     return with_conventions_of(config, stored).replace(**changes)
 
 
 def with_conventions_of(config: Any, source: Record) -> Any:
     """`config`, reading its environment and scaling its actions as the weights of `source` need."""
-    theirs = {"scale_actions": False, **source.config}  # offline runs never scale them
-    names = ("env_conventions", "scale_actions")
+    theirs = {"scale_actions": False, "agent_id": None, **source.config}  # offline runs lack both
+    names = ("env_conventions", "scale_actions", "agent_id")
     config = config.replace()
     return config.replace(**{n: theirs[n] for n in names if getattr(config, n, 0) is None})
 

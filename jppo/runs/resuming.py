@@ -1,5 +1,6 @@
 """Going on from a folder's last checkpoint. Nothing in the folder changes until all is checked."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 from jppo.core.errors import InputError
-from jppo.runs import hosts, records
+from jppo.runs import hosts, migrations, records
 from jppo.runs.history import MetricHistory
 from jppo.runs.jobs.base import Job
 from jppo.runs.loop import Start
@@ -36,7 +37,8 @@ def _read(job: Job, folder: Folder | None) -> list[Any]:
     assert folder is not None
     if (checkpoint := folder.checkpoints.load()) is None:
         return [0, None, {}, 0]
-    _check(job, folder, checkpoint)
+    arrays = migrations.completed(checkpoint.arrays, job.like)
+    _check(job, folder, dataclasses.replace(checkpoint, arrays=arrays))
     log_size, history = 0, MetricHistory()
     for row, log_size in read_rows(folder.log, checkpoint.step):  # noqa: B007
         history.add_row(row)
@@ -46,7 +48,7 @@ def _read(job: Job, folder: Folder | None) -> list[Any]:
             "far. Training continues, but the log will have a gap.",
             stacklevel=2,
         )
-    return [checkpoint.step, checkpoint.arrays, history.columns(), log_size]
+    return [checkpoint.step, arrays, history.columns(), log_size]
 
 
 def _check(job: Job, folder: Folder, checkpoint: Checkpoint) -> None:

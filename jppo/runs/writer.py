@@ -27,7 +27,7 @@ class RunWriter:
     """
 
     def __init__(self, folder: Folder, record: Record, step: int, options: RunOptions) -> None:
-        self._folder, self._record, self._keep = folder, record, options.keep_checkpoints or 1
+        self._folder, self.record, self._keep = folder, record, options.keep_checkpoints or 1
         self._checkpoints = dataclasses.replace(folder.checkpoints, check_ours=self._check_ours)
         self._lock = folder.lock_file.stat()
         with self._reporting():
@@ -45,7 +45,7 @@ class RunWriter:
                 log.write(rows)
 
     def save(self, step: int, arrays: Arrays, score: Score | None) -> None:
-        checkpoint = Checkpoint(step=step, arrays=arrays, record=vars(self._record))
+        checkpoint = Checkpoint(step=step, arrays=arrays, record=vars(self.record))
         with self._reporting():
             for log in self._logs:
                 log.sync()
