@@ -17,7 +17,7 @@ from jppo.config.fields import FIELDS
 from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
-from jppo.core.types import PyTree
+from jppo.core.types import PyTree, float_dtype
 from jppo.networks.base import REWARD
 from jppo.train.agent import Agent
 from jppo.train.minibatches import Minibatch
@@ -49,6 +49,9 @@ class Stream:
             return. None follows `normalize_reward`.
         mix: `(agent, advantages, own) -> advantages` joins its `own` advantages to those so far,
             before they are normalized. By default they are added.
+        limit: For a cost, the most that an episode may sum to on average: a number, or the name of
+            a hyperparameter. Whatever ranks policies puts those that exceed it last.
+        info_key: With a `limit`, the entry of the environment's info that evaluations add up.
     """
 
     gamma: float | str = "gamma"
@@ -56,8 +59,18 @@ class Stream:
     finite_horizon: bool | None = None
     normalize: bool | None = None
     mix: Callable[[Agent, jax.Array, jax.Array], jax.Array] = _add
+    limit: float | str | None = None
+    info_key: str | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.limit, str | None):
+            limit = parsers.parse_argument("A Stream's limit", parsers.real(), self.limit)
+            object.__setattr__(self, "limit", limit)
+        if (self.limit is None) == isinstance(self.info_key, str):
+            raise InputError(
+                "A Stream's limit needs an info_key, the name of its cost in the environment's "
+                f"info. Give both or neither; got {self.limit!r} and {self.info_key!r}."
+            )
         if not isinstance(self.gamma, str):
             gamma = parsers.parse_argument("A Stream's gamma", parsers.real(0, 1), self.gamma)
             object.__setattr__(self, "gamma", gamma)
@@ -171,8 +184,9 @@ class Algorithm:
                 raise InputError(f"streams[{name!r}] must be a jppo.Stream; got {stream!r}.")
             if name in (REWARD, "return", "length"):
                 raise InputError(f"A stream can't be called {name!r}, which jppo uses itself.")
-            if isinstance(stream.gamma, str) and stream.gamma not in known:
-                raise unknown(f"hyperparameter for the gamma of {name}:", stream.gamma, known)
+            for field, value in (("gamma", stream.gamma), ("limit", stream.limit)):
+                if isinstance(value, str) and value not in known:
+                    raise unknown(f"hyperparameter for the {field} of {name}:", value, known)
 
 
 def parse_own(algorithm: Algorithm, name: str, value: Any) -> float:
@@ -190,6 +204,22 @@ def parse_own(algorithm: Algorithm, name: str, value: Any) -> float:
 def info_needs(algorithm: Algorithm) -> tuple[str, ...]:
     """The entries of the environment's info that the algorithm reads."""
     return tuple(need.removeprefix(_INFO) for need in algorithm.needs if need.startswith(_INFO))
+
+
+def costs_of(algorithm: Algorithm) -> tuple[tuple[str, str], ...]:
+    """Each stream that has a limit, and its entry in the environment's info."""
+    return tuple((name, s.info_key) for name, s in algorithm.streams.items() if s.info_key)
+
+
+def limit_metrics(algorithm: Algorithm, hyperparams: Hyperparams) -> Metrics:
+    """The limits in force, as the log has them."""
+    return {
+        f"limit/{name}": jax.numpy.asarray(
+            getattr(hyperparams, limit) if isinstance(limit, str) else limit, float_dtype()
+        )
+        for name, stream in algorithm.streams.items()
+        if (limit := stream.limit) is not None
+    }
 
 
 def as_algorithm(algorithm: Any) -> Algorithm:

@@ -18,7 +18,7 @@ from jppo.core.nodes import describe
 from jppo.core.trees import select, take
 from jppo.core.types import PyTree, float_dtype
 from jppo.train.agent import Agent
-from jppo.train.algorithm import Algorithm
+from jppo.train.algorithm import Algorithm, limit_metrics
 from jppo.train.minibatches import Minibatch
 from jppo.train.rollout import Rollout, erase_padding
 from jppo.train.rollout_checks import check_steps
@@ -27,7 +27,7 @@ from jppo.train.trainer import Trainer
 # Folded into a key for the algorithm, which leaves PPO's own random numbers as they are without it.
 _OWN_RANDOMNESS = 0x7FFF_FFFF
 # The runner's columns of the log.
-OF_EVALUATIONS = ("eval_return", "eval_length")
+OF_EVALUATIONS = ("eval_return", "eval_length", "eval_dropped", "eval_sampled")
 OF_GAMES = ("eval_win_rate", "eval_draw_rate", "eval_loss_rate", "eval_score")
 _RESERVED = ("step", "parent", *OF_EVALUATIONS, *OF_GAMES)
 _TRIAL_AXIS = "jppo_trial"
@@ -74,7 +74,8 @@ def prepare(
     prepared = check_steps(prepared, "The stage prepare returned a rollout whose ", rollout)
     prepared = erase_padding(_with_streams(algorithm, prepared), rollout.valid)
     agent = dataclasses.replace(agent, extras=extras)._seeing(prepared)
-    return agent, prepared, {name: _pooled(agent, name, x) for name, x in metrics.items()}
+    metrics = {name: _pooled(agent, name, x) for name, x in metrics.items()}
+    return agent, prepared, join_metrics(metrics, limit_metrics(algorithm, agent.hyperparams))
 
 
 def advantages(algorithm: Algorithm, agent: Agent, rollout: Rollout) -> tuple[jax.Array, jax.Array]:
