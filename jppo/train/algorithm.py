@@ -1,6 +1,7 @@
 """`Algorithm` and `Stream`: how a method differs from PPO."""
 
 import dataclasses
+import difflib
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from jppo.config.fields import FIELDS
 from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
+from jppo.core.subclasses import fields_in_effect, inherit_fields
 from jppo.core.types import PyTree, float_dtype
 from jppo.networks.base import REWARD
 from jppo.train.agent import Agent
@@ -63,6 +65,7 @@ class Stream:
     info_key: str | None = None
 
     def __post_init__(self) -> None:
+        inherit_fields(self, Stream, usable=["mix"])
         if not isinstance(self.limit, str | None):
             limit = parsers.parse_argument("A Stream's limit", parsers.real(), self.limit)
             object.__setattr__(self, "limit", limit)
@@ -87,7 +90,8 @@ class Stream:
 class Algorithm:
     """A method, as the stages in which it differs from PPO. Each that is left out is PPO's own.
 
-    `docs/algorithms.md` explains the stages, and `jppo.algorithms` has examples.
+    `docs/algorithms.md` explains the stages, and `jppo.algorithms` has examples. A subclass may
+    have stages as its methods, and the other fields as attributes of the class.
 
     Attributes:
         name: Stored with a run, so that it can't be resumed under another algorithm.
@@ -128,6 +132,7 @@ class Algorithm:
     finish: Callable[[Agent, Metrics], PyTree] | None = None
 
     def __post_init__(self) -> None:
+        inherit_fields(self, Algorithm, usable=self.__dataclass_fields__)
         for stage in STAGES:
             if not ((function := getattr(self, stage)) is None or callable(function)):
                 raise InputError(f"The stage {stage} must be a function; got {function!r}.")
@@ -157,7 +162,7 @@ class Algorithm:
 
     def replace(self, **changes: Any) -> "Algorithm":
         """A copy with other stages, hyperparameters or other fields."""
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(as_algorithm(self), **changes)
 
     def _parse_hyperparams(self) -> dict[str, float]:
         for name in self.hyperparams:
@@ -223,14 +228,38 @@ def limit_metrics(algorithm: Algorithm, hyperparams: Hyperparams) -> Metrics:
 
 
 def as_algorithm(algorithm: Any) -> Algorithm:
-    """The argument `algorithm=`, where None is PPO."""
-    if isinstance(algorithm, Algorithm | None):
+    """The argument `algorithm=` as a plain `Algorithm`, where None is PPO."""
+    if algorithm is None or type(algorithm) is Algorithm:
         return algorithm or Algorithm()
+    if isinstance(algorithm, Algorithm):  # whose own __init__ may have skipped ours
+        plain = Algorithm(**fields_in_effect(algorithm, Algorithm, Algorithm.__dataclass_fields__))
+        _check_methods(type(algorithm), plain)
+        return plain
     advice = "Call it first" if callable(algorithm) else "jppo.algorithms has some"
     raise InputError(
         f"algorithm must be a jppo.Algorithm; got {algorithm!r}. {advice}, as in "
         "algorithm=jppo.algorithms.spo()."
     )
+
+
+def _check_methods(subclass: type, plain: Algorithm) -> None:
+    """Raise for a method that was meant as a stage, and that jppo would never call."""
+    names = [name for name in dir(subclass) if not (name[0] == "_" or hasattr(Algorithm, name))]
+    methods = [name for name in names if callable(getattr(subclass, name))]
+    absent = [stage for stage in STAGES if getattr(plain, stage) is None]
+    for name in methods:
+        if near := difflib.get_close_matches(name, absent, n=1, cutoff=0.85):
+            advice = f"Did you mean {near[0]!r}?"
+        elif name == "extra_loss":
+            advice = "Give it as the argument extra_loss=."
+        elif len(absent) == len(STAGES) and not plain.streams:
+            advice = f"The stages are {', '.join(STAGES)}."
+        else:
+            continue
+        raise InputError(
+            f"{subclass.__name__}.{name} is not a stage, so jppo would never call it. {advice} If "
+            "it is a helper, start its name with an underscore."
+        )
 
 
 def _check_names(field: str, entries: Any) -> None:
