@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
@@ -14,8 +15,10 @@ from jppo.config.hyperparams import Hyperparams
 from jppo.core.collectives import psum, varying
 from jppo.core.derivatives import safe_sqrt
 from jppo.core.errors import InputError
-from jppo.core.trees import select
+from jppo.core.trees import select, stays_finite
 from jppo.core.types import AxisName, PyTree, Scalar, float_dtype
+from jppo.networks.base import Network
+from jppo.networks.probes import reads
 
 MakeOptimizer = Callable[[Any], optax.GradientTransformation]
 # From packed parameters to this device's part of the loss, and to a report of any other such
@@ -64,6 +67,20 @@ class Optimizer:
     def init(self, params: PyTree, hp: Hyperparams) -> PyTree:
         return self._build(hp).init(self.pack(params)[0])
 
+    def follows_rate(self, network: Network, hp: Hyperparams) -> bool:
+        """Whether a step depends on the learning rate that `make` is given."""
+
+        def step(rate: jax.Array) -> PyTree:
+            params, now = network.init(jax.random.key(0), 1.0), hp.replace(learning_rate=rate)
+            done = self.guarded_step(objective, params, self.init(params, now), now, None)
+            return done.packed, done.opt_state
+
+        def objective(params: PyTree) -> tuple[jax.Array, dict[str, Any]]:
+            loss = jnp.asarray(optax.tree.norm(params, squared=True), float_dtype())
+            return loss, {"loss": loss}
+
+        return self.make is None or reads(step, np.ones((), float_dtype()))
+
     def guarded_step(
         self,
         objective: Objective,
@@ -73,7 +90,7 @@ class Optimizer:
         axis_name: AxisName,
         accept: Callable[[dict[str, Any]], jax.Array | bool] = lambda report: True,
     ) -> Step:
-        """One step, unless the loss or the gradient is not finite or `accept(report)` is false.
+        """One step, unless its loss, gradient or result is not finite or `accept(report)` is false.
 
         That is decided from sums over all devices, so all of them decide alike.
         """
@@ -93,6 +110,8 @@ class Optimizer:
             packed, opt_state, grads, hp, value=report["loss"], value_fn=pooled_loss
         )
         is_finite = jnp.isfinite(report["loss"]) & jnp.isfinite(norm)
+        if self.make is not None:  # Adam's step is finite if the gradient is
+            is_finite &= stays_finite(packed, stepped[0]) | jnp.logical_not(accept(report))
         packed, opt_state = select(is_finite & accept(report), stepped, (packed, opt_state))
         return Step(packed, opt_state, report, norm, is_finite)
 

@@ -50,6 +50,11 @@ def all_finite(tree: PyTree) -> jax.Array:
     return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()
 
 
+def stays_finite(before: PyTree, after: PyTree) -> jax.Array:
+    """Whether each number that was finite `before` still is."""
+    return all_finite(jax.tree.map(lambda x, y: jnp.where(jnp.isfinite(x), y, 0), before, after))
+
+
 def checksum(tree: PyTree) -> int:
     """The CRC-32 of all its arrays."""
     crc = 0

@@ -14,6 +14,11 @@ REWARD = "reward"
 # The critic's values for `REWARD` and for each further stream.
 Values = dict[str, jax.Array]
 
+ONLY_PARAMETERS = (
+    "A network must give the same outputs when a step is replayed, so it can hold parameters "
+    "only. Use LayerNorm in place of BatchNorm, and no dropout."
+)
+
 
 class Inputs(struct.PyTreeNode, kw_only=True):
     """`[T, B, ...]` steps of B environments. Acting is T = 1.
@@ -35,13 +40,15 @@ class Outputs:
     Attributes:
         policy: The `outputs` of an `ActionDistribution`, or an `OwnDistribution`.
         carry: The memory after the last step, with leaves `[B, ...]`.
-        aux: Whatever else a user's network returned.
+        aux: Whatever else a user's network returned, in the call that gave the policy.
+        critic_aux: The same for the call that gave the values.
     """
 
     policy: PyTree
     values: Values
     carry: PyTree
     aux: PyTree = None
+    critic_aux: PyTree = None
 
 
 @dataclass(frozen=True, kw_only=True)

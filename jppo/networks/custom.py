@@ -11,10 +11,10 @@ from jppo.core.errors import InputError
 from jppo.core.trees import merge_leading, shapes_of
 from jppo.core.types import PyTree, Scalar
 from jppo.networks.architecture import Architecture, Torsos, zero_carry
-from jppo.networks.base import Inputs, Network, Outputs
+from jppo.networks.base import ONLY_PARAMETERS, Inputs, Network, Outputs
 from jppo.networks.distributions import OwnDistribution
 from jppo.networks.initializers import init_params
-from jppo.networks.modules import ONLY_PARAMETERS, Functions
+from jppo.networks.modules import Functions
 from jppo.networks.outputs import read_outputs
 from jppo.networks.recurrent import widen
 
@@ -45,9 +45,10 @@ def custom_network(spec: Architecture, own: Functions) -> Network:
             for_actor = spec.sensors.blank(for_critic)
         batch = (inputs.episode_start.size,)
         policy, values, aux = read_outputs(spec, own.apply(params, for_actor), batch)
+        critic_aux = aux
         if for_critic is not for_actor:
-            _, values, _ = read_outputs(spec, own.apply(params, for_critic), batch)
-        return Outputs(policy=policy, values=values, carry=carry, aux=aux)
+            _, values, critic_aux = read_outputs(spec, own.apply(params, for_critic), batch)
+        return Outputs(policy=policy, values=values, carry=carry, aux=aux, critic_aux=critic_aux)
 
     return Network(init=init, initial_carry=functools.partial(zero_carry, spec), apply=apply)
 
@@ -85,8 +86,8 @@ def recurrent_network(spec: Architecture, own: Functions) -> Network:
                 f"The network got a carry of {shapes_of(carry['actor'])}, and must return one of "
                 f"the same shapes; it returned {shapes_of(carries['actor'])}."
             )
-        (policy, _, aux), (_, values, _) = results[0], results[-1]
-        return Outputs(policy=policy, values=values, carry=carries, aux=aux)
+        (policy, _, aux), (_, values, critic_aux) = results[0], results[-1]
+        return Outputs(policy=policy, values=values, carry=carries, aux=aux, critic_aux=critic_aux)
 
     return Network(
         init=init, initial_carry=lambda batch: dict.fromkeys(roles, first_carry(batch)), apply=apply

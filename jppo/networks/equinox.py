@@ -1,5 +1,6 @@
 """Equinox modules, which take one observation, or if recurrent one environment's steps."""
 
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
+from jppo.networks.base import ONLY_PARAMETERS
 from jppo.networks.distributions import is_distribution, method_of, sample_from
+
+# What Equinox's Dropout says, and what Python says of a module that is called without its key.
+_WANTS_KEY = re.compile(r"requires a key|missing \d+ required .*'key'")
 
 
 def is_equinox(module: Any) -> bool:
@@ -22,6 +28,9 @@ def equinox_functions(constructor: Callable[[jax.Array], Any]) -> tuple[Any, Any
 
     with jax.core.eval_context():
         example = constructor(jax.random.key(0))
+    layers = jax.tree.leaves_with_path(example, is_leaf=lambda x: isinstance(x, eqx.nn.StateIndex))
+    if paths := [jax.tree_util.keystr(p) for p, x in layers if isinstance(x, eqx.nn.StateIndex)]:
+        raise InputError(f"The network has state, in {', '.join(paths)}. {ONLY_PARAMETERS}")
     static = eqx.filter(example, eqx.is_inexact_array, inverse=True)
     initial_carry = getattr(example, "initial_carry", None)
 
@@ -29,7 +38,14 @@ def equinox_functions(constructor: Callable[[jax.Array], Any]) -> tuple[Any, Any
         return eqx.filter(constructor(key), eqx.is_inexact_array)
 
     def apply(params: PyTree, *inputs: PyTree) -> Any:
-        module = eqx.combine(params, static)
+        try:
+            return on_batches(eqx.combine(params, static), *inputs)
+        except (RuntimeError, TypeError) as error:
+            if _WANTS_KEY.search(str(error)):
+                raise InputError(f"The network needs a random key. {ONLY_PARAMETERS}") from error
+            raise
+
+    def on_batches(module: Any, *inputs: PyTree) -> Any:
         if initial_carry is None:
             return _batched(jax.vmap(lambda x: module(x))(*inputs), axis=0)
 

@@ -3,21 +3,20 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from jppo.core.errors import InputError
 from jppo.core.types import PyTree
+from jppo.networks.base import ONLY_PARAMETERS
+from jppo.networks.distributions import is_distribution, sample_from
 from jppo.networks.equinox import equinox_functions, is_equinox
-
-ONLY_PARAMETERS = (
-    "A network must give the same outputs when a step is replayed, so it can hold parameters "
-    "only. Use LayerNorm in place of BatchNorm, and no dropout."
-)
+from jppo.networks.probes import reads
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,20 @@ class Functions:
 
 def as_functions(module: Any, part: str) -> Functions:
     """`part` is the argument that `module` was given as, for errors."""
+    functions = _adapt(module, part)
+    if functions.initial_carry is not None and part != "network":
+        raise InputError(
+            f"{part} has an initial_carry, but only a whole network= can be recurrent. Give it as "
+            "that, or give its cell as memory_cell=."
+        )
+    return functions
+
+
+def _adapt(module: Any, part: str) -> Functions:
     if isinstance(module, nn.Module):
         return _from_linen(module)
     if isinstance(module, tuple | list) and len(module) in (2, 3) and all(map(callable, module)):
-        return Functions(*module)
+        return _from_plain(*module)
     if is_equinox(module):
         return Functions(*equinox_functions(lambda key: module))
 
@@ -67,9 +76,22 @@ def as_functions(module: Any, part: str) -> Functions:
         raise
 
 
-def _from_linen(module: nn.Module) -> Functions:
+def _from_plain(first: Callable[..., PyTree], *others: Any) -> Functions:
     def init(key: jax.Array, *inputs: PyTree) -> PyTree:
-        variables = module.init(key, *inputs)
+        params = first(key, *inputs)
+        if isinstance(params, Mapping) and "batch_stats" in params:  # gradients would move them
+            raise InputError(f"The network has the variables ['batch_stats']. {ONLY_PARAMETERS}")
+        return params
+
+    return Functions(init, *others)
+
+
+def _from_linen(given: nn.Module) -> Functions:
+    """A module that is bound to its variables starts from them."""
+    module, bound = (given, None) if given.scope is None else given.unbind()
+
+    def init(key: jax.Array, *inputs: PyTree) -> PyTree:
+        variables = bound or module.init(key, *inputs)
         if others := sorted(set(variables) - {"params", "intermediates"}):
             raise InputError(f"The network has the variables {others}. {ONLY_PARAMETERS}")
         return variables.get("params", {})
@@ -83,23 +105,39 @@ def _from_linen(module: nn.Module) -> Functions:
 def _from_nnx(constructor: Callable[..., Any], part: str) -> Functions:
     from flax import nnx
 
-    def split(key: jax.Array) -> Any:
+    def split(key: jax.Array) -> tuple[PyTree, PyTree]:
         module = _construct(constructor, "rngs", nnx.Rngs(key))
         if not isinstance(module, nnx.Module):
             raise InputError(f"{part}(rngs) must return an NNX module; got {type(module)}.")
-        graph, (params, others) = nnx.graphdef(module), nnx.state(module, nnx.Param, ...)
+        graph, params, rngs, others = nnx.split(module, nnx.Param, nnx.RngState, ...)
         if paths := ["/".join(map(str, path)) for path, _ in nnx.to_flat_state(others)]:
             raise InputError(f"The network has the variables {paths}. {ONLY_PARAMETERS}")
         graphs.append(graph)
+        return params, rngs
+
+    def call(rngs: PyTree, params: PyTree, *inputs: PyTree) -> Any:
+        return nnx.merge(graphs[0], params, rngs, copy=True)(*inputs)
+
+    def init(key: jax.Array, *inputs: PyTree) -> PyTree:
+        params, rngs = split(key)
+        if jax.tree.leaves(rngs) and reads(lambda *x: _arrays_in(call(*x)), rngs, params, *inputs):
+            raise InputError(f"The outputs of {part} depend on random numbers. {ONLY_PARAMETERS}")
         return params
+
+    def apply(params: PyTree, *inputs: PyTree) -> Any:
+        unread = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes[1])
+        return call(unread, params, *inputs)
 
     graphs: list[Any] = []
     shapes = jax.eval_shape(lambda: split(jax.random.key(0)))
-    return Functions(
-        lambda key, *_: split(key),
-        lambda params, *inputs: nnx.merge(graphs[0], params)(*inputs),
-        getattr(nnx.merge(graphs[0], shapes), "initial_carry", None),
-    )
+    return Functions(init, apply, getattr(nnx.merge(graphs[0], *shapes), "initial_carry", None))
+
+
+def _arrays_in(outputs: Any) -> list[jax.Array]:
+    """A distribution object need not be a pytree, so its sample stands for it."""
+    leaves = jax.tree.leaves(outputs, is_leaf=is_distribution)
+    found = [sample_from(x, jax.random.key(0)) if is_distribution(x) else x for x in leaves]
+    return [x for x in jax.tree.leaves(found) if isinstance(x, jax.Array)]
 
 
 def _construct(constructor: Callable[..., Any], name: str, randomness: Any) -> Any:
