@@ -115,6 +115,11 @@ class BaseAgent:
                     "The loss of agent.minimize must be one number, or one for each step, "
                     f"{list(self._shape or ())}; got the shape {list(jnp.shape(value))}."
                 )
+            if taken := metrics.keys() & {"grad_norm", "skipped_updates"}:
+                raise InputError(
+                    f"The loss of agent.minimize returns a metric {min(taken)!r}, but minimize "
+                    "reports one of that name itself. Rename it."
+                )
             report = jax.tree.map(self._part_of_mean, {"loss": value, "metrics": metrics})
             return report["loss"], report
 

@@ -1,6 +1,7 @@
 """`combine`: several algorithms as one."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from jppo.train import ppo, stages
 from jppo.train.agent import Agent
 from jppo.train.algorithm import Algorithm, as_algorithm
 from jppo.train.rollout import Rollout
+
+_GRAD_NORM = re.compile(r"^prepare/grad_norm(?=/|$)")
 
 
 def combine(*algorithms: Algorithm) -> Algorithm:
@@ -37,13 +40,14 @@ def combine(*algorithms: Algorithm) -> Algorithm:
         return params
 
     def prepare(agent: Agent, rollout: Rollout, key: jax.Array) -> tuple[Rollout, PyTree, Metrics]:
-        extras, metrics = list(agent.extras), dict[str, jax.Array]()
+        extras, metrics, given = list(agent.extras), dict[str, jax.Array](), rollout
         for i, member in enumerate(members):
             if member.prepare is not None:
                 stage, own_key = _with_own_extras(member.prepare, i), jax.random.fold_in(key, i)
                 after, extras[i], own = stages.unpack_prepared(stage(agent, rollout, own_key))
-                own = {f"{n}/{i}" if n == "prepare/grad_norm" else n: x for n, x in own.items()}
-                rollout, metrics = _keep_both(rollout, after), stages.join_metrics(metrics, own)
+                own = {_GRAD_NORM.sub(rf"\g<0>/{i}", name): x for name, x in own.items()}
+                rollout = _keep_both(given, rollout, after)
+                metrics = stages.join_metrics(metrics, own)
                 agent = agent._seeing(rollout)
         return rollout, tuple(extras), metrics
 
@@ -95,10 +99,17 @@ def _join(kind: str, mappings: Sequence[Any]) -> dict[str, Any]:
     return joined
 
 
-def _keep_both(before: Rollout, after: Rollout) -> Rollout:
-    """`after`, without losing what an earlier algorithm put into the rollout."""
+def _keep_both(given: Rollout, before: Rollout, after: Rollout) -> Rollout:
+    """`after`, without losing what an earlier algorithm put into the `given` rollout."""
     extras = after.extras
     if isinstance(before.extras, dict) and isinstance(extras, dict):
+        for key in (before.extras.keys() & extras.keys()) - set(given.extras or ()):
+            old, new = (list(map(id, jax.tree.leaves(x[key]))) for x in (before.extras, extras))
+            if old != new:
+                raise InputError(
+                    f"The prepare stages of two combined algorithms both set rollout.extras"
+                    f"[{key!r}], so the first would read the second's. Give each a key of its own."
+                )
         extras = before.extras | extras
     elif before.extras is not None and extras is not before.extras:
         raise InputError(

@@ -16,12 +16,22 @@ from jppo.train.rollout import Rollout
 
 
 def rollout_metrics(
-    agent: Agent, raw: Rollout, scaled: Scaled, targets: Values, before: Statistics
+    agent: Agent,
+    seeing_raw: Agent,
+    raw: Rollout,
+    scaled: Scaled,
+    targets: Values,
+    before: Statistics,
 ) -> Metrics:
-    """`raw` is the rollout before `prepare`, and `before` the statistics that its critic had."""
+    """`raw` is the rollout before `prepare`, and `before` the statistics that its critic had.
+
+    What describes the environment is of the `raw` steps, and what describes the critic is of those
+    that it learns from.
+    """
     return {
         **_episode_metrics(agent, raw, scaled),
-        **_step_metrics(agent, raw, targets, before),
+        **_info_metrics(seeing_raw, raw),
+        **_critic_metrics(agent, scaled.rollout, targets, before),
         "learning_rate": jnp.asarray(agent.hyperparams.learning_rate),
     }
 
@@ -59,18 +69,23 @@ def _episode_metrics(agent: Agent, raw: Rollout, scaled: Scaled) -> Metrics:
     return metrics | {"episodes": count.astype(jnp.int32)}
 
 
-def _step_metrics(agent: Agent, raw: Rollout, targets: Values, before: Statistics) -> Metrics:
-    values = {REWARD: raw.values, **raw.stream_values}
-    per_step = [key for key in raw.info if split_key(key)[1] is None]
-    columns = {("value", REWARD): raw.values} | {("info", key): raw.info[key] for key in per_step}
+def _info_metrics(agent: Agent, raw: Rollout) -> Metrics:
+    if not (per_step := [key for key in raw.info if split_key(key)[1] is None]):
+        return {}
+    means = agent._moments(jnp.stack([raw.info[key] for key in per_step], axis=-1)).mean
+    return {f"info/{key}": mean for key, mean in zip(per_step, means, strict=True)}
+
+
+def _critic_metrics(agent: Agent, rollout: Rollout, targets: Values, before: Statistics) -> Metrics:
+    values = {REWARD: rollout.values, **rollout.stream_values}
+    columns = {("value", REWARD): rollout.values}
     for name, target in targets.items():
         columns |= {("error", name): target - values[name], ("target", name): target}
     stacked = jnp.stack([*columns.values()], axis=-1)
     pooled = agent._moments(stacked)
     mean, var = (dict(zip(columns, x, strict=True)) for x in (pooled.mean, pooled.var))
 
-    metrics = {f"info/{name}": mean["info", name] for name in per_step}
-    metrics["value_mean"] = mean["value", REWARD] * reward_scale(before.returns)
+    metrics = {"value_mean": mean["value", REWARD] * reward_scale(before.returns)}
     if agent.hyperparams.reward_scale is not None:
         metrics["value_mean"] /= agent.hyperparams.reward_scale
     for name in targets:

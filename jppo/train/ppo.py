@@ -73,13 +73,14 @@ def learn(trainer: Trainer, state: State, given: Rollout) -> tuple[State, Metric
     # An update in which a gradient step was not finite leaves the running statistics as they were.
     is_sound = report["skipped_updates"] == 0
     lr_scale = _adapt_learning_rate(learner.lr_scale, agent.hyperparams, report["approx_kl"])
-    described = rollout_metrics(agent, raw, scaled, targets, learner.statistics)
+    described = rollout_metrics(agent, seeing_raw, raw, scaled, targets, learner.statistics)
     metrics = stages.join_metrics(described, fault_metrics(agent, given), report, metrics)
-    metrics = {name: getattr(agent.hyperparams, name) for name in agent.config.schedules} | metrics
+    metrics = stages.with_schedules(agent, agent.config.schedules, metrics)
+    extras, metrics = stages.finish(algorithm, agent, params, metrics)
     learner = learner.replace(
         params=params,
         opt_state=opt_state,
-        extras=stages.finish(algorithm, agent, params, metrics),
+        extras=extras,
         statistics=normalizers.accept(is_sound, statistics, learner.statistics),
         lr_scale=jnp.where(is_sound, lr_scale, learner.lr_scale),
         steps=learner.steps.add(count_steps(trainer.model.env, given, trainer.axis_name)),

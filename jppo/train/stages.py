@@ -1,7 +1,7 @@
 """Calling the stages of an `Algorithm`, and checking what they return."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jppo.agent.acting import Predictions
 from jppo.agent.learner import Learner
-from jppo.agent.view import Metrics, split_metrics
+from jppo.agent.view import BaseAgent, Metrics, split_metrics
 from jppo.core.collectives import axis_index, psum
 from jppo.core.derivatives import one_seed_at_a_time
 from jppo.core.errors import InputError
@@ -29,7 +29,10 @@ _OWN_RANDOMNESS = 0x7FFF_FFFF
 # The runner's columns of the log.
 OF_EVALUATIONS = ("eval_return", "eval_length", "eval_dropped", "eval_sampled")
 OF_GAMES = ("eval_win_rate", "eval_draw_rate", "eval_loss_rate", "eval_score")
-_RESERVED = ("step", "parent", *OF_EVALUATIONS, *OF_GAMES)
+# Counts to which several stages and the epochs may each add.
+_SUMMED = ("skipped_updates", "nan_extras")
+# Names that jppo gives in only some runs, or only once the stages have run.
+_RESERVED = ("step", "parent", "empty_masks", *_SUMMED, *OF_EVALUATIONS, *OF_GAMES)
 _TRIAL_AXIS = "jppo_trial"
 
 
@@ -73,9 +76,10 @@ def prepare(
     _check_same_on_all_devices(lambda *args: run(*args)[1], agent, rollout)
     prepared = check_steps(prepared, "The stage prepare returned a rollout whose ", rollout)
     prepared = erase_padding(_with_streams(algorithm, prepared), rollout.valid)
+    extras, held = hold_back_nan(extras, agent.extras)
     agent = dataclasses.replace(agent, extras=extras)._seeing(prepared)
     metrics = {name: _pooled(agent, name, x) for name, x in metrics.items()}
-    return agent, prepared, join_metrics(metrics, limit_metrics(algorithm, agent.hyperparams))
+    return agent, prepared, join_metrics(metrics, held, limit_metrics(algorithm, agent.hyperparams))
 
 
 def advantages(algorithm: Algorithm, agent: Agent, rollout: Rollout) -> tuple[jax.Array, jax.Array]:
@@ -105,18 +109,40 @@ def loss(
     each = jnp.asarray(each, float_dtype())
     terms = {
         name: per_sample(f"The metric {name!r} of the stage {stage}", x, each)
-        for name, x in _named(stage, metrics).items()
+        for name, x in named(stage, metrics).items()
     }
     return each, join_metrics({stage: each}, terms)
 
 
-def finish(algorithm: Algorithm, agent: Agent, params: PyTree, metrics: Metrics) -> PyTree:
-    """The extras for the next update. The stage sees the new `params`, and no steps."""
+def finish(
+    algorithm: Algorithm, agent: Agent, params: PyTree, metrics: Metrics
+) -> tuple[PyTree, Metrics]:
+    """The next update's extras, and all metrics. The stage sees the new `params`, and no steps."""
     if algorithm.finish is None:
-        return agent.extras
+        return agent.extras, metrics
     agent = dataclasses.replace(agent, _policy=agent._policy.replace(params=params), _shape=None)
     extras = call("finish", algorithm.finish, agent, dict(metrics))
-    return _like_extras("finish", extras, agent.extras)
+    extras, held = hold_back_nan(_like_extras("finish", extras, agent.extras), agent.extras)
+    return extras, join_metrics(metrics, held)
+
+
+def hold_back_nan(extras: PyTree, before: PyTree) -> tuple[PyTree, Metrics]:
+    """`extras`, in which each number that has turned NaN is as `before`, and a count of those.
+
+    The others go on, so an average for each level of a curriculum waits only where it has no news.
+    An infinity stays, since a stage may mean it, as the best score before there is one.
+    """
+    counts = []
+
+    def hold(new: jax.Array, old: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(jnp.result_type(new), jnp.inexact):
+            return new
+        is_lost = jnp.isnan(new) & ~jnp.isnan(old)
+        counts.append(is_lost.sum(dtype=float_dtype()))
+        return jnp.where(is_lost, old, new)
+
+    extras = jax.tree.map(hold, extras, before)
+    return extras, {"nan_extras": jnp.stack(counts).sum()} if counts else {}
 
 
 def call(name: str, stage: Any, *args: Any) -> Any:
@@ -140,12 +166,9 @@ def unpack_prepared(found: Any) -> tuple[Rollout, PyTree, Metrics]:
     if not (is_triple and isinstance(found[0], Rollout) and isinstance(found[2], Mapping | None)):
         raise misfit("prepare", "(rollout, extras, metrics), with the metrics in a dict", found)
     # `agent.minimize` reports a `grad_norm`, which is not PPO's.
-    metrics = _named("prepare", found[2] or {})
-    return (
-        found[0],
-        found[1],
-        {f"prepare/{n}" if n == "grad_norm" else n: metrics[n] for n in metrics},
-    )
+    metrics = named("prepare", found[2] or {}, may_skip=True)
+    norm = {"prepare/grad_norm": metrics.pop("grad_norm")} if "grad_norm" in metrics else {}
+    return found[0], found[1], join_metrics(metrics, norm)
 
 
 def per_sample(what: str, x: Any, like: jax.Array) -> jax.Array:
@@ -158,13 +181,25 @@ def per_sample(what: str, x: Any, like: jax.Array) -> jax.Array:
 
 
 def join_metrics(*groups: Metrics) -> Metrics:
-    """All of them, with their counts of skipped steps added up. No other name may occur twice."""
+    """All of them, with their counts of faults added up. No other name may occur twice."""
     joined: Metrics = {}
     for name, x in (item for group in groups for item in group.items()):
-        if name in joined and name != "skipped_updates":
+        if name in joined and name not in _SUMMED:
             raise _name_taken(name)
         joined[name] = joined[name] + x if name in joined else x
     return joined
+
+
+def with_schedules(agent: BaseAgent, names: Iterable[str], metrics: Metrics) -> Metrics:
+    """`metrics` and the scheduled hyperparameters: as `schedule/NAME` where the name is taken."""
+    values = {
+        f"schedule/{n}" if n in metrics or n in _RESERVED or n.startswith("eval_") else n: (
+            getattr(agent.hyperparams, n)
+        )
+        for n in names
+        if n != "learning_rate"  # which is always reported
+    }
+    return join_metrics(metrics, values)
 
 
 def _name_taken(name: str) -> InputError:
@@ -174,11 +209,12 @@ def _name_taken(name: str) -> InputError:
     )
 
 
-def _named(stage: str, metrics: Mapping[Any, Any]) -> Metrics:
+def named(stage: str, metrics: Mapping[Any, Any], *, may_skip: bool = False) -> Metrics:
+    """A stage's `metrics`, if their names are free. One that `may_skip` steps can count them."""
     for name in metrics:
         if not isinstance(name, str):
             raise InputError(f"The stage {stage} must name its metrics by text; got {name!r}.")
-        if name in _RESERVED or (name == "skipped_updates" and stage != "prepare"):
+        if name in _RESERVED and not (may_skip and name == "skipped_updates"):
             raise _name_taken(name)
     return dict(metrics)
 

@@ -365,6 +365,7 @@ def test_metrics_of_minimize_and_of_schedules_never_clash():
         algorithm, random_rollout(8, 4), SMALL.replace(schedules={"beta": "linear"})
     )
     assert [metrics[n] for n in ("prepare/grad_norm/0", "prepare/grad_norm/1", "beta")] == [2, 2, 7]
+    assert metrics["schedule/beta"] == 1
 
 
 def test_on_a_host_a_faulty_stage_or_a_missing_info_entry_is_refused(tmp_path):
