@@ -1,6 +1,5 @@
 """`Policy`: a trained agent, apart from its training."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +42,15 @@ class Policy(Node):
     env_params: PyTree = None
     _is_tuned: bool = struct.field(pytree_node=False, default=False)
 
+    def __init_subclass__(cls) -> None:
+        if "act" in vars(cls):
+            raise InputError(
+                f"{cls.__name__}.act would be left out of evaluations, videos and exports, which "
+                "run the network itself. Write a class of your own that holds a Policy, or change "
+                "the actions in the network or in the environment."
+            )
+        super().__init_subclass__()
+
     @classmethod
     def of(cls, model: Model, learner: Learner, obs_clip: Scalar | None) -> "Policy":
         """The policy of `learner`, without what only training needs."""
@@ -71,8 +79,9 @@ class Policy(Node):
     ) -> tuple[PyTree, History]:
         """The action for the environment, and the history for the next step.
 
-        The action is made of JAX's arrays if `obs` is, and otherwise of NumPy's. An `obs` with NaN
-        raises an error, and one whose mask allows nothing gets a warning, except under `jit`.
+        The action is made of JAX's arrays if `obs` is, and otherwise of NumPy's. Except under
+        `jit`, an `obs` raises an error if it holds NaN or an infinity that is not clipped, or if
+        its mask allows nothing.
 
         Args:
             obs: One raw observation, or a batch of them `[B, ...]`. For agents that act at once,
@@ -157,11 +166,15 @@ def checked_obs(model: Model, obs: PyTree, leading: tuple[int, ...]) -> PyTree:
     if faults.is_unusable(obs, allows_inf=True):
         raise InputError("obs holds NaN, so the policy has no action for it.")
     if faults.is_unusable(obs, model.allows_inf):
-        warnings.warn("obs holds an infinity, so the action may mean nothing.", stacklevel=3)
+        raise InputError(
+            "obs holds an infinity, so the policy has no action for it. Clip it to a finite range, "
+            "or train with normalize_obs=True, which does so."
+        )
     with jax.core.eval_context():
         if np.any(has_no_legal_action(env.action_space, obs, leading)):
-            warnings.warn(
-                "The action_mask of obs allows no action, so it gets an illegal one.", stacklevel=3
+            raise InputError(
+                "The action_mask of obs allows no action. If its episode is over, don't act on it, "
+                "or in a batch give it a mask of ones."
             )
     return obs
 

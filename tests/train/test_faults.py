@@ -223,9 +223,9 @@ def test_an_empty_mask_is_counted_and_the_policy_does_not_pass_over_bad_observat
         result = jppo.run(tiny(), env=Cornered(), progress=False)
     assert (len(said), result.metrics["empty_masks"].tolist()) == (1, [8] * 4)
 
-    with pytest.warns(UserWarning, match="allows no action"):
+    with pytest.raises(ValueError, match="allows no action"):
         result.policy.act({"x": [0, 0], "action_mask": [0, 0]})
-    with pytest.warns(UserWarning, match="holds an infinity"):
+    with pytest.raises(ValueError, match="holds an infinity"):
         result.policy.act({"x": [np.inf, 0], "action_mask": [1, 0]})
     for x in ([np.nan, 0], jnp.array([0, np.nan])):
         with pytest.raises(ValueError, match="obs holds NaN"):
