@@ -65,7 +65,7 @@ def _episode_metrics(agent: Agent, raw: Rollout, scaled: Scaled) -> Metrics:
         return metrics
     whole = psum({name: x.sum() for name, x in raw._episodes.items()}, agent._axis_name)
     count, named = whole["episodes"], [name for name in whole if name.startswith("episode_")]
-    metrics |= {name: ratio_or_nan(whole[name], count) for name in named}
+    metrics |= {n: ratio_or_nan(whole[n], whole.get(f"count/{n}", count)) for n in named}
     return metrics | {"episodes": count.astype(jnp.int32)}
 
 
