@@ -38,6 +38,7 @@ class Architecture:
     shared_torso: bool
     memory: Memory | None
     sensors: Sensors = field(default_factory=Sensors)
+    critic_sensors: Sensors = field(default_factory=Sensors)
     critic_hidden_sizes: tuple[int, ...] | None = None
     layer_norm: bool = False
     action_distribution: str = "gaussian"
@@ -56,9 +57,12 @@ class Architecture:
         """Whether a layer of the user's takes the output of a built-in one."""
         return self.own_head is not None or bool(self.memory and self.memory.cell is not None)
 
+    def sensors_of(self, role: str) -> Sensors:
+        return self.sensors if role == "actor" else self.critic_sensors
+
     def seen_by(self, role: str, tree: PyTree) -> PyTree:
         """The part of an observation, or of its space, that the torso called `role` encodes."""
-        tree = self.sensors.narrow(tree) if role == "actor" else tree
+        tree = self.sensors_of(role).narrow(tree)
         if not isinstance(tree, dict):
             return tree
         return {name: part for name, part in tree.items() if name != spaces.ACTION_MASK}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jppo.core.types import PyTree, Scalar, float_dtype
 from jppo.envs.spaces import Box, Leaf
-from jppo.networks.actions import center_and_scale, output_size
+from jppo.networks.actions import center_and_scale, first_std, output_size
 from jppo.networks.architecture import Architecture, run_torsos, zero_carry
 from jppo.networks.base import REWARD, Inputs, Network, Outputs
 from jppo.networks.initializers import init_params
@@ -22,7 +22,7 @@ class ActorCritic(nn.Module):
     spec: Architecture
 
     @nn.compact
-    def __call__(self, carry: PyTree, inputs: Inputs, init_std: Scalar = 1.0) -> Outputs:
+    def __call__(self, carry: PyTree, inputs: Inputs, init_std: Scalar | None = None) -> Outputs:
         spec = self.spec
         carry, actor, critic = run_torsos(spec, carry, inputs)
 
@@ -54,7 +54,7 @@ class ActorCritic(nn.Module):
                 std = jax.nn.softplus(spread) + _LEAST_STD
                 log_std = jnp.log(scale * std if spec.scales_actions else std)
             else:
-                first = _first_std(spec, space, init_std)
+                first = first_std(space, init_std, spec.scales_actions)
                 log_std = self.param(f"log_std{suffix}", lambda _: jnp.log(first))
             mean = center + scale * output if spec.scales_actions else output
             return mean, jnp.broadcast_to(log_std, mean.shape)
@@ -68,7 +68,7 @@ class ActorCritic(nn.Module):
 
 
 def _policy_head(
-    spec: Architecture, actor: Features, space: Leaf, init_std: Scalar, name: str
+    spec: Architecture, actor: Features, space: Leaf, init_std: Scalar | None, name: str
 ) -> Layer:
     """For a beta distribution or a state-dependent std, it has two outputs for each element."""
     size, is_beta = output_size(space), spec.action_distribution == "beta"
@@ -77,16 +77,10 @@ def _policy_head(
     if is_beta:
         return actor.head(2 * size, 0.01, name)
     scale = center_and_scale(space)[1].astype(float_dtype()) if spec.scales_actions else 1
-    std = jnp.maximum(_first_std(spec, space, init_std) / scale - _LEAST_STD, _LEAST_STD / 10)
+    first = first_std(space, init_std, spec.scales_actions)
+    std = jnp.maximum(first / scale - _LEAST_STD, _LEAST_STD / 10)
     spread = std + jnp.log(-jnp.expm1(-std))  # the inverse of softplus
     return actor.head(2 * size, 0.01, name, bias=jnp.concatenate([jnp.zeros(size), spread]))
-
-
-def _first_std(spec: Architecture, space: Box, init_std: Scalar) -> jax.Array:
-    std = jnp.full(output_size(space), init_std, float_dtype())
-    if not spec.scales_actions:
-        return std
-    return jnp.where(std == 1, center_and_scale(space)[1].astype(std.dtype), std)
 
 
 def value_head_name(stream: str) -> str:
@@ -96,7 +90,7 @@ def value_head_name(stream: str) -> str:
 def builtin_network(spec: Architecture) -> Network:
     module = ActorCritic(spec)
 
-    def init(key: jax.Array, init_std: Scalar) -> PyTree:
+    def init(key: jax.Array, init_std: Scalar | None) -> PyTree:
         inputs = None, spec.example_inputs(1), init_std
         return init_params(module, key, *inputs, has_own_layers=spec.has_own_layers)
 

@@ -41,8 +41,8 @@ def custom_network(spec: Architecture, own: Functions) -> Network:
             found: PyTree = torsos.apply({"params": params["memory"]}, carry, inputs)
             (carry, for_actor, for_critic), params = found, params["network"]
         else:
-            for_critic = merge_leading(inputs.obs)
-            for_actor = spec.sensors.blank(for_critic)
+            obs = merge_leading(inputs.obs)
+            for_actor, for_critic = spec.sensors.blank(obs), spec.critic_sensors.blank(obs)
         batch = (inputs.episode_start.size,)
         policy, values, aux = read_outputs(spec, own.apply(params, for_actor), batch)
         critic_aux = aux
@@ -58,7 +58,7 @@ def recurrent_network(spec: Architecture, own: Functions) -> Network:
 
     If the actor sees less than the critic, it runs once as each, and each has its own carry.
     """
-    roles = ("actor", "critic") if spec.sensors else ("actor",)
+    roles = ("actor", "critic") if spec.sensors or spec.critic_sensors else ("actor",)
 
     def first_carry(batch: int) -> PyTree:
         assert own.initial_carry is not None
@@ -77,7 +77,7 @@ def recurrent_network(spec: Architecture, own: Functions) -> Network:
     def apply(params: PyTree, carry: PyTree, inputs: Inputs) -> Outputs:
         carries, results = {}, []
         for role in roles:
-            obs = spec.sensors.blank(inputs.obs) if role == "actor" else inputs.obs
+            obs = spec.sensors_of(role).blank(inputs.obs)
             found = own.apply(params, carry[role], obs, inputs.episode_start)
             carries[role], *outputs = found if isinstance(found, tuple | list) else [found]
             results.append(read_outputs(spec, outputs, inputs.episode_start.shape))

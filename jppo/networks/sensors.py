@@ -1,4 +1,4 @@
-"""`Sensors`: the part of an observation that the actor sees. The critic sees all of it."""
+"""`Sensors`: the part of an observation that the actor sees, or the critic."""
 
 import dataclasses
 import re
@@ -56,8 +56,10 @@ class Sensors:
         return self.widen(self.narrow(obs), obs) if self else obs
 
 
-def make_sensors(space: PyTree, actor_obs: Sequence[str], critic_keys: Sequence[str]) -> Sensors:
-    """From the config's fields of those names.
+def make_sensors(
+    space: PyTree, actor_obs: Sequence[str], critic_keys: Sequence[str], field: str = "actor_obs"
+) -> Sensors:
+    """From the config's fields of those names. `field` is what errors call the first.
 
     >>> make_sensors(Box(0, 1, (6,), np.float32), ["4:", "0", "1"], ()).spans
     {None: ((0, 2), (4, 6))}
@@ -81,19 +83,19 @@ def make_sensors(space: PyTree, actor_obs: Sequence[str], critic_keys: Sequence[
         if item in entries:
             whole.add(item)
         elif entry in entries:
-            chosen.setdefault(entry, set()).update(_indices(item, elements, entries[entry]))
+            chosen.setdefault(entry, set()).update(_indices(field, item, elements, entries[entry]))
         else:
-            raise unknown("entry in actor_obs", entry or item, entries)
+            raise unknown(f"entry in {field}", entry or item, entries)
     return Sensors(
         hidden=tuple(name for name in entries if name not in whole and name not in chosen),
         spans={k: _as_spans(x) for k, x in chosen.items() if k is None or k not in whole},
     )
 
 
-def _indices(item: str, elements: str, space: PyTree) -> range:
+def _indices(field: str, item: str, elements: str, space: PyTree) -> range:
     if not (isinstance(space, Box) and len(space.shape) == 1):
         raise InputError(
-            f"actor_obs has {item!r}, but can pick elements only out of a Box with one axis, and "
+            f"{field} has {item!r}, but can pick elements only out of a Box with one axis, and "
             f"not out of {spaces.outline(space)}."
         )
     (size,), found = space.shape, re.fullmatch(r"(\d*)(:(\d*))?", elements)
@@ -101,7 +103,7 @@ def _indices(item: str, elements: str, space: PyTree) -> range:
     stop = int(found[3] or size) if found and found[2] else start + 1
     if not (elements and start < stop <= size):
         raise InputError(
-            f"actor_obs has {item!r}, but that observation is a vector of {size} numbers. Give an "
+            f"{field} has {item!r}, but that observation is a vector of {size} numbers. Give an "
             f"index from 0 to {size - 1}, or a range such as 0:{size}, which excludes its end."
         )
     return range(start, stop)

@@ -99,6 +99,7 @@ def advantages(agent: Agent, rollout: Rollout) -> tuple[jax.Array, jax.Array]:
         truncated=rollout.truncated,
         gamma=agent.hyperparams.gamma,
         gae_lambda=agent.hyperparams.gae_lambda,
+        length=agent.config.gae_length,
     )
     return estimates, rollout.values + estimates
 
