@@ -63,6 +63,7 @@ class Env:
         is_detached: Only the spaces are real. See `detached`.
         is_stored: It is known from a run's folder, whose names must not lead to an import.
         stored_values: If it is, the parameters that the run had in place of the defaults.
+        varied_by: If it is, which of "randomize" and "curriculum" varied them in training.
         token: Stands for its functions and parameters, if no code of the user's is among them.
     """
 
@@ -87,6 +88,7 @@ class Env:
     is_detached: bool = False
     is_stored: bool = False
     stored_values: Mapping[str, Any] | None = None
+    varied_by: tuple[str, ...] = ()
     token: Token | None = None
 
     @property

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs.base import Env
@@ -23,14 +24,19 @@ def split_key(key: str) -> tuple[str, str | None]:
 
 def read_info(info: PyTree, names: Sequence[str]) -> dict[str, jax.Array]:
     """For B environments, each named entry as `[B]`: the mean over any axes of its own."""
-    entries = {
-        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+    leaves = [
+        (jax.tree_util.keystr(path, simple=True, separator="/"), leaf)
         for path, leaf in jax.tree.leaves_with_path(info)
-    }
-    found = {}
+    ]
+    entries, found = dict(leaves), {}
     for name in names:
         if (entry := split_key(name)[0]) not in entries:
             raise unknown("entry in info_keys", entry, entries)
+        if sum(path == entry for path, _ in leaves) > 1:
+            raise InputError(
+                f"The environment's info has both a key with a slash and a nested entry that are "
+                f"called {entry!r}, so one would hide the other. Rename one of them."
+            )
         found[name] = entries[entry].reshape(len(entries[entry]), -1).astype(float_dtype()).mean(1)
     return found
 

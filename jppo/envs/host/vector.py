@@ -40,6 +40,7 @@ class HostStep:
         info: The entries asked for, as `[B]` numbers, and NaN where one was absent.
         score: The reward to report. In Atari it is the game's own, whatever training clips.
         game_over: Whether the episode to report has ended. In Atari a lost life is no such end.
+        may_pay: In a team, the agents that are absent next and may be paid all the same.
     """
 
     obs: PyTree
@@ -52,6 +53,7 @@ class HostStep:
     info: dict[str, np.ndarray]
     score: np.ndarray
     game_over: np.ndarray
+    may_pay: np.ndarray | None = None
 
 
 class HostEnvs:

@@ -61,7 +61,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
 
     def draw(states: Any, params: PyTree) -> list[np.ndarray]:
         more = [params] if has_params and accepts(env.render, 2) else []
-        return [np.asarray(env.render(state, *more)) for state in states]
+        return [np.array(env.render(state, *more)) for state in states]  # it may reuse its canvas
 
     adapted = Env(
         name=type(env).__name__,
