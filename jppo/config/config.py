@@ -51,7 +51,7 @@ class Config(Fields):
 
     @classmethod
     def from_brax(cls, settings: Any = None, **fields: Any) -> "Config":
-        """A config of Brax's PPO, with `fields` on top. A warning names what does not carry over.
+        """A config of Brax's PPO, with `fields` on top. What jppo has no equal of is refused.
 
         `settings` holds the arguments of its `ppo.train`, as a mapping or a file. Without it, the
         field `env` names a Playground task, whose published config is used.
@@ -59,7 +59,7 @@ class Config(Fields):
         >>> Config.from_brax({"num_timesteps": 5120, "num_envs": 512}, env="brax/ant").num_steps
         10
         """
-        return cls(**overridden(brax.fields_of(settings, fields.get("env")), fields))
+        return cls(**overridden(brax.fields_of(settings, fields.get("env"), fields), fields))
 
     @classmethod
     def from_sb3(cls, settings: Any, *, entry: str | None = None, **fields: Any) -> "Config":
@@ -71,7 +71,7 @@ class Config(Fields):
         >>> Config.from_sb3({"n_timesteps": 1e5, "batch_size": 256}).num_minibatches
         8
         """
-        return cls(**overridden(sb3.fields_of(settings, fields.get("env"), entry), fields))
+        return cls(**overridden(sb3.fields_of(settings, fields.get("env"), entry, fields), fields))
 
     @property
     def batch_size(self) -> int:

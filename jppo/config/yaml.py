@@ -8,6 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.nodes import MappingNode, ScalarNode
 
 from jppo.core.errors import InputError
@@ -18,11 +19,31 @@ _MOST_VALUES = 500_000  # a file of the largest size can't hold more, except thr
 # "no" would be true to an environment's constructor.
 _BOOLEANS = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
 _FLOATS = re.compile("NaN|-?Infinity")
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Constructor(SafeConstructor):
+    """Also reads the tags that PyYAML dumps plain data with, as in the zoo's saved `config.yml`.
+
+    Nothing is imported or called: the name of a class or a function stays text.
+    """
+
+    def ordered_dict(self, node: Any) -> dict[Any, Any]:
+        (pairs,) = self.construct_sequence(node, deep=True) or [[]]
+        return dict(pairs)
+
+
+_Constructor.add_constructor(
+    f"{_TAG}python/object/apply:collections.OrderedDict", _Constructor.ordered_dict
+)
+_Constructor.add_constructor(f"{_TAG}python/tuple", SafeConstructor.construct_yaml_seq)
+_Constructor.add_multi_constructor(f"{_TAG}python/name:", lambda _, name, node: name)
 
 
 def read_yaml(text: str) -> Any:
     """Raises RecursionError if `text` is nested too deeply."""
     reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
     reader.max_depth = MOST_DEPTH + 1
     try:
         document = reader.compose(text)
@@ -58,7 +79,7 @@ def _check(node: Any, depth: int, counter: Iterator[int]) -> None:
 
 
 def _is_thousands(first: Any, second: Any) -> bool:
-    are_numbers = first.tag == second.tag == "tag:yaml.org,2002:int"
+    are_numbers = first.tag == second.tag == f"{_TAG}int"
     has_space = second.start_mark.index != first.end_mark.index + 1
     return are_numbers and not has_space and re.fullmatch(r"0\d\d", second.value) is not None
 
@@ -67,6 +88,6 @@ def _read_scalar(node: ScalarNode) -> None:
     if node.style is not None:  # in quotes, JSON writes some characters as two surrogates
         node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
     elif _BOOLEANS.fullmatch(node.value):
-        node.tag = "tag:yaml.org,2002:bool"
+        node.tag = f"{_TAG}bool"
     elif _FLOATS.fullmatch(node.value):
-        node.tag = "tag:yaml.org,2002:float"
+        node.tag = f"{_TAG}float"

@@ -1,13 +1,21 @@
 """The configs of Brax and of Stable-Baselines3's zoo. The entries here are made up."""
 
+import collections
 import functools
-import warnings
+from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
+import yaml
 
 import jppo
+from jppo.config.schedules import factor
+from jppo.core.losses import value_loss
+from jppo.train.ppo import advantages
+from tests.toys import Toy, assert_close, tiny
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BRAX = {
     "num_timesteps": 100_000,
     "episode_length": 300,
@@ -43,22 +51,12 @@ Pendulum-v1:
 """
 
 
-def lost(convert, *args, **fields):
-    """The config, and the text of the warning."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        config = convert(*args, **fields)
-    assert all(warning.filename == __file__ for warning in caught)
-    return config, " ".join(str(warning.message) for warning in caught)
-
-
 def has(config, **fields):
     assert {name: getattr(config, name) for name in fields} == fields
 
 
 def test_a_brax_config_carries_over_with_its_sizes():
-    config, warning = lost(jppo.Config.from_brax, BRAX, env="brax/ant")
-    assert not warning
+    config = jppo.Config.from_brax(BRAX, env="brax/ant")
     has(config, num_envs=128, num_steps=5, num_minibatches=8, num_epochs=3)
     has(config, total_timesteps=79 * 640, env_kwargs={"episode_length": 300, "action_repeat": 2})
     has(config, gamma=0.97, learning_rate=1e-3, anneal_lr=False, entropy_coef=0.02, clip_eps=0.3)
@@ -72,23 +70,14 @@ def test_a_brax_network_factory_and_fields_on_top():
         dict, policy_hidden_layer_sizes=(8,), activation=jax.nn.elu, policy_obs_key="sensors"
     )
     fields = {"num_epochs": 1, "env_kwargs": {"backend": "spring"}}
-    config, _ = lost(jppo.Config.from_brax, BRAX | {"network_factory": network}, **fields)
+    config = jppo.Config.from_brax(BRAX | {"network_factory": network}, **fields)
     has(config, hidden_sizes=(8,), activation="elu", actor_obs=("sensors",), num_epochs=1)
     assert config.env_kwargs == {"episode_length": 300, "action_repeat": 2, "backend": "spring"}
 
 
-def test_what_brax_has_and_jppo_has_not_is_named():
-    more = {"batch_size": 64, "num_evals": 10, "entropy_costs": 1, "network_factory": {"odd": 2}}
-    config, warning = lost(jppo.Config.from_brax, BRAX | more)
-    has(config, num_steps=20, minibatch_size=64 * 5)
-    for words in ("unroll_length=5", "num_evals=10", "close to", "network_factory.odd=2"):
-        assert words in warning
-
-
 def test_an_entry_of_the_zoo_carries_over_with_its_sizes(tmp_path):
     (path := tmp_path / "ppo.yml").write_text(ZOO)
-    config, warning = lost(jppo.Config.from_sb3, path, env="gymnasium/Pendulum-v1")
-    assert not warning
+    config = jppo.Config.from_sb3(path, env="gymnasium/Pendulum-v1")
     has(config, total_timesteps=105 * 96, num_envs=2, num_steps=48, num_minibatches=3, num_epochs=7)
     has(config, learning_rate=2e-3, anneal_lr=True, clip_eps=0.1, schedules={"clip_eps": "linear"})
     has(config, value_coef=0.8, entropy_coef=1e-3, init_std=1, activation="relu")
@@ -97,22 +86,6 @@ def test_an_entry_of_the_zoo_carries_over_with_its_sizes(tmp_path):
     has(jppo.Config.from_sb3(path, entry="base"), num_epochs=10, normalize_obs=False)
     with pytest.raises(ValueError, match=r"Did you mean 'Pendulum-v1'.+entry="):
         jppo.Config.from_sb3(path, env="gymnasium/Pendulum-v0")
-
-
-def test_what_the_zoo_has_and_jppo_has_not_is_named_and_never_run(tmp_path):
-    entry = {
-        "n_timesteps": 1000,
-        "n_steps": 100,
-        "batch_size": 48,
-        "use_sde": True,
-        "env_wrapper": "my.Wrapper",
-        "policy_kwargs": f"dict(ortho_init=False, extra=open({str(tmp_path / 'made')!r}, 'w'))",
-    }
-    config, warning = lost(jppo.Config.from_sb3, entry)
-    has(config, minibatch_size=50)
-    for words in ("batch_size=48", "use_sde", "my.Wrapper", "ortho_init", "policy_kwargs.extra"):
-        assert words in warning
-    assert not (tmp_path / "made").exists()
 
 
 @pytest.mark.parametrize(
@@ -139,16 +112,163 @@ def test_a_config_that_cannot_be_converted_is_explained(convert, settings, messa
         convert(settings)
 
 
-def test_the_actor_sees_only_its_entry_whatever_the_critics_is_called():
-    settings = BRAX | {"network_factory": {"value_obs_key": "critic"}}
-    config, warning = lost(jppo.Config.from_brax, settings)
-    has(config, actor_obs=("state",))
-    assert "value_obs_key" in warning
-
-
 def test_a_change_drops_the_converted_fields_that_it_makes_useless():
     config = jppo.Config.from_brax(BRAX, action_distribution="beta", normalize_obs=False)
-    has(config, squash_actions=False, state_dependent_std=False, init_std=1, obs_clip=10)
+    has(config, squash_actions=False, state_dependent_std=False, obs_clip=10)
     has(jppo.Config.from_brax(BRAX, shared_torso=True), critic_hidden_sizes=None)
     with pytest.raises(ValueError, match="squash_actions has no effect"):
         jppo.Config.from_brax(BRAX, action_distribution="beta", squash_actions=True)
+
+
+def brax(more=None, network=None, **fields):
+    return jppo.Config.from_brax(BRAX | {"network_factory": network} | (more or {}), **fields)
+
+
+def sb3(more=None, **fields):
+    entry = {"n_timesteps": 1000, "n_envs": 4, "n_steps": 32, "batch_size": 64}
+    return jppo.Config.from_sb3(entry | (more or {}), **fields)
+
+
+LSTM = {"policy": "MlpLstmPolicy"}
+ATARI = "stable_baselines3.common.atari_wrappers.AtariWrapper"
+
+
+@pytest.mark.parametrize(
+    ("convert", "more", "words", "instead"),
+    [
+        (brax, {"entropy_costs": 1}, "entropy_costs=1 .+close to entropy_cost", None),
+        (brax, {"seed": 3}, "seed=3 .give it to the run", None),
+        (brax, {"wrap_env_fn": len}, "wrap_env_fn=len", None),
+        (brax, {"network_factory": {"odd": 2}}, "network_factory.odd=2", None),
+        (brax, {"network_factory": functools.partial(len)}, "network_factory=len", None),
+        (brax, {"network_factory": {"distribution_type": "normal"}}, "noise_std_type", None),
+        (brax, {"network_factory": {"activation": "mish"}}, "mish", {"activation": "gelu"}),
+        (brax, {"learning_rate_schedule": "ADAPTIVE_KL"}, "ADAPTIVE_KL", {"adaptive_kl": 0.01}),
+        (sb3, {"use_sde": True, "env_wrapper": "my.Wrapper"}, "my.Wrapper.+use_sde=True", None),
+        (sb3, {"env_wrapper": [ATARI]}, "AtariWrapper.+envpool/", None),
+        (sb3, {"policy_kwargs": "dict(ortho_init=False)"}, "policy_kwargs.ortho_init", None),
+        (sb3, {"normalize": {"gamma": 0.9}}, "normalize.gamma", None),
+        (sb3, LSTM | {"frame_stack": 2}, "frame_stack=2", None),
+        (sb3, {"batch_size": 48}, "batch_size=48", {"num_minibatches": 2}),
+        (sb3, LSTM | {"n_steps": 48}, "chunk_length to 16", {"chunk_length": 16}),
+        (sb3, {"policy": "CnnLstmPolicy"}, "CnnLstmPolicy", {"hidden_sizes": ()}),
+        (
+            sb3,
+            {"policy_kwargs": "dict(net_arch=[8, dict(pi=[4])])"},
+            "net_arch",
+            {"hidden_sizes": 8},
+        ),
+        (sb3, {"env_kwargs": "dict(g=[np.pi])"}, "env_kwargs.g", {"env_kwargs": {"g": 3}}),
+    ],
+)
+def test_what_has_no_equal_is_refused_unless_a_field_takes_its_place(convert, more, words, instead):
+    with pytest.raises(ValueError, match=f"no equal.+{words}"):
+        convert(more)
+    if instead:
+        assert convert(more, **instead) == convert(more, **instead).replace(**instead)
+
+
+def test_the_zoos_text_is_never_run(tmp_path):
+    with pytest.raises(ValueError, match=r"policy_kwargs\.extra"):
+        sb3({"policy_kwargs": f"dict(extra=open({str(tmp_path / 'made')!r}, 'w'))"})
+    assert not (tmp_path / "made").exists()
+
+
+def test_the_config_that_the_zoo_saves_is_read_without_running_it(tmp_path):
+    kwargs = {"net_arch": (8, 4), "activation_fn": np.polynomial.Polynomial}
+    entry = collections.OrderedDict(gamma=0.97, n_timesteps=5e4, policy_kwargs=kwargs)
+    text = yaml.dump(entry).replace("numpy.polynomial.polynomial.Polynomial", "not_there.nn.ELU")
+    (path := tmp_path / "config.yml").write_text(text)
+    has(jppo.Config.from_sb3(path), gamma=0.97, hidden_sizes=(8, 4), activation="elu")
+    path.write_text(f"gamma: !!python/object/apply:os.mkdir [{tmp_path / 'made'}]")
+    for read in (jppo.Config.from_sb3, jppo.Config.from_brax, jppo.load_config):
+        with pytest.raises(ValueError, match=r"os\.mkdir"):
+            read(path)
+    assert not (tmp_path / "made").exists()
+
+
+def test_brax_learns_from_as_many_sequences_with_any_number_of_envs():
+    has(brax(), gae_length=None)
+    has(brax(num_envs=32), num_steps=20, gae_length=5, minibatch_size=16 * 5)
+    has(brax(num_envs=32, num_steps=7), gae_length=None, total_timesteps=224 * 224)
+    has(brax(env_kwargs={"action_repeat": 1}), total_timesteps=157 * 640)
+    has(brax({"num_evals": 4, "num_resets_per_eval": 10}), total_timesteps=90 * 640)
+    with pytest.raises(ValueError, match="set num_steps too"):
+        brax(num_envs=256)
+
+
+def test_advantages_end_with_each_piece_of_gae_length():
+    config, none = tiny(gae_length=2, gamma=0.5, gae_lambda=1), np.zeros(4)
+    agent = SimpleNamespace(config=config, hyperparams=config.hyperparams)
+    rollout = SimpleNamespace(
+        rewards=none + 1, values=none, next_values=none + 8, terminated=none, truncated=none
+    )
+    assert advantages(agent, rollout)[0].tolist() == [7.5, 5, 7.5, 5]
+
+
+def test_each_of_braxs_networks_sees_only_its_entry():
+    config = brax(network={"value_obs_key": "all"}, num_devices=1)
+    has(config, actor_obs=("state",), critic_obs=("all",))
+    ppo = jppo.make_ppo(tiny(actor_obs="0", critic_obs="1"), env=Toy())
+    params = jax.eval_shape(ppo.init, jax.random.key(0)).learner.params
+    assert params["critic"]["mlp"]["dense_0"]["kernel"].shape[0] == 1
+
+
+def test_braxs_normal_distribution_is_not_clipped():
+    network = {"distribution_type": "normal", "noise_std_type": "log", "init_noise_std": 0.5}
+    has(brax(network=network), clip_actions=False, squash_actions=False, init_std=0.5)
+    has(brax(network=network, squash_actions=True), clip_actions=True)
+
+
+def test_sb3s_minibatches_keep_their_size_and_their_sequences():
+    has(sb3(num_envs=16), minibatch_size=64, total_timesteps=1024)
+    has(sb3(LSTM), chunk_length=32)
+    has(sb3(LSTM, num_steps=256), chunk_length=64, minibatch_size=64)
+    has(sb3(LSTM, num_minibatches=8), chunk_length=16)
+    has(sb3({"frame_stack": 3}), memory="stack", memory_window=3, chunk_length=1)
+    has(sb3({"frame_stack": 3}, memory="gru"), chunk_length=None)
+
+
+def test_sb3_clips_only_normalized_rewards_and_trains_on_the_clipped_value():
+    has(sb3({"normalize": True}), reward_clip=10)
+    has(sb3({"normalize": True}, normalize_reward=False), reward_clip=None)
+    config = sb3({"clip_range_vf": 0.5})
+    loss = value_loss([3.0], [0.0], [0.0], clip_eps=0.5, clip_mode=config.value_clip_mode)
+    assert loss.tolist() == [0.125]
+
+
+def test_a_function_of_the_remaining_progress_becomes_a_schedule():
+    has(sb3({"learning_rate": lambda x: 0.5 * x}), learning_rate=0.5, anneal_lr=True, schedules={})
+    has(sb3({"clip_range": lambda x: 0.5}), clip_eps=0.5, schedules={})
+
+    def rate(remaining):  # which JAX can't trace
+        return 0.1 if remaining > 0.8 else remaining**2
+
+    config = sb3({"learning_rate": rate})
+    progress = np.arange(config.num_updates) / config.num_updates
+    found = config.learning_rate * factor(config.schedules["learning_rate"], progress)
+    assert_close(found, np.array([rate(1 - x) for x in progress]))
+    has(sb3({"learning_rate": rate}, anneal_lr=False), schedules={})
+    with pytest.raises(ValueError, match=r"learning_rate\(0.375\) must be"):
+        sb3({"learning_rate": lambda x: x - 0.5})
+
+
+def test_schedules_on_top_add_to_the_converted_ones():
+    entry, own = {"clip_range": "lin_0.2", "clip_range_vf": "lin_1"}, {"gamma": "cosine"}
+    has(sb3(entry, schedules=own, value_clip=None), schedules=own | {"clip_eps": "linear"})
+    has(sb3(entry, schedules={}), schedules={})
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("value_loss_coef", "'value_coef'.+double"),
+        ("decay_learning_rates", "Did you mean 'anneal_lr'"),
+        ("NUM_TEST_ENVS", "Evaluation is set by"),
+        ("entropy_coeffs", "Did you mean 'entropy_coef'"),
+        ("value_clip_warmup", "'value_clip_warmup'. Choose from"),
+    ],
+)
+def test_only_a_known_name_or_a_typing_error_gets_a_hint(name, message):
+    with pytest.raises(ValueError, match=message):
+        jppo.Config(**{name: 1})

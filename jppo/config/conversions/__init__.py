@@ -1,1 +1,1 @@
-"""Other libraries' whole configs as jppo's fields. What can't carry over is named in a warning."""
+"""Other libraries' whole configs as jppo's fields. What has no equal in jppo is refused by name."""

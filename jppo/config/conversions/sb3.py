@@ -1,164 +1,193 @@
-"""An entry of Stable-Baselines3's zoo, or the arguments of its `PPO`."""
+"""An entry of Stable-Baselines3's zoo, or the arguments of its `PPO` or `RecurrentPPO`."""
 
-import ast
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from jppo.config.conversions.settings import Settings, as_entries, opened
+import numpy as np
+
+from jppo.config.conversions import zoo
+from jppo.config.conversions.settings import Settings, opened
 from jppo.config.parsers import boolean, choice, parse_argument, real, whole
 from jppo.core.errors import InputError
-from jppo.core.names import unknown
 
 _POLICIES = tuple(f"{x}{y}policy" for x in ("mlp", "cnn", "multiinput") for y in ("", "lstm"))
-_WRAPPER = "wrap the environment yourself, and give it as env="
+# For each field that may have a schedule, its name there and its default.
+_SCHEDULED = {
+    "learning_rate": ("learning_rate", 3e-4),
+    "clip_eps": ("clip_range", 0.2),
+    "value_clip": ("clip_range_vf", None),
+}
+_MOST_PIECES = 1000
+# The arguments without a counterpart in the config: their default, and what to do in jppo.
+_OTHERS: dict[str, tuple[Any, str]] = {
+    "use_sde": (False, "jppo has no gSDE; without it, log_std_init means something else"),
+    "env": (None, "give it as env="),
+    "callback": (None, "give the run a callback="),
+    "tensorboard_log": (None, "give the run out= and tensorboard=True"),
+    "rollout_buffer_class": (None, ""),
+    "rollout_buffer_kwargs": (None, ""),
+}
+_OF_THE_POLICY: dict[str, tuple[Any, str]] = {
+    "ortho_init": (True, "jppo's weights start orthogonal"),
+    "squash_output": (False, "it belongs to gSDE"),
+    "normalize_images": (True, "jppo scales bytes to the range from 0 to 1"),
+    "optimizer_class": ("Adam", "give an optax optimizer as optimizer="),
+}
 
 
-def fields_of(source: Any, env: str | None, entry: str | None) -> dict[str, Any]:
-    """`source` is a mapping or a file, with one entry, or with `entry` among several."""
-    settings = Settings(_choose(opened(source), env, entry), "An entry of the zoo")
+def fields_of(
+    source: Any, env: str | None, entry: str | None, changes: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """`source` is a mapping or a file, with one entry, or with `entry` among several.
+
+    `changes` are the fields that will go on top.
+    """
+    entries = zoo.choose_entry(opened(source), env, entry)
+    settings = Settings(entries, "An entry of the zoo", changes or {})
     take, policy = settings.take, settings.take("policy", "MlpPolicy", choice(_POLICIES))
-    rate, is_annealed = _linear(settings, "learning_rate", 3e-4)
-    clip, is_clip_annealed = _linear(settings, "clip_range", 0.2)
     fields = {
         "env": env,
-        "env_kwargs": as_entries(_literal("env_kwargs", take("env_kwargs", {})), "env_kwargs"),
-        **_sizes(settings, is_recurrent="lstm" in policy),
-        "learning_rate": rate,
-        "anneal_lr": is_annealed,
-        "clip_eps": clip,
-        "schedules": {"clip_eps": "linear"} if is_clip_annealed else {},
+        **zoo.environment(settings, env, is_recurrent="lstm" in policy),
+        **zoo.normalization(settings, has_gamma="gamma" in entries),
+        **_network(settings, policy),
+        "num_epochs": take("n_epochs", 10),
         "max_grad_norm": take("max_grad_norm", 0.5),
         "target_kl": take("target_kl"),
         "gamma": take("gamma", 0.99),
         "gae_lambda": take("gae_lambda", 0.95),
+        "advantage_norm": "minibatch" if take("normalize_advantage", True, boolean) else "none",
+        "advantage_ddof": 1,
+        "advantage_eps_mode": "std",
+        "value_clip_mode": "clipped",
         "value_coef": 2 * take("vf_coef", 0.5, real(0)),  # its loss is the whole squared error
         "entropy_coef": take("ent_coef", 0.0),
         "scale_actions": False,
-        "advantage_norm": "none",
     }
-    if take("normalize_advantage", True, boolean):
-        fields |= {"advantage_norm": "minibatch", "advantage_ddof": 1, "advantage_eps_mode": "std"}
-    if (value_clip := _linear(settings, "clip_range_vf", None))[0] is not None:
-        fields["value_clip"] = value_clip[0]
-        fields["schedules"] |= {"value_clip": "linear"} if value_clip[1] else {}
-        settings.lose("clip_range_vf", value_clip[0], "jppo takes the larger of the two losses")
-    fields |= _normalization(settings, fields["gamma"]) | _network(settings, policy)
-    if (frames := take("frame_stack", 1, whole())) > 1 and "memory" not in fields:
-        fields |= {"memory": "stack", "memory_window": frames}
-    elif frames > 1:
-        settings.lose("frame_stack", frames, "jppo has one memory, the LSTM")
-    if take("use_sde", False, boolean):
-        settings.lose("use_sde", True, "jppo draws new noise at each step, so retune init_std")
-    take("sde_sample_freq")
-    for name in ("env_wrapper", "vec_env_wrapper"):
-        settings.lose_unless(name, None, _WRAPPER)
-    settings.report("Stable-Baselines3")
+    fields |= _sizes(settings, "lstm" in policy, settings.in_force("memory", fields.get("memory")))
+    updates = fields["total_timesteps"] // (fields["num_envs"] * fields["num_steps"])
+    fields |= _schedules(settings, updates)
+    if seed := take("seed"):
+        settings.refuse("seed", seed, "give it to the run")
+    settings.skip("sde_sample_freq", "verbose", "device", "stats_window_size", "monitor_kwargs")
+    for name, (default, instead) in _OTHERS.items():
+        settings.refuse_unless(name, default, instead)
+    settings.finish("Stable-Baselines3")
     return fields
 
 
-def _choose(source: Any, env: str | None, entry: str | None) -> Any:
-    entries = as_entries(source, "A Stable-Baselines3 config")
-    if entry is None and not all(hasattr(x, "items") for x in entries.values()):
-        return entries
-    name = entry or (env or "").removeprefix("gymnasium/").removeprefix("envpool/")
-    if name not in entries:
-        advice = "Choose one with entry=, or with --entry."
-        raise InputError(f"{unknown('entry of the zoo', name, entries)} {advice}")
-    return entries[name]
-
-
-def _sizes(settings: Settings, is_recurrent: bool) -> dict[str, int]:
-    """Its `batch_size` is that of a minibatch, and need not divide the rollout."""
-    if (total := settings.take("n_timesteps", None, whole())) is None:
+def _sizes(settings: Settings, is_recurrent: bool, memory: str | None) -> dict[str, Any]:
+    """Its `batch_size` is that of a minibatch, whatever the size of the rollout."""
+    take, in_force = settings.take, settings.in_force
+    if (total := in_force("total_timesteps", take("n_timesteps", None, whole()))) is None:
         raise InputError("An entry of the zoo needs n_timesteps, and this one has none.")
-    envs = settings.take("n_envs", 1, whole(1, 2**16))
-    steps = settings.take("n_steps", 128 if is_recurrent else 2048, whole(1, 2**24))
-    asked, rollout = settings.take("batch_size", 128 if is_recurrent else 64, whole()), envs * steps
-    small = [n for n in range(1, math.isqrt(rollout) + 1) if rollout % n == 0]
-    size = min([*small, *(rollout // n for n in small)], key=lambda n: abs(math.log(n / asked)))
-    if size != min(asked, rollout):
-        settings.lose("batch_size", asked, f"jppo uses {size}, which divides the rollout")
-    return {
-        "total_timesteps": math.ceil(total / rollout) * rollout,
-        "num_envs": envs,
-        "num_steps": steps,
-        "num_minibatches": rollout // size,
-        "num_epochs": settings.take("n_epochs", 10),
-    }
+    envs = in_force("num_envs", take("n_envs", 1, whole(1, 2**16)))
+    steps = in_force("num_steps", take("n_steps", 128 if is_recurrent else 2048, whole(1, 2**24)))
+    size, rollout = take("batch_size", 128 if is_recurrent else 64, whole()), envs * steps
+    if size < rollout and rollout % size:
+        why = f"minibatches are equal, so set num_minibatches to a divisor of {rollout:,} samples"
+        settings.refuse("batch_size", size, why, "num_minibatches")
+        size = rollout
+    minibatches = in_force("num_minibatches", max(rollout // size, 1))
+    sizes = {"num_envs": envs, "num_steps": steps, "num_minibatches": minibatches}
+    if is_recurrent and not rollout % minibatches:
+        # A minibatch is a run of consecutive steps, env after env, and gradients flow through it.
+        size = rollout // minibatches
+        sizes["chunk_length"] = chunk = math.gcd(steps, size)
+        if chunk < min(steps, size):
+            why = (
+                f"whole sequences don't fill it; set chunk_length to {chunk}, or a divisor of that"
+            )
+            settings.refuse("batch_size", size, why, "chunk_length")
+    elif memory == "stack":  # stacked frames are shuffled like any observations
+        sizes["chunk_length"] = 1
+    return sizes | {"total_timesteps": math.ceil(total / rollout) * rollout}
 
 
-def _linear(settings: Settings, name: str, default: float | None) -> tuple[Any, bool]:
-    """The first value, and whether it falls to 0, which the zoo writes as `lin_0.001`."""
-    value = settings.take(name, default)
-    is_linear = isinstance(value, str) and value.startswith("lin_")
-    if value is None and default is None:
-        return None, False
-    return parse_argument(name, real(0), value[4:] if is_linear else value), is_linear
+def _schedules(settings: Settings, updates: int) -> dict[str, Any]:
+    """A value may be a number, the zoo's `lin_0.001`, or a function of the remaining progress."""
+    fields: dict[str, Any] = {}
+    schedules: dict[str, Any] = {}
+    for field, (name, default) in _SCHEDULED.items():
+        if callable(value := settings.take(name, default)):
+            value, schedules[field] = _sampled(name, value, min(updates, _MOST_PIECES))
+        elif isinstance(value, str) and value.startswith("lin_"):
+            value, schedules[field] = value.removeprefix("lin_"), "linear"
+        is_off = value is None and default is None
+        fields[field] = None if is_off else parse_argument(name, real(0), value)
+    if is_annealed := schedules.get("learning_rate") == "linear":
+        del schedules["learning_rate"]
+    schedules = {name: x for name, x in schedules.items() if x is not None}
+    return fields | {"anneal_lr": is_annealed, "schedules": schedules}
 
 
-def _normalization(settings: Settings, gamma: Any) -> dict[str, Any]:
-    given = _literal("normalize", settings.take("normalize", False))
-    is_on = isinstance(given, Mapping) or parse_argument("normalize", boolean, given)
-    options = settings.group("normalize", given if isinstance(given, Mapping) else {})
-    fields = {
-        "normalize_obs": options.take("norm_obs", is_on, boolean),
-        "normalize_reward": options.take("norm_reward", is_on, boolean),
-    }
-    limits = options.take("clip_obs", 10.0), options.take("clip_reward", 10.0)
-    options.lose_unless("gamma", gamma, "jppo uses the run's gamma")
-    fields |= {"obs_clip": limits[0]} if fields["normalize_obs"] else {}
-    return fields | ({"reward_clip": limits[1]} if fields["normalize_reward"] else {})
+def _sampled(name: str, function: Callable[[float], Any], pieces: int) -> tuple[float, Any]:
+    """The peak of `function`, and its schedule as a name or as points, which a file can hold."""
+    progress = np.linspace(0, 1, pieces + 1)
+    values = np.array(
+        [parse_argument(f"{name}({x:g})", real(0), function(x)) for x in (1 - progress).tolist()]
+    )
+    if (peak := float(values.max())) == values.min():
+        return peak, None
+    factors = values / peak
+    if np.allclose(factors, 1 - progress, 0, 1e-9):
+        return peak, "linear"
+    is_corner = np.pad(np.abs(np.diff(factors, 2)) > 1e-12, 1, constant_values=True)
+    return peak, np.transpose([progress, factors])[is_corner].tolist()
 
 
 def _network(settings: Settings, policy: str) -> dict[str, Any]:
-    kwargs = _literal("policy_kwargs", settings.take("policy_kwargs"))
+    kwargs = zoo.literal("policy_kwargs", settings.take("policy_kwargs"))
     network, is_cnn = settings.group("policy_kwargs", kwargs), policy.startswith("cnn")
-    layers = network.take("net_arch", () if is_cnn else (64, 64))
-    if isinstance(layers, list) and len(layers) == 1 and isinstance(layers[0], Mapping):
-        layers = layers[0]  # as it was written before version 1.8
+    actor, critic = _layers(network, [] if is_cnn else [64, 64])
     fields: dict[str, Any] = {
-        "hidden_sizes": layers,
+        "hidden_sizes": actor,
+        "critic_hidden_sizes": None if critic == actor else critic,
         "activation": network.activation("activation_fn", "tanh"),
         "init_std": math.exp(network.take("log_std_init", 0, real(-30, 30))),
         "encoder": "mlp" if policy.startswith("mlp") else "auto",
     }
-    if isinstance(layers, Mapping):
-        sizes = network.group("policy_kwargs.net_arch", layers)
-        fields["hidden_sizes"], critic = sizes.take("pi", ()), sizes.take("vf", ())
-        fields |= {} if critic == fields["hidden_sizes"] else {"critic_hidden_sizes": critic}
-    if is_cnn:  # its feature extractor is shared, and ends in one layer
-        if layers:
-            network.lose("net_arch", layers, "both heads are on the shared ReLU layer of 512")
-        fields.pop("critic_hidden_sizes", None)
-        shared = network.take("share_features_extractor", True, boolean)
-        fields |= {"hidden_sizes": (512,), "activation": "relu", "shared_torso": shared}
+    if (arguments := network.take("optimizer_kwargs")) is not None:  # which leaves torch's own eps
+        fields["adam_eps"] = network.group("optimizer_kwargs", arguments).take("eps", 1e-8)
+    is_shared = network.take("share_features_extractor", True, boolean)
+    extractor = network.group(
+        "features_extractor_kwargs", network.take("features_extractor_kwargs")
+    )
+    usual = (
+        "NatureCNN" if is_cnn else "FlattenExtractor" if "mlp" in policy else "CombinedExtractor"
+    )
+    network.refuse_unless("features_extractor_class", usual, "give your own as encoder=")
+    if is_cnn:  # its extractor ends in one ReLU layer
+        width = extractor.take("features_dim", 512)
+        if actor or critic:
+            why = f"set hidden_sizes to all layers after the convolutions, the first being {width}"
+            network.refuse("net_arch", actor or critic, why, "hidden_sizes")
+        fields |= {"hidden_sizes": (width,), "critic_hidden_sizes": None, "activation": "relu"}
+        fields["shared_torso"] = is_shared
     if "lstm" in policy:
         size, count = network.take("lstm_hidden_size", 256), network.take("n_lstm_layers", 1)
         fields |= {"memory": "lstm", "memory_size": size, "memory_layers": count}
-        network.lose_unless("enable_critic_lstm", True, "the critic has an LSTM too")
-    network.lose_unless("ortho_init", True, "jppo's weights start orthogonal")
+        network.refuse_unless("enable_critic_lstm", True, "jppo's critic has an LSTM too")
+        network.refuse_unless("shared_lstm", False, "shared_torso shares the MLP too")
+        network.refuse_unless("lstm_kwargs", None)
+        if is_cnn:
+            why = "jppo's layers come after the LSTM, and not before it; set hidden_sizes to them"
+            settings.refuse("policy", "CnnLstmPolicy", why, "hidden_sizes")
+    network.skip("full_std", "use_expln")  # only gSDE reads them
+    for name, (default, instead) in _OF_THE_POLICY.items():
+        network.refuse_unless(name, default, instead)
     return fields
 
 
-def _literal(name: str, value: Any) -> Any:
-    """The zoo holds some values as Python. They are read, and never run."""
-    if not isinstance(value, str):
-        return value
-
-    def read(node: ast.expr) -> Any:
-        if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
-            return {str(keyword.arg): read(keyword.value) for keyword in node.keywords}
-        if isinstance(node, ast.Dict) and all(isinstance(x, ast.Constant) for x in node.keys):
-            return {read(k): read(x) for k, x in zip(node.keys, node.values, strict=True) if k}
-        if isinstance(node, ast.List | ast.Tuple):
-            return list(map(read, node.elts))
-        try:
-            return ast.literal_eval(node)
-        except (ValueError, TypeError):  # such as nn.ReLU
-            return ast.unparse(node)
-
-    try:
-        return read(ast.parse(value.strip(), mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise InputError(f"{name} is text, but no Python expression: {error}") from None
+def _layers(network: Settings, default: list[int]) -> tuple[Any, Any]:
+    """The widths of the actor's layers, and those of the critic's."""
+    layers = network.take("net_arch")
+    if isinstance(layers, list | tuple) and any(isinstance(x, Mapping) for x in layers):
+        *shared, layers = layers  # as it was written before version 1.8
+        if shared:
+            why = "layers are either all shared or all separate; set hidden_sizes"
+            network.refuse("net_arch", [*shared, layers], why, "hidden_sizes")
+    if not isinstance(layers, Mapping):
+        return (default, default) if layers is None else (layers, layers)
+    sizes = network.group("net_arch", layers)
+    return sizes.take("pi", []), sizes.take("vf", [])

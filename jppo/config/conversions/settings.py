@@ -1,8 +1,7 @@
-"""`Settings`: another library's config while it is converted, with what has been lost."""
+"""`Settings`: another library's config while it is converted, under the user's own fields."""
 
 import functools
 import os
-import warnings
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -16,12 +15,19 @@ from jppo.core.names import nearest
 
 
 class Settings:
-    """Each entry is either taken, or named by `report`. A nested group shares the report."""
+    """Each entry is either taken, or refused by `finish`. A nested group shares the refusals.
 
-    def __init__(self, entries: Any, name: str, outer: "Settings | None" = None) -> None:
+    Attributes:
+        changes: The user's fields, which go on top of the converted ones.
+    """
+
+    def __init__(
+        self, entries: Any, name: str, changes: Mapping[str, Any], outer: "Settings | None" = None
+    ) -> None:
+        self.changes = changes
         self._left, self._prefix = as_entries(entries, name), f"{name}." if outer else ""
         self._asked: list[str] = []
-        self._lost: list[str] = outer._lost if outer else []
+        self._refused: list[str] = outer._refused if outer else []
         self._groups: list[Settings] = outer._groups if outer else []
         self._groups.append(self)
 
@@ -32,37 +38,56 @@ class Settings:
             return value
         return parsers.parse_argument(self._prefix + name, parser, value)
 
+    def skip(self, *names: str) -> None:
+        """Take entries that change nothing about what is learned."""
+        for name in names:
+            self.take(name)
+
+    def in_force(self, field: str, converted: Any) -> Any:
+        """The value that jppo's `field` will have, for the fields that are computed from it."""
+        if field not in self.changes:
+            return converted
+        return Fields.parse_field(field, self.changes[field])
+
     def group(self, name: str, entries: Any) -> "Settings":
-        return Settings({} if entries is None else entries, name, self)
+        entries = {} if entries is None else entries
+        return Settings(entries, self._prefix + name, self.changes, self)
 
-    def lose(self, name: str, value: Any, instead: str = "") -> None:
-        shown = getattr(value, "__name__", None) or f"{value!r:.80}"
-        self._lost.append(f"{self._prefix}{name}={shown}" + f" ({instead})" * bool(instead))
+    def refuse(self, name: str, value: Any, why: str = "", field: str | None = None) -> None:
+        """Unless the user has set `field`, and so has said what is to take the entry's place."""
+        if field not in self.changes:
+            shown = getattr(value, "__name__", None) or f"{value!r:.80}"
+            self._refused.append(f"{self._prefix}{name}={shown}" + f" ({why})" * bool(why))
 
-    def lose_unless(self, name: str, harmless: Any, instead: str = "") -> None:
-        """Take an entry that jppo has no counterpart of. It is lost if it has any other value."""
-        if (value := self.take(name, harmless)) != harmless:
-            self.lose(name, value, instead)
+    def refuse_unless(self, name: str, harmless: Any, why: str = "") -> None:
+        """Take an entry that has no counterpart. A class or a function counts by its name."""
+        value = self.take(name, harmless)
+        if value != harmless and not (isinstance(harmless, str) and name_of(value) == harmless):
+            self.refuse(name, value, why)
 
     def activation(self, name: str, default: str) -> str:
-        """From a function, a class such as torch's, or the name of either."""
         value = self.take(name, default)
-        spelled = str(getattr(value, "__name__", value)).rpartition(".")[2].lower()
-        if (known := spelled.replace("silu", "swish")) in ACTIVATIONS:
+        if (known := name_of(value).lower().replace("silu", "swish")) in ACTIVATIONS:
             return known
-        self.lose(name, value, f"jppo uses {default}")
+        self.refuse(name, value, f"set activation to one of {', '.join(ACTIVATIONS)}", "activation")
         return default
 
-    def report(self, library: str) -> None:
+    def finish(self, library: str) -> None:
         for group in self._groups:
             for name, value in group._left.items():
                 near = nearest(name, group._asked)
-                group.lose(name, value, f"unknown, but close to {near}" if near else "")
-        if self._lost:
-            warnings.warn(
-                f"Of the {library} config, this does not carry over: {'; '.join(self._lost)}.",
-                stacklevel=4,
+                group.refuse(name, value, "unknown" + f", but close to {near}" * bool(near))
+        if self._refused:
+            raise InputError(
+                f"jppo has no equal of this in the {library} config: {'; '.join(self._refused)}. "
+                "To train without a setting, remove it from that config."
             )
+
+
+def name_of(value: Any) -> str:
+    """That of a function or a class, or of the text that stands for one, without its module."""
+    value = value.func if isinstance(value, functools.partial) else value
+    return str(getattr(value, "__name__", value)).rpartition(".")[2]
 
 
 def as_entries(source: Any, what: str) -> dict[str, Any]:
@@ -79,12 +104,11 @@ def opened(source: Any) -> Any:
 
 
 def overridden(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Converted `fields` under the user's `changes`, whose `env_kwargs` add to the converted.
+    """Converted `fields` under the user's `changes`, whose `env_kwargs` and `schedules` add.
 
-    A converted field is left out if the changes take away its effect.
+    A converted field or schedule is left out if the changes take away its effect.
     """
-    given = parsers.parse_argument("env_kwargs", parsers.mapping, changes.get("env_kwargs"))
-    merged = {**fields, **changes, "env_kwargs": {**fields.get("env_kwargs", {}), **given}}
+    merged = {**fields, **changes}
     values = SimpleNamespace(
         **{k: Fields.parse_field(k, merged.get(k, x.default)) for k, x in FIELDS.items()}
     )
@@ -92,4 +116,14 @@ def overridden(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
         name for names, _, holds in Fields._REQUIREMENTS if not holds(values) for name in names
     }
     unused |= {"init_std", "scale_actions"} if values.action_distribution == "beta" else set()
+
+    off = {name for name in changes.keys() & FIELDS.keys() if getattr(values, name) is None}
+    off |= {"learning_rate"} if "anneal_lr" in changes and not values.anneal_lr else set()
+    kept = {k: x for k, x in fields.get("schedules", {}).items() if k not in off}
+    if "schedules" not in changes:
+        merged["schedules"] = kept
+    elif values.schedules:  # and an empty mapping takes all of them away
+        merged["schedules"] = kept | dict(values.schedules)
+    if "env_kwargs" in changes:
+        merged["env_kwargs"] = {**fields.get("env_kwargs", {}), **values.env_kwargs}
     return {name: x for name, x in merged.items() if name in changes or name not in unused}
