@@ -11,6 +11,7 @@ from jppo.config.foreign import unknown_field
 from jppo.config.limits import MOST_LAYERS
 from jppo.config.model import ModelConfig
 from jppo.core.errors import InputError
+from jppo.core.subclasses import inherit_fields
 
 # Some fields, what they need in order to have an effect, and whether a config has that.
 Requirement = tuple[tuple[str, ...], str, Callable[[Any], bool]]
@@ -56,6 +57,18 @@ def unused_error(name: str, need: str) -> InputError:
     return InputError(f"{name} has no effect here: it needs {need}. Set that, or leave it out.")
 
 
+def _check_subclass(config: "BaseConfig") -> None:
+    """A user's subclass can neither add a field nor give one another default."""
+    kind = type(config)
+    base = next(cls for cls in kind.__mro__ if cls.__module__.startswith("jppo."))
+    inherit_fields(config, base)
+    if own := [name for name, x in kind.__dataclass_fields__.items() if "parser" not in x.metadata]:
+        raise InputError(
+            f"{kind.__name__} declares the field {own[0]}, but a jppo.{base.__name__} has only its "
+            "own fields. Give their values as arguments, and an algorithm's as its hyperparams."
+        )
+
+
 class BaseConfig:
     """The base of a frozen dataclass whose fields are made by `option`."""
 
@@ -73,6 +86,7 @@ class BaseConfig:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        _check_subclass(self)
         object.__setattr__(self, "_asked", {})
         for name in self.__dataclass_fields__:
             value = self.parse_field(name, getattr(self, name))

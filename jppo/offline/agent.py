@@ -14,6 +14,7 @@ from jppo.agent.learner import Learner
 from jppo.agent.view import BaseAgent, Metrics
 from jppo.config.offline import OfflineConfig
 from jppo.core.nodes import Node
+from jppo.core.subclasses import inherit_fields
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.networks.actions import as_samples, from_env_action
@@ -102,3 +103,6 @@ class OfflineAlgorithm:
     preprocess: Callable[[Dataset], PyTree]
     step: Callable[[OfflineAgent, OfflineState, Batch, jax.Array], tuple[OfflineState, Metrics]]
     init: Callable[[OfflineAgent, jax.Array], Any] = lambda agent, key: None
+
+    def __post_init__(self) -> None:
+        inherit_fields(self, OfflineAlgorithm, usable=["init"])

@@ -28,12 +28,15 @@ from jppo.core.trees import take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
 from jppo.envs.base import detached
+from jppo.networks.replay import check_replay
 from jppo.offline.agent import Batch, OfflineAgent, OfflineAlgorithm, OfflineState
+from jppo.offline.checks import with_checks
 from jppo.offline.cloning import awr, bc
 from jppo.offline.dataset import Dataset, Spaces
 from jppo.offline.horizons import look_ahead, starts_of
 from jppo.offline.td3bc import td3bc
 from jppo.train.result import Result, scan_updates
+from jppo.train.stages import join_metrics, with_schedules
 
 OFFLINE_PARTS = ("algorithm", *NETWORK_PARTS, "optimizer")
 _ALGORITHMS = {"bc": bc, "awr": awr, "td3bc": td3bc}
@@ -96,9 +99,10 @@ class OfflineTrainer:
                 rows=rows, data=take(data.dataset, rows), columns=take(data.columns, rows)
             )
             agent, steps = self.agent(state, data), state.learner.steps
-            rates = {n: getattr(agent.hyperparams, n) for n in ("learning_rate", *config.schedules)}
             state, metrics = self.algorithm.step(agent, state, batch, key)
-            return state.replace(learner=state.learner.replace(steps=steps.add(1))), rates | metrics
+            metrics = join_metrics(metrics, {"learning_rate": agent.hyperparams.learning_rate})
+            metrics = with_schedules(agent, config.schedules, metrics)
+            return state.replace(learner=state.learner.replace(steps=steps.add(1))), metrics
 
         state, each = jax.lax.scan(step, state, (rows, jax.random.split(steps_key, len(rows))))
         skipped = each.pop("skipped_updates", jnp.zeros(1)).sum().astype(jnp.int32)
@@ -171,6 +175,7 @@ def make_trainer(config: OfflineConfig, dataset: Dataset, parts: Parts) -> Offli
         )
     env = detached(config.env or "the dataset's environment", known.observation, known.action)
     model = make_model(model_config(config, known, parts.network is not None), env, parts)
+    check_replay(model.architecture, model.network)
     if is_td3bc and model.network.has_own_distribution:
         raise InputError("td3bc needs a policy of (mean, log_std), not a distribution object.")
     of_critics = ("hidden_sizes", "critic_hidden_sizes", "layer_norm", "activation")
@@ -180,7 +185,7 @@ def make_trainer(config: OfflineConfig, dataset: Dataset, parts: Parts) -> Offli
         config=config._with_choices(env_conventions=model.config.env_conventions),
         model=model,
         optimizer=Optimizer(parts.optimizer),
-        algorithm=parts.algorithm or offline_algorithm(config),
+        algorithm=with_checks(parts.algorithm) if parts.algorithm else offline_algorithm(config),
     )
 
 
