@@ -49,6 +49,7 @@ class Model:
         tuned_network: The same function under the `tuning`, for training.
         parts: The names of the user's objects that it is made of.
         unused: The config's fields that have no effect on this model, and what each would need.
+        costs: Those that its algorithm limits: each one's name, and its entry in the info.
     """
 
     config: ModelConfig
@@ -59,6 +60,7 @@ class Model:
     tuned_network: Network
     parts: tuple[str, ...]
     unused: dict[str, str]
+    costs: tuple[tuple[str, str], ...] = ()
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Model) and self._key == other._key)
@@ -77,7 +79,7 @@ class Model:
     @property
     def facts(self) -> Any:
         """What `fingerprint` can compare it by, besides its config."""
-        return self.env.facts, self.architecture, self.tuning, self.parts
+        return self.env.facts, self.architecture, self.tuning, self.parts, self.costs
 
     @property
     def has_memory(self) -> bool:
@@ -235,6 +237,7 @@ def _architecture(
         activation=config.activation,
         shared_torso=config.shared_torso,
         sensors=make_sensors(env.observation_space, config.actor_obs, config.critic_keys),
+        critic_sensors=make_sensors(env.observation_space, config.critic_obs, (), "critic_obs"),
         critic_hidden_sizes=config.critic_hidden_sizes,
         layer_norm=config.layer_norm,
         action_distribution=config.action_distribution,
@@ -295,7 +298,7 @@ def _unused_fields(
     if "encoder" in own:
         unused["encoder"] = "the built-in encoder"
     if not has_box(env.action_space):
-        unused |= dict.fromkeys((*of_head, "squash_actions"), "Box actions")
+        unused |= dict.fromkeys((*of_head, "squash_actions", "clip_actions"), "Box actions")
     if not can_normalize(env.observation_space):
         unused["normalize_obs"] = "an observation with a Box in it"
     if "network" in own:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -27,9 +26,10 @@ from jppo.envs.info import check_info
 from jppo.envs.make import make_env
 from jppo.envs.parameters import require_params
 from jppo.envs.randomization import Randomize, as_randomizer
-from jppo.networks.actions import needs_scaling
+from jppo.networks.replay import check_replay
+from jppo.train.action_range import check_action_range
 from jppo.train.agent import Agent
-from jppo.train.algorithm import Algorithm, as_algorithm, info_needs
+from jppo.train.algorithm import Algorithm, as_algorithm, costs_of, info_needs
 from jppo.train.arguments import check_hyperparams, check_schedules, default_hyperparams
 from jppo.train.references import check_references
 from jppo.train.sharding import Devices, choose_devices, sizes_on
@@ -163,6 +163,8 @@ def make_trainer(
     if algorithm.curriculum is not None:
         require_params(env, "the algorithm's stage curriculum")
     model = make_model(config.model, env, parts, tuple(algorithm.streams))
+    model = model.replace(costs=costs_of(algorithm))
+    check_replay(model.architecture, model.network)
     check_references(algorithm.references, model)
     if (config.opponent_pool or 0) > config.num_envs:
         raise InputError(
@@ -174,10 +176,16 @@ def make_trainer(
     if parts.optimizer is not None:
         unused["adam_eps"] = "the default optimizer"
     config.refuse_changed(unused)
+    optimizer = Optimizer(parts.optimizer)
+    if not optimizer.follows_rate(model.network, config.hyperparams):  # it has a rate of its own
+        unused["learning_rate"] = need = "an optimizer= that uses the rate which it is given"
+        config.refuse_changed({"adaptive_kl": need})
 
-    _warn_of_action_range(config, model)
+    check_action_range(config, model)
     chosen = ("memory", "critic_keys", "scale_actions", "env_conventions", "agent_id")
     config = config._with_choices(**{name: getattr(model.config, name) for name in chosen})
+    if config.init_std is None and not config.scale_actions:  # otherwise each element has its own
+        config = config._with_choices(init_std=1.0)
     devices = choose_devices(config, axis_name, math.prod(env.actors))
     sizes = sizes_on(config, devices.count or 1)
     sizes.check()
@@ -190,7 +198,7 @@ def make_trainer(
         ),
         model=model,
         algorithm=algorithm,
-        optimizer=Optimizer(parts.optimizer),
+        optimizer=optimizer,
         extra_loss=parts.extra_loss,
         randomize=as_randomizer(env, parts.randomize),
         devices=devices,
@@ -199,17 +207,6 @@ def make_trainer(
     )
     check_schedules(default_hyperparams(config, algorithm), config, algorithm, unused)
     return trainer
-
-
-def _warn_of_action_range(config: Config, model: Model) -> None:
-    is_left_to_jppo = config.scale_actions is None and not model.config.is_squashed
-    if is_left_to_jppo and not model.config.scale_actions and needs_scaling(model.env.action_space):
-        warnings.warn(
-            "The action bounds are far from -1 and 1, and jppo scales only its own policy head to "
-            "them. Make sure that yours starts within them, and then set scale_actions=False. Or "
-            "set squash_actions=True.",
-            stacklevel=4,
-        )
 
 
 def info_keys(config: Config, algorithm: Algorithm, reward_terms: Sequence[str]) -> tuple[str, ...]:
