@@ -223,7 +223,7 @@ def store(folder):
             jppo.save_dataset(jppo.record(folder / name, 5), dataset)
         with tempfile.TemporaryDirectory() as scratch:
             copy = shutil.copytree(folder / name, Path(scratch, name))
-            if name in RUNS:
+            if not hasattr(result.state, "collector"):  # an offline run
                 expected[name] = {"actions": greedy_actions(name, copy)}
             else:
                 obs = result.state.collector.obs
