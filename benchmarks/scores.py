@@ -32,10 +32,10 @@ def as_rejax(config: jppo.Config) -> dict[str, Any]:
             "gae_lambda",
             "clip_eps",
             "activation",
-            "init_std",
         ),
     )
     return {name: getattr(config, name) for name in same} | {
+        "init_std": config.init_std or 1.0,
         "ent_coef": config.entropy_coef,
         "vf_coef": config.value_coef,
         "hidden_layer_sizes": config.hidden_sizes,

@@ -10,6 +10,7 @@ from jppo.config import parsers, spellings
 from jppo.config.foreign import unknown_field
 from jppo.config.limits import MOST_LAYERS
 from jppo.config.model import ModelConfig
+from jppo.config.stored import with_std_as_meant
 from jppo.core.errors import InputError
 from jppo.core.subclasses import inherit_fields
 
@@ -108,7 +109,7 @@ class BaseConfig:
     def __setstate__(self, state: Any) -> None:
         fields, slots = state if isinstance(state, tuple) else (state, {"_asked": {}})
         newer = {name: field.default for name, field in self.__dataclass_fields__.items()}
-        for name, value in (newer | fields | slots).items():
+        for name, value in (newer | with_std_as_meant(fields) | slots).items():
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
@@ -134,7 +135,7 @@ class BaseConfig:
                 "pass config.hyperparams.replace(...) to train."
             )
         field = cls.__dataclass_fields__[name]
-        if callable(value) and isinstance(field.default, float):
+        if callable(value) and field.type in (float, float | None):
             raise InputError(
                 f"{name} must be a number, but is a function, such as an optax schedule. Set it to "
                 f"the peak value, and add schedules={{'{name}': 'warmup_cosine'}}, 'linear' or "

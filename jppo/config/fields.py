@@ -170,9 +170,9 @@ class Fields(BaseConfig):
     scale_actions: bool | None = option(None, optional(boolean),
         "The built-in policy starts in the middle of a Box's range, and its outputs span that "
         "range. None does so unless the range is about -1 to 1.")
-    init_std: float = option(1.0, _positive,
-        "The standard deviation of Box actions at the start. With scale_actions, the default of 1 "
-        "stands for half of their range.")
+    init_std: float | None = option(None, optional(_positive),
+        "The standard deviation of Box actions at the start. None means 1, or with scale_actions "
+        "half of their range.")
 
     memory: str = option("none", choice(MEMORIES),
         f"How the episode so far is summarized: {', '.join(MEMORIES)}.")
@@ -237,6 +237,11 @@ class Fields(BaseConfig):
         ),
         *MODEL_REQUIREMENTS,
     )
+
+    def refuse_changed(self, unused: Mapping[str, str]) -> None:
+        """Where `init_std` has no effect, nothing is scaled, so 1 is what its default means."""
+        harmless = {"init_std"} if self.init_std == 1 else set()
+        super().refuse_changed({k: x for k, x in unused.items() if k not in harmless})
 
 
 FIELDS = Fields.__dataclass_fields__

@@ -7,7 +7,7 @@ from jppo.config import spellings
 from jppo.config.config import Config
 from jppo.config.documents import blaming, read_entries
 from jppo.config.plain import PathLike, from_json
-from jppo.config.stored import upgraded
+from jppo.config.stored import upgraded, with_std_as_meant
 from jppo.core.paths import local_path
 
 
@@ -24,4 +24,4 @@ def read_fields(path: PathLike) -> dict[str, Any]:
         if {"format", "kind", "config"} <= entries.keys():  # a run's own `run.json`
             config = upgraded(from_json(json.dumps(entries["config"])), entries["kind"])
             entries = config | {"seed": entries.get("seed")}
-        return spellings.as_fields(entries)
+        return spellings.as_fields(with_std_as_meant(entries))

@@ -39,7 +39,7 @@ class Hyperparams(Node):
     value_coef: Scalar
     entropy_coef: Scalar
     obs_clip: Scalar | None
-    init_std: Scalar
+    init_std: Scalar | None
     reward_scale: Scalar | None = None
     reward_clip: Scalar | None = None
     opponent_rate: Scalar | None = None

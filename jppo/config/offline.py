@@ -167,7 +167,7 @@ class OfflineConfig(BaseConfig):
     def hyperparams(self) -> Hyperparams:
         """Those that the optimizer and the network read. PPO's others are None."""
         values: dict[str, Any] = {name: vars(self).get(name) for name in HYPERPARAMS}
-        values |= {name: FIELDS[name].default for name in ("adam_eps", "init_std")}
+        values |= {"adam_eps": FIELDS["adam_eps"].default, "init_std": 1.0}
         values["obs_clip"] = self.obs_clip if self.normalize_obs else None
         return Hyperparams(**values)
 

@@ -104,10 +104,8 @@ def center_and_scale(space: Box) -> tuple[np.ndarray, np.ndarray]:
 
 def first_std(space: Box, init_std: Scalar | None, is_scaled: bool) -> jax.Array:
     """Each element's standard deviation at the start. None is the scale of the policy's outputs."""
-    if init_std is None or is_scaled:
-        scale = center_and_scale(space)[1] if is_scaled else 1
-        init_std = scale if init_std is None else jnp.where(init_std == 1, scale, init_std)
-    return jnp.full(output_size(space), init_std, float_dtype())
+    scale = center_and_scale(space)[1] if is_scaled else 1
+    return jnp.full(output_size(space), scale if init_std is None else init_std, float_dtype())
 
 
 def needs_scaling(action_space: PyTree) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,6 +46,8 @@ def check_hyperparams(
         )
     added = {**algorithm.hyperparams, **given}
     hyperparams = dataclasses.replace(hyperparams, of_algorithm=added or None)
+    if hyperparams.init_std is None and not config.scale_actions:
+        hyperparams = dataclasses.replace(hyperparams, init_std=1.0)
     switched_off = config.unused_fields()
     for name, value in as_dict(hyperparams).items():
         if name in switched_off:
@@ -59,12 +60,6 @@ def check_hyperparams(
             if name in unused and not np.isclose(parsed, getattr(config, name), 1e-6, 0):
                 raise unused_error(name, unused[name])
     check_schedules(hyperparams, config, algorithm, unused)
-    if config.scale_actions and len(stds := _known_values(hyperparams.init_std)) > 1 and 1 in stds:
-        warnings.warn(
-            "With scale_actions, an init_std of exactly 1 stands for half of the actions' range, "
-            "unlike the other values of this sweep. Use 1.001 for a standard deviation of about 1.",
-            stacklevel=2,
-        )
     return jax.tree.map(
         lambda x: (jnp if isinstance(x, jax.Array) else np).asarray(x, float_dtype()), hyperparams
     )
