@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import sys
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -41,6 +42,21 @@ def read_entries(path: PathLike) -> Mapping[Any, Any]:
         if not isinstance(entries, Mapping):
             raise InputError(f"it must map fields to values, but holds a {type(entries).__name__}")
         return entries
+
+
+def refuse_import(env: object) -> None:
+    """Raise if making the environment `env`, which a file has named, would import a module.
+
+    Gymnasium imports `module` for a name such as `gymnasium/module:Task-v0`.
+    """
+    suite, _, task = str(env).partition("/")
+    module, colon, _ = task.partition(":")
+    if suite == "gymnasium" and colon and module not in sys.modules:
+        raise InputError(
+            f"The environment {env!r} names the module {module!r}, and jppo never imports code "
+            "that a folder names, or a config file. If you trust it, give that name again "
+            "yourself, with --env or env=."
+        )
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 from jppo.config import spellings
 from jppo.config.config import Config
-from jppo.config.documents import blaming, read_entries
+from jppo.config.documents import blaming, read_entries, refuse_import
 from jppo.config.plain import PathLike, from_json
 from jppo.config.stored import upgraded, with_std_as_meant
 from jppo.core.paths import local_path
@@ -14,7 +14,9 @@ from jppo.core.paths import local_path
 def load_config(path: PathLike, **changes: Any) -> Config:
     """The config in a TOML, YAML or JSON file, with `changes` in place of its own values."""
     fields = {name: value for name, value in read_fields(path).items() if name != "seed"}
-    return Config(**fields | spellings.as_fields(changes))
+    if "env" not in (changes := spellings.as_fields(changes)):
+        refuse_import(fields.get("env"))
+    return Config(**fields | changes)
 
 
 def read_fields(path: PathLike) -> dict[str, Any]:

@@ -151,3 +151,11 @@ def test_mistakes(tmp_path, name):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
         jppo.load_config(tmp_path / name)
+
+
+def test_a_file_cannot_make_gymnasium_import_a_module(tmp_path):
+    name = "gymnasium/not_imported:Task-v0"
+    (path := tmp_path / "theirs.toml").write_text(f"ENV_NAME = '{name}'")
+    with pytest.raises(ValueError, match="never imports code"):
+        jppo.load_config(path)
+    assert jppo.load_config(path, env=name).env == name
