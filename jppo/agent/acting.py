@@ -1,5 +1,6 @@
 """Running a policy: one step at a time to act, and over stored steps to learn."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -7,11 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jppo.agent.history import History, first_history
+from jppo.agent.model import Model
 from jppo.agent.normalization import normalize_obs
 from jppo.core.nodes import Node
-from jppo.core.trees import merge_leading, take
+from jppo.core.trees import merge_leading, select, take
 from jppo.core.types import PyTree
 from jppo.envs import spaces
+from jppo.envs.team import AGENT_ID
 from jppo.networks.actions import to_env_action
 from jppo.networks.base import REWARD, Inputs, Outputs, Values
 from jppo.networks.distributions import ActionDistribution, Distribution, OwnDistribution, last_rows
@@ -80,11 +83,37 @@ def forward(
     network = model.tuned_network if policy._is_tuned else model.network
     with model.precision():
         outputs = network.apply(policy.params, carry, inputs.replace(obs=obs))
+    masks = _own_elements(model, inputs)
     if isinstance(outputs.policy, OwnDistribution):
-        return outputs.policy, outputs
-    leading, declared = inputs.episode_start.shape, model.env.observation_space
-    masks = merge_leading(read_masks(space, inputs.obs, leading, declared))
+        return dataclasses.replace(outputs.policy, mask=masks), outputs
+    if masks is None:
+        leading, declared = inputs.episode_start.shape, model.env.observation_space
+        masks = merge_leading(read_masks(space, inputs.obs, leading, declared))
     return ActionDistribution(space, outputs.policy, masks, model.config.box_kind), outputs
+
+
+class _OfAgents(Inputs, kw_only=True):
+    """With the index of each step's agent, which its column tells only until they are shuffled."""
+
+    agents: jax.Array
+
+
+def with_agents(model: Model, inputs: Inputs) -> Inputs:
+    """`inputs` in a form that may be shuffled, even if the action depends on whose step it is."""
+    team = model.env.team
+    if team is None or team.own_elements is None or isinstance(inputs, _OfAgents):
+        return inputs
+    shape = inputs.episode_start.shape
+    by_column = jnp.broadcast_to(jnp.arange(shape[1]) % len(team), shape)
+    return _OfAgents(**vars(inputs), agents=inputs.obs[AGENT_ID] if team.agent_id else by_column)
+
+
+def _own_elements(model: Model, inputs: Inputs) -> jax.Array | None:
+    """If agents share a Box that some have only a part of, that part for each step."""
+    inputs, team = with_agents(model, inputs), model.env.team
+    if team is None or not isinstance(inputs, _OfAgents):
+        return None
+    return jnp.asarray(team.own_elements)[inputs.agents.ravel()]
 
 
 def predict(
@@ -93,6 +122,8 @@ def predict(
     """The predictions for the last steps of `inputs`, as many as fill `shape`, in that shape."""
     distribution, outputs = forward(policy, carry, inputs)
     distribution = distribution.last(shape)
+    if isinstance(distribution, OwnDistribution):
+        distribution.check_mask(actions)
 
     def reshape(x: Any) -> Any:
         is_per_step = getattr(x, "shape", ())[:1] == (inputs.episode_start.size,)
@@ -147,6 +178,21 @@ def decide(
 def values_of(policy: "Policy", obs: PyTree, history: History) -> Values:
     """The critic's values of B observations. The history does not advance."""
     return _one_step(policy, obs, history)[1].values
+
+
+def replay_until(
+    policy: "Policy", history: History, *taken: PyTree, ended: jax.Array, waiting: jax.Array
+) -> History:
+    """The history after `[T, B]` observations, actions and rewards, less the rows of `waiting`."""
+
+    def step(history: History, now: PyTree) -> tuple[History, None]:
+        obs, action, reward, ended, waiting = now
+        carry = jax.tree.map(jnp.nan_to_num, _one_step(policy, obs, history)[1].carry)
+        last_action = None if history.last_action is None else action
+        acted = history.replace(carry=carry, last_action=last_action)
+        return select(waiting, history, acted.observe(reward=reward, ended=ended)), None
+
+    return jax.lax.scan(step, history, (*taken, ended, waiting))[0]
 
 
 def _one_step(

@@ -154,6 +154,33 @@ class Beta:
         return log_gamma(self.alpha) + log_gamma(self.beta) - log_gamma(self.alpha + self.beta)
 
 
+@dataclass(frozen=True)
+class Subset:
+    """Of the independent variables of `whole`, only those that are `used` count."""
+
+    whole: Gaussian | Beta
+    used: jax.Array
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        return self._total(self._each.log_prob(jnp.where(self.used, action, 0)[..., None]))
+
+    def entropy(self) -> jax.Array:
+        return self._total(self._each.entropy())
+
+    def kl(self, other: "Subset") -> jax.Array:
+        """KL(self || other)."""
+        return self._total(self._each.kl(other._each))
+
+    @property
+    def _each(self) -> Any:
+        """One distribution for each variable. An unused one's parameters may be anything."""
+        parameters = (jnp.where(self.used, x, 1) for x in vars(self.whole).values())
+        return type(self.whole)(*(x[..., None] for x in parameters))
+
+    def _total(self, each: jax.Array) -> jax.Array:
+        return jnp.where(self.used, each, 0).sum(-1)
+
+
 def _gamma(shape: jax.Array, noise: jax.Array) -> jax.Array:
     """Gamma variables of a `shape` of at least 1 (Marsaglia and Tsang, 2000), without a loop.
 

@@ -16,17 +16,25 @@ from jppo.envs.info import numeric
 from jppo.envs.spaces import PLAYER, Discrete
 from jppo.envs.team import OBSERVATION, WORLD_STATE, Joint, Team
 
+# The resets in which two agents may show that they get the same observation.
+_PROBED_RESETS = 16
+
 
 def at_once(
     env: Env,
     *,
     world_state: Callable[[PyTree, PyTree], PyTree] | None = None,
     present: Callable[[PyTree], Mapping[Any, Any]] | None = None,
+    lineup: Callable[[PyTree], tuple[Mapping[Any, Any], Any]] | None = None,
+    sides: Any = None,
+    pays_absent: bool | None = None,
 ) -> Env:
     """`env` has its spaces, observations and actions in dicts by agent.
 
     Its rewards and flags may be such dicts too, or one value for all. `world_state` is a function
-    of the state and the observations, and `present` one of the state.
+    of the state and the observations, and `present` one of the state. In its place, `lineup` finds
+    in the observations who is present, and whether the episode goes on even if nobody is. `sides`
+    is as in `Team.with_sides`. A `pays_absent` of None holds if the reward is one value for all.
     """
     agents = list(env.observation_space)
 
@@ -34,16 +42,29 @@ def at_once(
         obs, state = env.reset(jax.random.key(0), env.params)
         return world_state and world_state(state, obs)
 
+    def pays_all() -> bool:
+        """Whether an agent can be out while a reward for all is paid."""
+
+        def first_step() -> PyTree:
+            key, actions = jax.random.key(0), spaces.example(env.action_space)
+            raw = env.step(key, env.reset(key, env.params)[1], actions, env.params)
+            return numeric((raw.reward, raw.terminated))
+
+        reward, terminated = jax.eval_shape(first_step)
+        return not isinstance(reward, Mapping) and bool(present or isinstance(terminated, Mapping))
+
     def observe(obs: Any, state: PyTree) -> Joint:
         own = zip(agents, _by_agent("observations", obs, agents), strict=True)
         checked = [
             as_observations(x, env.observation_space[agent], f"the observation of {agent}", ())
             for agent, x in own
         ]
+        flags, goes_on = lineup(obs) if lineup else (present and present(state), None)
         return Joint(
             obs=team.stack(checked),
             world=world_state and jax.tree.map(jnp.asarray, world_state(state, obs)),
-            present=present and _numbers("present", present(state), agents).astype(bool),
+            present=None if flags is None else _numbers("present", flags, agents).astype(bool),
+            goes_on=goes_on,
         )
 
     def reset(key: jax.Array, params: PyTree) -> tuple[Joint, PyTree]:
@@ -61,7 +82,8 @@ def at_once(
 
     try:
         world = spaces.unbounded_like(jax.eval_shape(first_world))
-        team = Team.of(env.observation_space, env.action_space, world)
+        team = Team.of(env.observation_space, env.action_space, world).with_sides(sides)
+        team = team.replace(pays_absent=pays_all() if pays_absent is None else pays_absent)
         space = team.observation_space
     except InputError as error:
         raise InputError(f"Environment {env.name}: {error}") from error
@@ -114,9 +136,29 @@ def as_seen(env: Env, config: ModelConfig) -> Env:
     """`env` with the observation space that its team's policy has under `config`."""
     if env.team is None:
         return env
-    team = env.team.seen_with(agent_id=config.agent_id, central_critic=config.central_critic)
+    if not config.clip_actions:
+        raise InputError(
+            f"clip_actions=False is for one agent, but {env.name} has several, and each one's part "
+            "of their shared action is clipped to its own bounds. Leave clip_actions out."
+        )
+    agent_id = _needs_ids(env, env.team) if config.agent_id is None else config.agent_id
+    team = env.team.replace(agent_id=agent_id, central_critic=config.central_critic)
     privileged = (WORLD_STATE,) if config.central_critic else ()
     return env.replace(team=team, observation_space=team.observation_space, privileged=privileged)
+
+
+def _needs_ids(env: Env, team: Team) -> bool:
+    """A host's adapter has looked at its first observations already."""
+    if team.needs_ids or env.is_detached or len(team) == 1:
+        return team.needs_ids
+
+    def first(key: jax.Array) -> Joint:
+        return env.reset(key, env.params)[0].replace(world=None)
+
+    with jax.core.eval_context():
+        keys = jax.random.split(jax.random.key(0), _PROBED_RESETS)
+        joint = jax.device_get(jax.jit(jax.vmap(first))(keys))
+    return team.starting_with(joint.obs, joint.present).needs_ids
 
 
 def _by_agent(what: str, values: Any, agents: Sequence[Any]) -> list[Any]:

@@ -24,6 +24,8 @@ from jppo.envs.spaces import ACTION_MASK, Box, Discrete, Leaf, MultiBinary
 
 # Entries of the shared policy's observation. The first holds an agent's own, unless that is a dict.
 OBSERVATION, AGENT_ID, WORLD_STATE = "observation", "agent_id", "world_state"
+# A team without sides reports each agent's return, unless it has more agents than this.
+_MOST_REPORTED = 8
 
 
 class Joint(struct.PyTreeNode, kw_only=True):
@@ -33,16 +35,25 @@ class Joint(struct.PyTreeNode, kw_only=True):
         obs: Their observations as `Team.stack` makes them, `[A, ...]`.
         world: The state of the world, if the environment has one.
         present: Which of them act next, `[A]`. If it is None, all do until they have ended.
+        goes_on: Whether the episode lasts even if nobody is present. None means that it doesn't.
     """
 
     obs: PyTree
     world: PyTree = None
     present: jax.Array | None = None
+    goes_on: jax.Array | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Team:
-    """Each agent's name and own spaces. `agent_id` and `central_critic` are the config's."""
+    """Each agent's name and own spaces. `agent_id` and `central_critic` are the config's.
+
+    Attributes:
+        sides: If the agents oppose each other, the indices of those on each side, by its name.
+            The mean of their returns is then no score.
+        pays_absent: Whether the reward of an agent that is out of the game counts.
+        look_alike: Whether two agents have been seen to get the same observation.
+    """
 
     names: tuple[str, ...]
     observation_spaces: tuple[PyTree, ...]
@@ -50,6 +61,9 @@ class Team:
     world_space: PyTree = None
     agent_id: bool = False
     central_critic: bool = False
+    sides: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    pays_absent: bool = False
+    look_alike: bool = False
 
     @classmethod
     def of(
@@ -80,6 +94,42 @@ class Team:
     def __len__(self) -> int:
         return len(self.names)
 
+    def replace(self, **changes: Any) -> "Team":
+        return dataclasses.replace(self, **changes)
+
+    def with_sides(self, declared: Any) -> "Team":
+        """From an environment's `agent_sides`: the names of each side's agents, or None."""
+        if declared is None:
+            return self
+        is_lists = isinstance(declared, Mapping) and all(
+            isinstance(x, list | tuple | set | frozenset) and x for x in declared.values()
+        )
+        sides = {str(k): [*map(str, x)] for k, x in declared.items()} if is_lists else {}
+        if len(sides) < 2 or sorted(x for own in sides.values() for x in own) != sorted(self.names):
+            raise InputError(
+                f"its agent_sides is {declared!r:.200}, but must be a dict from the names of two "
+                f"or more sides to lists of agents, with each of {list(self.names)} in one list."
+            )
+        return self.replace(
+            sides={side: tuple(sorted(map(self.names.index, own))) for side, own in sides.items()}
+        )
+
+    @property
+    def groups(self) -> dict[str, tuple[int, ...]]:
+        """The agents whose return is reported under each name: a side's, or else one agent."""
+        if self.sides or not 1 < len(self) <= _MOST_REPORTED:
+            return self.sides
+        return {name: (i,) for i, name in enumerate(self.names)}
+
+    def returns_by_group(self, returns: Any) -> dict[str, Any]:
+        """From `[..., A]` to the mean of each of `groups`. NaN stands for not taking part."""
+        xp, found = np if isinstance(returns, np.ndarray) else jnp, {}
+        for name, agents in self.groups.items():
+            own = returns[..., np.array(agents)]
+            count = (own == own).sum(axis=-1).astype(own.dtype)
+            found[name] = xp.nansum(own, axis=-1) / xp.where(count > 0, count, np.nan)
+        return found
+
     @functools.cached_property
     def sees_alike(self) -> bool:
         return _are_alike([_without_mask(space) for space in self.observation_spaces])
@@ -103,6 +153,14 @@ class Team:
             f"its agents have the action spaces {kinds}. They share one policy, so their spaces "
             "must be alike, or all Discrete, or all Box."
         )
+
+    @functools.cached_property
+    def own_elements(self) -> np.ndarray | None:
+        """If their Boxes differ in size, which elements of the shared one each has, `[A, size]`."""
+        if not isinstance(self.action_space, Box):
+            return None
+        sizes = np.array([*map(spaces.size, self.action_spaces)])
+        return np.arange(sizes.max()) < sizes[:, None] if sizes.min() < sizes.max() else None
 
     @functools.cached_property
     def stacked_space(self) -> PyTree:
@@ -201,11 +259,20 @@ class Team:
         world = plain["world_space"]
         return cls.of(observations, actions, world and spaces.from_plain(world))
 
-    def seen_with(self, *, agent_id: bool | None, central_critic: bool) -> "Team":
-        """An `agent_id` of None is on if the agents' spaces differ."""
-        if agent_id is None:
-            agent_id = not (self.sees_alike and self.acts_alike)
-        return dataclasses.replace(self, agent_id=agent_id, central_critic=central_critic)
+    @property
+    def needs_ids(self) -> bool:
+        """Whether the shared policy has to be told which agent it acts for."""
+        return self.look_alike or bool(self.sides) or not (self.sees_alike and self.acts_alike)
+
+    def starting_with(self, obs: PyTree, present: np.ndarray | None) -> "Team":
+        """With `look_alike` found from the stacked observations of N resets, `[N, A, ...]`."""
+        leaves, owners = jax.tree.leaves(_without_mask(obs)), dict[bytes, int]()
+        is_there = np.ones(leaves[0].shape[:2], bool) if present is None else present
+        for episode, agent in np.argwhere(is_there):
+            seen = b"".join(x[episode, agent].tobytes() for x in leaves)
+            if owners.setdefault(seen, agent) != agent:
+                return self.replace(look_alike=True)
+        return self
 
 
 def _are_alike(own: Sequence[PyTree]) -> bool:

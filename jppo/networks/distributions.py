@@ -12,7 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jppo.core.distributions import ILLEGAL, Beta, Categorical, Gaussian, TanhGaussian, mask_logits
+from jppo.core.distributions import (
+    ILLEGAL,
+    Beta,
+    Categorical,
+    Gaussian,
+    Subset,
+    TanhGaussian,
+    mask_logits,
+)
 from jppo.core.errors import InputError
 from jppo.core.keys import as_key
 from jppo.core.types import PyTree, as_float
@@ -62,8 +70,8 @@ class ActionDistribution:
     `outputs` mirrors `space`, with logits `[..., output_size]` for each discrete part and a pair
     of that shape for each Box: `(mean, log_std)`, or the two outputs of a beta head. `masks`
     mirrors it too, with `[..., output_size]` flags for the legal choices, or None. A MultiBinary
-    may have two for each flag: whether it may be 0, and whether it may be 1. Actions are
-    `[..., *space.shape]`.
+    may have two for each flag: whether it may be 0, and whether it may be 1. Those of a Box mark
+    the elements that count. Actions are `[..., *space.shape]`.
     """
 
     space: PyTree
@@ -78,15 +86,15 @@ class ActionDistribution:
                 action = action.reshape(*leading, spaces.size(space))
             return part.log_prob(action)
 
-        return self._total(jax.tree.map(log_prob, self.space, self._parts(), action))
+        return self._total(jax.tree.map(log_prob, self.space, self._counted(), action))
 
     def entropy(self) -> jax.Array:
-        return self._total(jax.tree.map(lambda part: part.entropy(), self._parts()))
+        return self._total(jax.tree.map(lambda part: part.entropy(), self._counted()))
 
     def kl(self, other: "ActionDistribution") -> jax.Array:
         if not isinstance(other, ActionDistribution):
             raise _kl_error(other)
-        return self._total(jax.tree.map(lambda a, b: a.kl(b), self._parts(), other._parts()))
+        return self._total(jax.tree.map(lambda a, b: a.kl(b), self._counted(), other._counted()))
 
     def sample(self, key: jax.Array) -> PyTree:
         space = noise_space(self.space, self.box_kind == "beta")
@@ -140,6 +148,11 @@ class ActionDistribution:
         masks = jax.tree.map(lambda _: None, self.space) if self.masks is None else self.masks
         return jax.tree.map(part, self.space, self.outputs, masks)
 
+    def _counted(self) -> PyTree:
+        """The parts without the elements of a Box that an agent lacks, which are only sampled."""
+        is_padded = isinstance(self.space, Box) and self.masks is not None
+        return Subset(self._parts(), self.masks) if is_padded else self._parts()
+
     def _total(self, per_part: PyTree) -> jax.Array:
         def per_sample(space: Leaf, x: jax.Array) -> jax.Array:
             return x.sum(-1) if isinstance(space, MultiDiscrete | MultiBinary) else x
@@ -153,14 +166,30 @@ class OwnDistribution:
 
     The object need not be a pytree, so it is never reshaped or indexed. Its arguments and results
     are: it has the batch shape `own_shape`, and this wrapper shows its last steps in `shape`.
+    `mask` marks the elements of a Box that count, with a row for each step of the flat batch.
     """
 
     space: PyTree
     own: Any
     own_shape: tuple[int, ...]
     shape: tuple[int, ...]
+    mask: jax.Array | None = None
 
     def log_prob(self, action: PyTree) -> jax.Array:
+        return self._per_step(self._own_log_prob(action), "log_prob")
+
+    def check_mask(self, action: PyTree) -> None:
+        """Raise if the elements that an agent lacks can't be left out of what is learned from."""
+        if self.mask is None:
+            return
+        if {jnp.size(self._own_log_prob(action)), jnp.size(self.own.entropy())} != {self.mask.size}:
+            raise InputError(
+                "The agents' Box actions differ in size, but the distribution object gives one "
+                "number for all elements, so those that an agent lacks can't be left out. Return "
+                "(mean, log_std), or an object whose log_prob and entropy are for each element."
+            )
+
+    def _own_log_prob(self, action: PyTree) -> jax.Array:
         def fill_batch(space: Leaf, x: jax.Array) -> jax.Array:
             if jnp.shape(x) != self.shape + space.shape:
                 raise InputError(
@@ -169,8 +198,7 @@ class OwnDistribution:
                 )
             return jnp.resize(x, self.own_shape + space.shape)  # repeats it, if need be
 
-        found = self.own.log_prob(jax.tree.map(fill_batch, self.space, action))
-        return self._per_step(found, "log_prob")
+        return self.own.log_prob(jax.tree.map(fill_batch, self.space, action))
 
     def entropy(self) -> jax.Array:
         return self._per_step(self.own.entropy(), "entropy")
@@ -201,7 +229,10 @@ class OwnDistribution:
                 f"The distribution's {method} must give one number for each observation, "
                 f"{list(self.own_shape)}, but gave the shape {list(x.shape)}."
             )
-        return last_rows(x.reshape(math.prod(self.own_shape), -1).sum(-1), self.shape)
+        x = x.reshape(math.prod(self.own_shape), -1)
+        if self.mask is not None and x.shape == self.mask.shape:
+            x = jnp.where(self.mask, x, 0)
+        return last_rows(x.sum(-1), self.shape)
 
     def _actions(self, actions: PyTree, method: str) -> PyTree:
         expected = jax.tree.map(lambda part: [*self.own_shape, *part.shape], self.space)

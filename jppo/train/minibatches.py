@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jppo.agent.acting import forward, split_values
+from jppo.agent.acting import forward, split_values, with_agents
 from jppo.core.collectives import axis_index, psum
 from jppo.core.keys import own_key
 from jppo.core.nodes import Node
@@ -69,7 +69,7 @@ def minibatch_order(
     """
     config, env, length = agent.config, agent._policy.model.env, agent.config.chunk_length or 1
     chunks, (steps, columns) = rollout.rewards.size // length, rollout.rewards.shape
-    is_of_turns = rollout._waiting is not None and steps == config.num_steps
+    is_of_turns = env.in_turns and rollout._waiting is not None and steps == config.num_steps
     if is_of_turns:  # one game closes at most `steps + players - 1` moves
         chunks = min(chunks, columns // env.players * ((steps - 1) // length + env.players))
     size = -(-chunks // config.num_minibatches)
@@ -103,6 +103,7 @@ def make_gather(
     length, envs = agent.config.chunk_length or 1, rollout.rewards.shape[1]
     first_carry, inputs = replay_inputs(agent._policy.model, rollout, agent._axis_name)
     carries = merge_leading(_chunk_carries(agent, rollout, first_carry, inputs))
+    inputs = with_agents(agent._policy.model, inputs)
 
     own_targets, stream_targets = split_values(targets)
     scalars, layout = jax.tree.flatten(
