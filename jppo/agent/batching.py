@@ -16,7 +16,7 @@ from jppo.core.types import PyTree
 from jppo.envs import faults
 from jppo.envs.base import Step
 from jppo.envs.spaces import PLAYER
-from jppo.envs.team import Joint
+from jppo.envs.team import Joint, Team
 
 
 class Outcome(NamedTuple):
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         final_obs: What it really led to, also at the end of an episode.
-        reward: In a game of turns this is `[B, seats]`.
+        reward: In a game of turns this is `[B, seats]`. A team may pay absent agents too.
         present: The columns whose agent was there to act. None means all.
         over: For each environment, whether its episode has ended for everyone.
         following: The observations and the agents present at the next step, unless it is `over`.
@@ -107,17 +107,22 @@ class AtOnce(OneAgent):
         final_obs = self._view(step.obs, stays | (truncated & ~terminated))
 
         is_faulty = faults.is_faulty(obs, reward, terminated, final_obs, self._allows_inf)
-        is_spoiled = self.of_envs(self._by_env(present & is_faulty).any(axis=1))
-        faulty, stays = present & is_spoiled, stays & ~is_spoiled
+        is_spoiled = self._by_env(present & is_faulty).any(axis=1)
+        goes_on = self._by_env(stays).any(axis=1)
+        if step.obs.goes_on is not None:
+            goes_on |= step.obs.goes_on
+        is_sound = self.of_envs(~is_spoiled)
+        is_paid = present | jnp.isfinite(reward) if self._team.pays_absent else present
+        faulty, stays = present & ~is_sound, stays & is_sound
         return Outcome(
             final_obs=final_obs,
-            reward=zero_where(faulty | ~present, reward),
+            reward=zero_where(~(is_paid & is_sound), reward),
             terminated=terminated,
             truncated=truncated | faulty,
             faulty=faulty,
             info=info,
             present=present,
-            over=~self._by_env(stays).any(axis=1),
+            over=is_spoiled | ~goes_on,
             following=(final_obs, stays),
         )
 
@@ -131,8 +136,12 @@ class AtOnce(OneAgent):
         return split_leading(columns, len(jax.tree.leaves(columns)[0]) // self._env.num_agents)
 
     def _view(self, joint: Joint, visible: jax.Array) -> PyTree:
+        return merge_leading(self._team.view(joint, self._by_env(visible)))
+
+    @property
+    def _team(self) -> Team:
         assert self._env.team is not None
-        return merge_leading(self._env.team.view(joint, self._by_env(visible)))
+        return self._env.team
 
 
 class InTurns(OneAgent):

@@ -8,7 +8,7 @@ from jppo.agent.batching import batching_of
 from jppo.agent.history import History
 from jppo.core.types import PyTree
 from jppo.networks.base import REWARD, Values
-from jppo.train import turns
+from jppo.train import late_pay, turns
 from jppo.train.episodes import sum_episodes
 from jppo.train.rollout import Rollout, add_up, breaks, spoiled_steps, sum_info
 from jppo.train.state import State
@@ -29,7 +29,16 @@ def make_rollout(
     Besides the rollout's fields, `record` says which steps were `faulty`, and for a team, when an
     episode was `over` for everyone.
     """
-    end, valid, next_values = state.collector, record.get("valid"), {}
+    end, fields = state.collector, dict[str, PyTree](history=history)
+    if end.episode_sums is not None:
+        sums, fields["_episodes"] = sum_episodes(end.episode_sums, record, trainer.model.env.team)
+        end = end.replace(episode_sums=sums)
+    if end.open_moves is not None:
+        settled = late_pay.settle(trainer, state, record, values, history)
+        record, values, fields["history"], fields["_waiting"], open_moves = settled
+        end = end.replace(open_moves=open_moves)
+
+    valid, next_values = record.get("valid"), {}
     last = values_of(trainer.policy(state.learner)._tuned(), end.obs, end.history)
     for name, value in values.items():
         following = jnp.concatenate([value[1:], last[name][None]])
@@ -41,11 +50,7 @@ def make_rollout(
             instead = value[:-1] if trainer.model.env.team else following[1:]
             following = following.at[:-1].set(jnp.where(valid[1:], following[:-1], instead))
         next_values[name] = _or_if_nan(following, value)  # a reset may give NaN
-    episodes = None
-    if end.episode_sums is not None:
-        sums, episodes = sum_episodes(end.episode_sums, record, valid)
-        state = state.replace(collector=end.replace(episode_sums=sums))
-    return _finish(trainer, state, record, values, next_values, history=history, _episodes=episodes)
+    return _finish(trainer, state.replace(collector=end), record, values, next_values, **fields)
 
 
 def rollout_of_turns(

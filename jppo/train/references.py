@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import jax
 
-from jppo.agent.acting import forward
+from jppo.agent.acting import forward, replay_until
 from jppo.agent.history import History, first_history
 from jppo.agent.model import Model
 from jppo.agent.policy import Policy
@@ -37,11 +37,6 @@ def check_references(references: Mapping[str, Policy], model: Model) -> None:
             raise InputError(
                 f"With a {name}, both networks must return logits or (mean, log_std), and not a "
                 "distribution object."
-            )
-        if theirs.has_memory and model.env.in_turns:
-            raise InputError(
-                f"In a game of turns the {name} can't have a memory, since it sees each seat's "
-                "moves only when they are learned from. Train one with memory='none'."
             )
         if not spaces.has_box(model.env.action_space):
             continue
@@ -85,7 +80,12 @@ def follow_references(
         own = rollout.replace(history=take(start, None), _memory_inputs=None)
         distribution, outputs = forward(policy, *replay_inputs(policy.model, own, axis_name))
         found[name] = distribution.last(rollout.rewards.shape)
-        if start is not None:
+        if start is not None and rollout._waiting is not None:
+            taken = rollout.obs, rollout.actions, rollout.rewards
+            after[name] = replay_until(
+                policy, start, *taken, ended=breaks(rollout), waiting=rollout._waiting
+            )
+        elif start is not None:
             if start.last_action is not None:
                 start = start.replace(last_action=take(rollout.actions, -1))
             history = start.observe(reward=rollout.rewards[-1], ended=breaks(rollout)[-1])

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jppo.agent.history import History, first_history
 from jppo.agent.model import Model
-from jppo.core.collectives import varying
+from jppo.core.collectives import psum, varying
 from jppo.core.errors import InputError
 from jppo.core.moments import count_samples
 from jppo.core.nodes import Node
@@ -91,7 +91,7 @@ class Rollout(Node):
     _memory_inputs: Inputs | None = None
     # With several agents: what `sum_episodes` has found.
     _episodes: dict[str, jax.Array] | None = None
-    # In a game of turns: the padding after a seat's steps, during which its episode only waits.
+    # With several agents: the padding after a column's steps, during which its episode only waits.
     _waiting: jax.Array | None = None
 
     @property
@@ -170,11 +170,11 @@ def count_steps(env: Env, rollout: Rollout, axis_name: AxisName) -> int | jax.Ar
     """The steps of the environments, over all devices. Several agents take one step together."""
     (steps, columns), valid = rollout.rewards.shape, rollout.valid
     by_env = (steps, columns // env.num_agents)
+    if rollout._episodes is not None:
+        return psum(rollout._episodes["steps"].astype(jnp.int32).sum(), axis_name)
     if env.team and valid is not None:
         return count_samples(by_env, valid.reshape(*by_env, -1).any(axis=-1), axis_name)
-    if env.team or rollout._waiting is not None:
-        return count_samples(by_env, None, axis_name)
-    return count_samples((steps, columns), valid, axis_name)
+    return count_samples(by_env if env.team else (steps, columns), valid, axis_name)
 
 
 def complete(model: Model, rollout: Rollout, gamma: Scalar, axis_name: AxisName) -> Rollout:

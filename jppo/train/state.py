@@ -10,22 +10,29 @@ from jppo.train.rollout import Rollout, Totals
 
 
 class EpisodeSums(Node):
-    """With several agents: each environment's `sums` over its episode, and who `took_part`."""
+    """With several agents: each environment's `sums` over its episode, and who `took_part`.
+
+    `returns` are each agent's, if the log has those of sides or of single agents.
+    """
 
     sums: dict[str, jax.Array]
     took_part: jax.Array
+    returns: jax.Array | None = None
 
 
 class OpenMoves(Node):
-    """In a game of turns: each seat's last `move`, if its player has yet to move again.
+    """Each column's last `move`, if more may yet be paid for it.
 
-    `paid` is its reward so far. With a memory, `history` is the seat's from before that move.
+    That is until its player moves again in a game of turns, and in a team while its agent is out.
+    `paid` is its reward so far, and a team's next pay counts with `discount`. With a memory,
+    `history` is the column's from before that move.
     """
 
     is_open: jax.Array
     move: dict[str, PyTree]
     paid: jax.Array
     history: History | None
+    discount: jax.Array | None = None
 
 
 class Collector(Node):

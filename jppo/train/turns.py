@@ -39,9 +39,12 @@ class Steps(NamedTuple):
     open_moves: OpenMoves
 
 
-def no_open_moves(trainer: Trainer, columns: int) -> OpenMoves:
-    model, zeros = trainer.model, jnp.zeros(columns, float_dtype())
-    actions = model.env.action_space
+def no_open_moves(trainer: Trainer, columns: int) -> OpenMoves | None:
+    """The first ones of a game, or of a team that pays absent agents. Nothing else has any."""
+    model, team = trainer.model, trainer.model.env.team
+    if not (team.pays_absent if team else model.env.in_turns):
+        return None
+    actions, zeros = model.env.action_space, jnp.zeros(columns, float_dtype())
     return OpenMoves(
         is_open=zeros > 0,
         move={
@@ -52,6 +55,7 @@ def no_open_moves(trainer: Trainer, columns: int) -> OpenMoves:
         },
         paid=zeros,
         history=first_history(model, columns) if model.has_memory else None,
+        discount=zeros if team else None,
     )
 
 

@@ -82,6 +82,7 @@ class HostCollector:
         record["info"] = {k: self._info(k, x, counted, ended) for k, x in record["info"].items()}
         if team := trainer.model.env.team:
             record["over"] = _stack([x.game_over[:: len(team)] for x in steps])
+            record["may_pay"] = step.may_pay
         record["valid"] = valid if team or self._envs.resets_late else None
         first = take(jax.device_get(start.history), None) if has_memory else None
         end = start.replace(obs=obs, history=jax.device_get(_observe(history, step)), key=key)
