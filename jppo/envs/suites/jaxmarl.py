@@ -1,5 +1,6 @@
 """The adapter for JaxMARL. It calls `step_env`, since `step` resets by itself."""
 
+import contextlib
 import io
 import sys
 import warnings
@@ -11,6 +12,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
@@ -18,12 +20,15 @@ from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.agents import at_once
 from jppo.envs.base import Env, Step
+from jppo.envs.masks import masked
 from jppo.envs.spaces import ACTION_MASK, Box, MultiDiscrete
 from jppo.envs.suites import jaxmarl_pictures
 from jppo.envs.suites.parts import plain_env, refuse_kwargs
 from jppo.envs.team import OBSERVATION, WORLD_STATE
 
-_ALL = "__all__"
+_ALL, _LINEUP = "__all__", "__lineup__"
+# The tasks in which no agent is out before the others.
+_END_TOGETHER = ("hanabi", "mpe", "overcooked", "overcooked_v2", "switch_riddle")
 _RESETS_ITSELF = "its step_env resets by itself, and so loses an episode's final observation"
 _SELF_RESETTING = ("MABraxEnv", "CoinGame", "InTheGrid", "InTheGrid_2p", "InTheMatrix")
 
@@ -81,55 +86,106 @@ def _package() -> ModuleType:
 
 
 def _adapt(name: str, env: Any) -> Env:
-    agents = list(env.agents)
+    agents, task = list(env.agents), _task_of(env)
     first_obs, first_state = jax.eval_shape(env.reset, jax.random.key_data(jax.random.key(0)))
-    masks_of = _masks_of(env, first_state)
+    actions = {a: _action_space(env.action_space(a)) for a in agents}
+    masks_of = _masks_of(env, actions, first_state)
+    # FACMAC lists its prey among the agents, but steers them itself and discards their actions.
+    scripted = env.good_agents if isinstance(env, _package().environments.SimpleFacmacMPE) else ()
 
-    def observe(obs: Any, state: Any) -> dict[Any, PyTree]:
+    def observe(obs: Any, state: Any, dones: Mapping[Any, Any]) -> dict[Any, PyTree]:
+        """An agent is out for as long as it is done, and only `__all__` ends the episode."""
+        present = {a: jnp.logical_not(dones[a] | (a in scripted)) for a in agents}
+        obs = {**obs, _LINEUP: (present, jnp.logical_not(dones[_ALL]).reshape(()))}
         if masks_of is None:
-            return dict(obs)
+            return obs
         masks = masks_of(state)
         return {**obs, **{a: {OBSERVATION: obs[a], ACTION_MASK: masks[a] != 0} for a in agents}}
 
     def reset(key: jax.Array) -> tuple[PyTree, PyTree]:
         obs, state = env.reset(key)
-        return observe(obs, state), state
+        return observe(obs, state, dict.fromkeys([*agents, _ALL], False)), state
 
     def step(key: jax.Array, before: Any, actions: PyTree) -> Step:
-        obs, state, rewards, dones, info = env.step_env(key, before, actions)
-        unlimited = _without_time_limit(env, key, before, actions, state, dones)
+        # JaxNav prints its discrete actions as they are traced.
+        with contextlib.redirect_stdout(io.StringIO() if task == "jaxnav" else sys.stdout):
+            obs, state, rewards, dones, info = env.step_env(key, before, actions)
+            unlimited = _without_time_limit(env, key, before, actions, state, dones)
         terminated: PyTree = {a: jnp.logical_or(unlimited[a], unlimited[_ALL]) for a in agents}
         truncated: PyTree = {a: (dones[a] | dones[_ALL]) & ~terminated[a] for a in agents}
         return Step(
-            obs=observe(obs, state),
+            obs=observe(obs, state, dones),
             state=state,
             reward=rewards,
             terminated=terminated,
             truncated=truncated,
-            info=info,
+            info={k: x if k == ACTION_MASK else by_agent(x) for k, x in (info or {}).items()},
         )
 
-    actions = {a: _action_space(env.action_space(a)) for a in agents}
+    def by_agent(x: Any) -> Any:
+        """JaxMARL's trainers read an array in the info as one number for each agent."""
+        is_for_each = len(agents) > 1 and getattr(x, "shape", None) == (len(agents),)
+        return dict(zip(agents, x, strict=True)) if is_for_each else x
+
     draw, rate = jaxmarl_pictures.drawing_of(env)
     plain = plain_env(
         name, reset, step, actions, steps_per_reset=8, draw=draw, steps_per_second=rate
     )
     # The declared spaces are often not the real ones. Bytes are counts here, and not pixels.
     own = jax.tree.map(_unscaled, {a: plain.observation_space[a] for a in agents})
+    plain = plain.replace(
+        observation_space={a: own[a] for a in agents},
+        finite_horizon=task == "overcooked",  # whose cooks see that the time runs out
+    )
     return at_once(
-        plain.replace(observation_space={a: own[a] for a in agents}),
+        plain if task else masked(plain, by_agent=True),  # its own tasks have no mask in the info
         world_state=(lambda _, obs: obs[WORLD_STATE]) if WORLD_STATE in first_obs else None,
+        lineup=lambda obs: obs[_LINEUP],
+        sides=None if scripted else _sides_of(env),
+        pays_absent=task not in _END_TOGETHER,
     )
 
 
-def _masks_of(env: Any, state: Any) -> Any:
-    """The function from a state to each agent's legal actions, if the environment has one."""
+def _task_of(env: Any) -> str | None:
+    """The name of JaxMARL's own package that steps `env`, if one does."""
+    module = type(env).step_env.__module__
+    return module.split(".")[2] if module.startswith("jaxmarl.environments.") else None
+
+
+def _sides_of(env: Any) -> Any:
+    """JaxMARL's `agent_classes` are roles, which need not oppose each other."""
+    if hasattr(env, "agent_sides"):
+        return env.agent_sides
+    if isinstance(env, _package().environments.SMAX):
+        return {"allies": env.agents[: env.num_allies], "enemies": env.agents[env.num_allies :]}
+    good = list(getattr(env, "good_agents", ()))
+    adversaries = [a for a in env.agents if a not in good]
+    return {"adversaries": adversaries, "agents": good} if good and adversaries else None
+
+
+def _masks_of(env: Any, actions: Mapping[Any, PyTree], like: Any) -> Any:
+    """The function from a state to each agent's legal actions, if the environment has one.
+
+    A stub, such as JaxNav's, always allows everything, and has a size that does not fit the actions.
+    """
     function = getattr(env, "get_legal_moves", env.get_avail_actions)
-    is_discrete = all(hasattr(env.action_space(a), "n") for a in env.agents)
     try:
-        return function if is_discrete and jax.eval_shape(function, state) else None
+        masks = None if spaces.has_box(actions) else jax.eval_shape(function, like)
     except NotImplementedError:
         return None
+    if not masks:
+        return None
+    if all(masks[a].size == _num_flags(space) for a, space in actions.items()):
+        return function
+    traced = jax.make_jaxpr(function)(like).jaxpr
+    if any(dce_jaxpr(traced, [True] * len(traced.outvars))[1]):  # the inputs that it reads
+        return function
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+    return None if all(np.all(x) for x in function(blank).values()) else function
+
+
+def _num_flags(space: PyTree) -> int:
+    return sum(map(spaces.one_hot_size, jax.tree.leaves(space)))
 
 
 def _without_time_limit(
@@ -140,7 +196,8 @@ def _without_time_limit(
         alive = getattr(after, "state", after).unit_alive
         is_decided = ~alive[: env.num_allies].any() | ~alive[env.num_allies :].any()
         return dones | {_ALL: is_decided}
-    if "max_steps" not in vars(env):
+    # The riddle's last day follows from the number of prisoners, as one of its rules.
+    if "max_steps" not in vars(env) or _task_of(env) == "switch_riddle":
         return dones
     longer = object.__new__(type(env))
     vars(longer).update(vars(env), max_steps=env.max_steps + 1)
