@@ -166,7 +166,7 @@ def _sides_of(env: Any) -> Any:
 def _masks_of(env: Any, actions: Mapping[Any, PyTree], like: Any) -> Any:
     """The function from a state to each agent's legal actions, if the environment has one.
 
-    A stub, such as JaxNav's, always allows everything, and has a size that does not fit the actions.
+    A stub, such as JaxNav's, always allows everything, in a size that does not fit the actions.
     """
     function = getattr(env, "get_legal_moves", env.get_avail_actions)
     try:
