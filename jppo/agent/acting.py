@@ -51,7 +51,9 @@ class Predictions(Node):
             your distribution object.
         log_probs: Those of the actions that were taken.
         stream_values: The critic's values for each of the algorithm's further reward streams.
-        aux: The third output of your network, if it has one.
+        aux: The third output of your network, if it has one. Where the actor and the critic are
+            separate calls, it is the actor's, and in the stage `value_loss` the critic's.
+        critic_aux: That output of the call which gave the `values`.
     """
 
     distribution: Distribution
@@ -61,6 +63,7 @@ class Predictions(Node):
     values: jax.Array
     stream_values: dict[str, jax.Array]
     aux: PyTree
+    critic_aux: PyTree = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.distribution, self.values))
@@ -129,7 +132,9 @@ def predict(
         is_per_step = getattr(x, "shape", ())[:1] == (inputs.episode_start.size,)
         return last_rows(x, shape) if is_per_step else x
 
-    values, aux = jax.tree.map(reshape, (outputs.values, outputs.aux))
+    values, aux, critic_aux = jax.tree.map(
+        reshape, (outputs.values, outputs.aux, outputs.critic_aux)
+    )
     values, stream_values = split_values(values)
     return Predictions(
         distribution=distribution,
@@ -141,6 +146,7 @@ def predict(
         values=values,
         stream_values=stream_values,
         aux=aux,
+        critic_aux=critic_aux,
     )
 
 
