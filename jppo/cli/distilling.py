@@ -1,7 +1,7 @@
 """`jppo distill`: a student of a run, and PPO from there."""
 
-import warnings
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 from jppo import algorithms
@@ -14,7 +14,7 @@ from jppo.config.offline import OfflineConfig
 from jppo.core.errors import InputError
 from jppo.envs.team import WORLD_STATE
 from jppo.runs.entry import run
-from jppo.runs.loading import load_policy
+from jppo.runs.loading import checksum_of_weights, load_policy
 from jppo.runs.progress import say
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
@@ -22,6 +22,7 @@ from jppo.train.algorithm import Algorithm
 
 # A student has its own sensors and memory, and nothing should slow its way to the teacher.
 _NOT_INHERITED = ("actor_obs", "num_devices", "chunk_length", "target_kl", "adaptive_kl")
+_FINETUNED = "finetuned"
 
 
 def distill(args: Namespace) -> None:
@@ -36,40 +37,61 @@ def distill(args: Namespace) -> None:
             "give it to jppo.algorithms.distill."
         )
     teacher = load_policy(args.teacher, checkpoint=args.checkpoint, run=args.run)
-    fields, seed = read_config_fields(args, FIELDS, stored, _inherited(record, args.run))
+    fields, seed = read_config_fields(args, FIELDS, stored, _inherited(record, args.run), record)
     if fields.get("actor_obs") and "critic_keys" not in vars(args):
         fields["critic_keys"] = ()
     parts = read_parts(args, fields, stored, teacher=record)
     names = parts.pop("part_names", {})
 
     config = Config(**fields)
-    finetuning = args.finetune_steps and config.replace(total_timesteps=args.finetune_steps)
-    options = run_options(args) | parts
-    if values := teacher.model.env.stored_values:  # a sweep's run has its own
-        options["env_params"] = {**values, **options.get("env_params", {})}
-    if (record.algorithm or {}).get("curriculum") and "randomize" not in parts:
-        warnings.warn(
-            "The teacher was trained under a curriculum, and the student will see only the nominal "
-            "parameters. To vary them, give --randomize module:name.",
-            stacklevel=1,
+    options, tuned = run_options(args) | parts, None
+    steps = args.finetune_steps
+    if stored is not None:
+        tuned = Folder(args.out / _FINETUNED).find_record()
+        steps = steps or (tuned.config["total_timesteps"] if tuned else stored.finetune_steps)
+    if stored is not None and tuned is not None:
+        _check_began_from_student(
+            args.out, tuned, config.total_timesteps != stored.config["total_timesteps"]
         )
-    is_longer = stored is not None and config.total_timesteps != stored.config["total_timesteps"]
-    if is_longer and finetuning and (args.out / "finetuned").exists():
-        raise InputError(
-            f"{args.out / 'finetuned'} began from the student as it is now. Move that folder "
-            "before you train the student further."
-        )
+    finetuning = steps and config.replace(total_timesteps=steps)
 
     def train(config: Config, algorithm: Algorithm, **changes: Any) -> None:
         part_names = names | {"algorithm": algorithm.name}
         run(config, seed, algorithm=algorithm, part_names=part_names, **options | changes)
 
-    train(config, algorithms.distill(teacher))
+    train(config, algorithms.distill(teacher), finetune_steps=steps)
     if args.out is None:
         say(NOTHING_KEPT)
     if finetuning:
         say("", "Fine-tuning with PPO.")
-        train(finetuning, algorithms.finetune(), init_from=args.out, out=args.out / "finetuned")
+        folder = Folder(args.out / _FINETUNED)
+        kept = _options_of(stored, options) if stored and not tuned else {}
+        source = None if tuned and folder.checkpoints.steps() else args.out
+        train(finetuning, algorithms.finetune(), **kept, init_from=source, out=folder.path)
+
+
+def _options_of(student: Record, options: dict[str, Any]) -> dict[str, Any]:
+    """Those that a resume has left out, and that the first command meant for the fine-tuning too."""
+    kept = {k: x for k, x in student.options.items() if k in options and options[k] is None}
+    if student.options.get("eval_every") is None:
+        kept.pop("eval_episodes", None)  # the default, which was stored
+    return kept
+
+
+def _check_began_from_student(out: Path, tuned: Record, is_longer: bool) -> None:
+    folder = Folder(out / _FINETUNED)
+    if not folder.checkpoints.steps():
+        return
+    if is_longer:
+        raise InputError(
+            f"{folder.path} began from the student as it is now. Move that folder before you train "
+            "the student further."
+        )
+    now = checksum_of_weights(out) if Folder(out).checkpoints.steps() else None
+    if tuned.first_weights not in (None, now):
+        raise InputError(
+            f"{folder.path} began from another student than the one in {out}. Move that folder."
+        )
 
 
 def _inherited(teacher: Record, run: int | None) -> dict[str, Any]:

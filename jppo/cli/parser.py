@@ -270,6 +270,12 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
     option("--seed", metavar="N", type=_whole(0, 2**32 - 1), help="The (first) seed. Default: 0.")
     option("--out", metavar="DIR", type=_path, help="The folder for the log and the checkpoints.")
     option("--resume", action="store_true", help="Continue the run in --out, or start it.")
+    option(
+        "--allow-changes",
+        metavar="PARTS",
+        help="Those, such as env,algorithm, that are meant to differ from the run that this one "
+        "resumes, starts from or imitates.",
+    )
     option("--overwrite", action="store_true", help="Replace the run in --out.")
     option("--checkpoint-every", **steps, help="Default: one each minute, and one at the end.")
     option(

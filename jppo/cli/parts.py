@@ -9,6 +9,7 @@ from jppo.cli.settings import read_pairs
 from jppo.config.config import Config
 from jppo.config.parsers import mapping, parse_argument
 from jppo.core.errors import InputError
+from jppo.runs.continuity import allowed_changes
 from jppo.runs.records import SUITES_RANDOMIZER
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
@@ -19,7 +20,7 @@ def read_parts(
 ) -> dict[str, Any]:
     """The parts as keyword arguments of `run`, with their `part_names` and any `env_params`.
 
-    With a `teacher`, the algorithm is left to the caller.
+    With a `teacher`, the algorithm is left to the caller, and the run inherits its `env_params`.
     """
     source = stored or teacher or _record_given_as_config(args)
     before = (source.part_names if source else None) or {}
@@ -37,6 +38,8 @@ def read_parts(
         parts["network"] = imports.load_network(names["network"])
     if "randomize" in names:
         parts["randomize"] = imports.load_randomizer(names["randomize"])
+    elif getattr(args, "randomize", None) == "none":
+        parts["randomize"] = False
     hyperparams = read_pairs("--hyperparam", getattr(args, "hyperparam", []))
     if "algorithm" in names and args.command == "offline":
         parts["algorithm"] = imports.load_offline_algorithm(names["algorithm"])
@@ -48,7 +51,9 @@ def read_parts(
             "--hyperparam sets a hyperparameter of --algorithm. PPO's own are options, such as "
             "--gamma 0.9."
         )
-    return (parts | {"part_names": names} if parts else {}) | _env_params(args, source)
+    return (parts | {"part_names": names} if parts else {}) | _env_params(
+        args, stored if teacher else source
+    )
 
 
 def _env_params(args: Namespace, source: Record | None) -> dict[str, Any]:
@@ -95,11 +100,24 @@ def _check_repeatable(
 ) -> None:
     """A run that takes the config of another must not leave out the other's code unnoticed."""
     is_student = args.command == "distill"
+    allowed = allowed_changes(args.allow_changes)
+    is_varied = "randomize" in names or getattr(args, "randomize", None) is not None
+    if (
+        is_student
+        and source.varied_by == ("curriculum",)
+        and not is_varied
+        and "curriculum" not in allowed
+    ):
+        raise InputError(
+            f"The run of {args.teacher} had a curriculum, which a student can't follow. Add "
+            "--randomize module:name to vary the environment's parameters, or --randomize none for "
+            "the nominal ones."
+        )
     ways_out = {"randomize": ", or --randomize none"}
     ways_out |= {"env": ""} if is_student else {"algorithm": ", or --algorithm ppo"}
     for part, way_out in ways_out.items():
         had_it = source.algorithm if part == "algorithm" else part in source.parts
-        if had_it and part not in names and getattr(args, part, None) is None:
+        if had_it and part not in (*names, *allowed) and getattr(args, part, None) is None:
             raise InputError(
                 f"The run of {args.teacher if is_student else args.config} had its own {part}, and "
                 f"a file holds no code. Add --{part} {before.get(part, 'module:name')}{way_out}."

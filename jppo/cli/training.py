@@ -20,9 +20,10 @@ from jppo.config.offline import OFFLINE_FIELDS
 from jppo.config.parsers import parse_argument, whole
 from jppo.core.errors import InputError
 from jppo.envs import catalog
+from jppo.runs.continuity import allowed_changes
 from jppo.runs.entry import run, run_offline, run_sweep
-from jppo.runs.launch import stored_record
 from jppo.runs.loading import network_fields
+from jppo.runs.preparing import stored_record
 from jppo.runs.progress import say
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
@@ -31,7 +32,7 @@ from jppo.sweeps.summary import summarize
 _OPTIONS = (
     *("out", "resume", "overwrite", "checkpoint_every", "keep_checkpoints"),
     *("eval_every", "eval_episodes", "eval_randomize", "eval_opponent"),
-    *("eval_metric", "tensorboard", "init_from"),
+    *("eval_metric", "tensorboard", "init_from", "allow_changes"),
 )
 NOTHING_KEPT = "Nothing is kept. Give --out DIR for a log and checkpoints."
 
@@ -99,6 +100,7 @@ def read_config_fields(
     known: Collection[str],
     stored: Record | None,
     inherited: Mapping[str, Any] | None = None,
+    teacher: Record | None = None,
 ) -> tuple[dict[str, Any], Any]:
     """The fields and the seed. Options override the file, and that the run which is resumed."""
     fields = dict((inherited or {}) if stored is None else stored.config)
@@ -122,8 +124,29 @@ def read_config_fields(
         fields = overridden(fields | converted, of_file | typed)
     else:
         fields |= typed
+    fields |= _kept_env_kwargs(args, fields, stored, teacher)
     seed = fields.pop("seed", None)
     return fields, seed if args.seed is None else args.seed
+
+
+def _kept_env_kwargs(
+    args: Namespace, fields: Mapping[str, Any], stored: Record | None, teacher: Record | None
+) -> dict[str, Any]:
+    """A run in the environment of --init-from or of its teacher has the same `env_kwargs`.
+
+    Those that it is given go on top.
+    """
+    init_from = getattr(args, "init_from", None)
+    if teacher is None and init_from is None:
+        return {}
+    source = stored or teacher or stored_record(init_from)
+    if source is None or "env_kwargs" in allowed_changes(args.allow_changes):
+        return {}
+    env = getattr(args, "name", None) or getattr(args, "env", None) or fields.get("env")
+    if env != (source.part_names or {}).get("env", source.config["env"]):
+        return {}
+    given = Config.parse_field("env_kwargs", fields.get("env_kwargs", {}))
+    return {"env_kwargs": {**source.config["env_kwargs"], **given}}
 
 
 def _converted(args: Namespace, env: str | None) -> dict[str, Any]:

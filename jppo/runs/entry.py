@@ -47,6 +47,8 @@ def run(
             The other parts are those of `make_ppo`.
 
     Keyword Args:
+        allow_changes: The parts, such as "env,algorithm", that are meant to differ from those of
+            the run that this one resumes, starts from or imitates.
         overwrite: Replace the run in `out`.
         progress: Whether to print the sizes and show the progress. On by default.
         checkpoint_every: Steps between checkpoints. By default, one each minute.
@@ -62,7 +64,9 @@ def run(
     kind = HostJob if catalog.is_host(config.env, parts.env) else AgentJob
     chosen = RunOptions(out=out, resume=resume, callback=callback, **options)
 
-    def make_job(config: Config, seed: int) -> Job:
+    def make_job(config: Config, seed: int, inherited: Mapping[str, Any]) -> Job:
+        if inherited and isinstance(env_params, Mapping | None):
+            return kind(config, seed, parts, {**inherited, **(env_params or {})})
         return kind(config, seed, parts, env_params)
 
     return launch(make_job, config, seed, parts, chosen)
@@ -93,7 +97,7 @@ def run_sweep(
         raise InputError(f"population must be a jppo.Population; got {population!r}.")
     check_label_names([*plan.labels[0], *(population.ranges if population else ())])
 
-    def make_job(config: Config, _: int) -> Job:
+    def make_job(config: Config, *_: Any) -> Job:
         if population is None:
             return SweepJob(config, plan, runs_per_batch, parts)
         return PopulationJob(config, plan, runs_per_batch, parts, population)
@@ -120,7 +124,7 @@ def run_offline(
         data, env=config.env if env is None else env, env_kwargs=config.env_kwargs
     )
 
-    def make_job(config: OfflineConfig, seed: int) -> Job:
+    def make_job(config: OfflineConfig, seed: int, _: Any) -> Job:
         return OfflineJob(make_trainer(config, dataset, parts), dataset, seed, env)
 
     return launch(make_job, config, seed, parts, chosen)

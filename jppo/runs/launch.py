@@ -2,8 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,23 +10,20 @@ from flax import struct
 
 from jppo.agent.parts import Parts
 from jppo.agent.policy import Policy
-from jppo.config.parsers import parse_argument, whole
-from jppo.config.plain import PathLike, from_json, to_json
+from jppo.config.plain import to_json
 from jppo.core import footprint
-from jppo.core.collectives import check_hosts_alike
 from jppo.core.errors import InputError
-from jppo.evaluation.conditions import Conditions
-from jppo.runs import hosts, loading, records
+from jppo.runs import hosts
+from jppo.runs.continuity import allowed_changes
 from jppo.runs.jobs.base import Job
-from jppo.runs.loop import Loop, Start
+from jppo.runs.loop import Loop
 from jppo.runs.options import RunOptions
-from jppo.runs.policies import as_opponent
+from jppo.runs.preparing import MakeJob, Plan, first_start, prepare
 from jppo.runs.progress import Progress, say
 from jppo.runs.resuming import resume
 from jppo.runs.signals import StopSignals, leave
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
-from jppo.runs.storage.tensorboard import tensorboard_module
 from jppo.runs.writer import RunWriter, StorageFailure, last_saved
 from jppo.sweeps.summary import summarize
 from jppo.train.result import Result
@@ -51,19 +47,8 @@ class RunResult(Result):
         return self._policy
 
 
-def stored_record(out: PathLike | None) -> Record | None:
-    """The record in the first host's `out`, on every host."""
-
-    def read() -> str | None:
-        record = None if out is None else Folder(out).find_record()
-        return None if record is None else to_json(vars(record))
-
-    text = hosts.on_first(read)
-    return Record(**from_json(text)) if text else None
-
-
 def launch(
-    make_job: Callable[[Any, int], Job],
+    make_job: MakeJob,
     config: Any,
     seed: int | None,
     parts: Parts,
@@ -75,7 +60,7 @@ def launch(
     with StopSignals() as signals, contextlib.ExitStack() as stack:
         try:
             with signals.interruptible(with_grace=False):
-                plan = _prepare(stack, make_job, config, seed, parts, options)
+                plan = prepare(stack, make_job, config, seed, parts, options)
             result, signal = _carry_out(stack, plan, folder, signals)
             if result is not None:
                 return result
@@ -96,70 +81,18 @@ def launch(
     raise stop
 
 
-class _Plan(NamedTuple):
-    """`start` is None for a resume. `stored` is the record that it goes on from."""
-
-    job: Job
-    options: RunOptions
-    record: Record
-    stored: Record | None
-    start: Start | None
-
-
-def _prepare(
-    stack: contextlib.ExitStack,
-    make_job: Callable[[Any, int], Job],
-    config: Any,
-    seed: int | None,
-    parts: Parts,
-    options: RunOptions,
-) -> _Plan:
-    """Make the job, which checks all that can be checked. Nothing is written yet."""
-    check_hosts_alike()
-    stored = stored_record(options.out) if options.resume else None
-    options = options.continuing(stored.options if stored else {})
-    source = None
-    if stored is not None:
-        config, seed = records.inherit(config, stored), stored.seed if seed is None else seed
-    elif options.init_from is not None and (source := stored_record(options.init_from)):
-        config = records.with_conventions_of(config, source)
-    seed = parse_argument("seed", whole(0, 2**32 - 1), 0 if seed is None else seed)
-    if options.tensorboard:
-        tensorboard_module()
-
-    job = stack.enter_context(contextlib.closing(make_job(config, seed)))
-    game_length = job.config.actual_timesteps if job.model.env.in_turns else None
-    options = options.completed(game_length, job.population.every if job.population else None)
-    record = records.record_of(job, None if job.labels else seed, parts, options)
-    if stored is not None:
-        record = records.continued(stored, record, job.config, options.out)
-    else:
-        records.warn_of_other_params(record, source, parts.algorithm)
-    if job.population and job.population.metric.startswith("eval_") and not options.eval_every:
-        raise InputError(
-            f"A population that is ranked by {job.population.metric} needs eval_every."
-        )
-    if options.eval_randomize and "randomize" not in parts.names():
-        raise InputError("eval_randomize needs randomize=, or --randomize.")
-    if options.eval_every:
-        conditions = Conditions(
-            randomize=parts.randomize if options.eval_randomize else None,
-            opponent=as_opponent(options.eval_opponent, parts=vars(parts)),
-        )
-        job.open_evaluation(options.eval_env, options.eval_episodes or 1, conditions)
-    start = _first_start(job, options) if stored is None else None
-    return _Plan(job, options, record, stored, start)
-
-
 def _carry_out(
-    stack: contextlib.ExitStack, plan: _Plan, folder: Folder | None, signals: StopSignals
+    stack: contextlib.ExitStack, plan: Plan, folder: Folder | None, signals: StopSignals
 ) -> tuple[RunResult | None, int]:
     """The result, or None and the signal that has ended the run."""
     job, options, writer = plan.job, plan.options, None
     hosts.on_first(lambda: _claim(stack, folder, plan.stored, options))
-    start = plan.start or resume(job, folder, lambda: _first_start(job, options))
+    start = plan.start or resume(
+        job, folder, lambda: first_start(job, options), allowed_changes(options.allow_changes)
+    )
     if folder is not None:
-        writer = RunWriter(folder, plan.record, start.updates * job.steps_per_update, options)
+        step = start.updates * job.steps_per_update
+        writer = RunWriter(folder, plan.record, step, options, plan.watch.revised)
         stack.callback(writer.close)
 
     progress = Progress(job, visible=options.progress and hosts.is_first())
@@ -189,17 +122,6 @@ def _claim(
         folder.refuse_if_used()
     elif to_json(vars(folder.record())) != to_json(vars(stored)):
         raise InputError(f"Another process has just changed the run in {folder.path}. Try again.")
-
-
-def _first_start(job: Job, options: RunOptions) -> Start:
-    if (source := options.init_from) is None:
-        return Start(job.start)
-    if job.kind != "ppo":
-        raise InputError("init_from works only for PPO runs, and not for offline ones.")
-    weights = hosts.on_first(lambda: loading.read_weights(source, job.model.config))
-    runs = len(job.labels) if job.labels else None
-    exported = loading.with_weights(job.export(job.start()), weights, job.model, runs, source)
-    return Start(lambda: job.adopt(exported, 0))
 
 
 def _result(job: Job, loop: Loop) -> RunResult:

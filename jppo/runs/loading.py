@@ -19,7 +19,7 @@ from jppo.config.plain import PathLike
 from jppo.config.schedules import factor
 from jppo.core.counter import Counter
 from jppo.core.errors import InputError
-from jppo.core.trees import take
+from jppo.core.trees import checksum, take
 from jppo.core.types import PyTree
 from jppo.envs.base import detached
 from jppo.envs.make import make_env
@@ -81,6 +81,14 @@ def read_weights(source: PathLike, config: ModelConfig) -> Arrays:
     if differing := [name for name in NETWORK_FIELDS if getattr(config, name) != theirs[name]]:
         values = ", ".join(f"{name}={theirs[name]!r}" for name in differing)
         raise InputError(f"The weights in {source} are those of another network. Set {values}.")
+    return _weights(arrays)
+
+
+def checksum_of_weights(source: PathLike) -> int:
+    return checksum(_weights(_read(Folder(source), "last", None)[1]))
+
+
+def _weights(arrays: Arrays) -> Arrays:
     return {
         n: x for n, x in arrays.items() if n.startswith(("learner.params", "learner.statistics"))
     }
@@ -173,7 +181,7 @@ def _model(record: Record, run: int | None, parts: Parts) -> Model:
         actions = with_defaults(make_env(config.env, config.env_kwargs), values).action_space
     agents = {"team": record.team and Team.from_plain(record.team), "players": record.players}
     env = detached(config.env or "the run's environment", known.observation, actions, **agents)
-    env = env.replace(is_stored=True, stored_values=values)
+    env = env.replace(is_stored=True, stored_values=values, varied_by=record.varied_by)
     streams = tuple(record.algorithm["streams"]) if record.algorithm else ()
     return make_model(config, env, parts, streams, known.action)
 

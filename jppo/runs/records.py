@@ -1,7 +1,6 @@
 """A job's record, and whether a job may go on from a stored one."""
 
 import dataclasses
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -55,6 +54,8 @@ def record_of(job: Job, seed: int | None, parts: Parts, options: RunOptions) -> 
         env_params=_describe_env_params(job),
         team=job.model.env.team.to_plain() if job.model.env.team else None,
         players=job.model.env.players,
+        eval_env=options.eval_env if isinstance(options.eval_env, str) else None,
+        finetune_steps=options.finetune_steps,
     )
 
 
@@ -63,20 +64,6 @@ def _describe_env_params(job: Job) -> dict[str, Any] | None:
         return None
     actions = with_defaults(job.model.env, job.env_values).action_space
     return {"values": to_plain(job.env_values), "actions": spaces.to_plain(actions)}
-
-
-def warn_of_other_params(record: Record, source: Record | None, algorithm: Any) -> None:
-    """A run without `env_params` must not leave those of its `source` or teacher out unnoticed."""
-    had = {"The run that this one starts from": source and source.env_params}
-    for name, policy in getattr(algorithm, "references", {}).items():
-        had[f"The {name}"] = policy.model.env.stored_values or policy.env_params
-    for who, params in had.items():
-        if params is not None and record.env_params is None and not record.runs:
-            warnings.warn(
-                f"{who} was trained with env_params, and this run has the environment's defaults. "
-                "To keep them, give env_params here too.",
-                stacklevel=5,
-            )
 
 
 def _describe(algorithm: Algorithm) -> dict[str, Any]:
@@ -130,6 +117,8 @@ def continued(stored: Record, now: Record, config: Any, folder: object) -> Recor
     # A field that is newer than the record had its default then.
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     before, after = (to_plain(_compared(defaults, record)) for record in (stored, now))
+    if stored.descriptions is not None:  # which say more of an object than its name
+        before, after = _without(before, "$object"), _without(after, "$object")
     differing = [
         name
         for name in before | after
@@ -145,6 +134,8 @@ def continued(stored: Record, now: Record, config: Any, folder: object) -> Recor
         now,
         first_updates=stored.first_updates,
         versions=stored.versions,
+        first_weights=stored.first_weights,
+        finetune_steps=now.finetune_steps or stored.finetune_steps,
         part_names={**(stored.part_names or {}), **(now.part_names or {})} or None,
     )
 
@@ -160,6 +151,7 @@ def refuse_edits(
         before = to_plain(_compared({}, Record(**checkpoint.record | {"config": config})))
     else:
         before = _hyperparams_that_differ(record, checkpoint)
+    before, after = _without(before, "$object"), _without(after, "$object")
     free = (*_LENGTHS, *_WITHOUT_EFFECT_ON_A_RESUME)
     checked = [name for name in before if name not in free and (names is None or name in names)]
     if differing := [name for name in checked if before[name] != after.get(name)]:
@@ -202,18 +194,18 @@ def _compared(defaults: Mapping[str, Any], record: Record) -> dict[str, Any]:
         "the population": record.population,
         "seed": record.seed,
         "the list of runs": record.runs,
-        "the spaces": _without_narrow(record.spaces),
-        "the team": _without_narrow(record.team),
+        # Older records don't have the integer dtypes, on which no weights depend.
+        "the spaces": _without(record.spaces, "narrow"),
+        "the team": _without(record.team, "narrow"),
         "the objects given": record.parts,
         "the dataset": record.data,
     }
 
 
-def _without_narrow(plain: Any) -> Any:
-    """Older records don't have the integer dtypes, on which no weights depend."""
+def _without(plain: Any, key: str) -> Any:
     if isinstance(plain, dict):
-        return {name: _without_narrow(x) for name, x in plain.items() if name != "narrow"}
-    return list(map(_without_narrow, plain)) if isinstance(plain, list) else plain
+        return {name: _without(x, key) for name, x in plain.items() if name != key}
+    return [_without(x, key) for x in plain] if isinstance(plain, list) else plain
 
 
 def _brief(value: Any) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from jppo.core.errors import InputError
 from jppo.runs import hosts, migrations, records
+from jppo.runs.continuity import how_to_allow
 from jppo.runs.history import MetricHistory
 from jppo.runs.jobs.base import Job
 from jppo.runs.loop import Start
@@ -19,9 +20,11 @@ from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.log import read_rows
 
 
-def resume(job: Job, folder: Folder | None, first_start: Callable[[], Start]) -> Start:
+def resume(
+    job: Job, folder: Folder | None, first_start: Callable[[], Start], allowed: Collection[str]
+) -> Start:
     """The start from the last checkpoint, or if there is none the `first_start`."""
-    step, arrays, columns, log_size = hosts.on_first(lambda: _read(job, folder))
+    step, arrays, columns, log_size = hosts.on_first(lambda: _read(job, folder, allowed))
     if arrays is None:
         start = first_start()
     else:
@@ -32,17 +35,27 @@ def resume(job: Job, folder: Folder | None, first_start: Callable[[], Start]) ->
     return start
 
 
-def _read(job: Job, folder: Folder | None) -> list[Any]:
+def _read(job: Job, folder: Folder | None, allowed: Collection[str]) -> list[Any]:
     """The step, the checkpoint's arrays, the metrics up to it, and the size of their lines."""
     assert folder is not None
     if (checkpoint := folder.checkpoints.load()) is None:
         return [0, None, {}, 0]
     arrays = migrations.completed(checkpoint.arrays, job.like)
     _check(job, folder, dataclasses.replace(checkpoint, arrays=arrays))
-    log_size, history = 0, MetricHistory()
+    log_size, history, logged = 0, MetricHistory(), set()
     for row, log_size in read_rows(folder.log, checkpoint.step):  # noqa: B007
         history.add_row(row)
-    if len(history) != (updates := checkpoint.step // job.steps_per_update):
+        logged.add(row["step"] // job.steps_per_update)
+    updates = checkpoint.step // job.steps_per_update
+    if job.population and "log" not in allowed:
+        first = updates - (updates - 1) % job.pause_every
+        if lacking := set(range(first, updates + 1)) - logged:
+            raise InputError(
+                f"{folder.log} lacks the row of step {min(lacking) * job.steps_per_update:,}, by "
+                "which the population ranks this generation. Restore it, or the runs are ranked "
+                f"without. {how_to_allow(['log'])}"
+            )
+    if len(history) != updates:
         warnings.warn(
             f"The log in {folder.path} has {len(history):,} lines for the {updates:,} updates so "
             "far. Training continues, but the log will have a gap.",

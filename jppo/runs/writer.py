@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jppo.core.errors import InputError
 from jppo.runs.options import RunOptions
@@ -23,10 +23,18 @@ class StorageFailure(OSError):
 class RunWriter:
     """The log is on the disk before each checkpoint, so a resume finds every line up to it.
 
-    The caller holds the folder's lock.
+    The caller holds the folder's lock. `revised` gives the record as it should be stored by now.
     """
 
-    def __init__(self, folder: Folder, record: Record, step: int, options: RunOptions) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        record: Record,
+        step: int,
+        options: RunOptions,
+        revised: Callable[[Record], Record],
+    ) -> None:
+        self._revised = revised
         self._folder, self.record, self._keep = folder, record, options.keep_checkpoints or 1
         self._checkpoints = dataclasses.replace(folder.checkpoints, check_ours=self._check_ours)
         self._lock = folder.lock_file.stat()
@@ -45,8 +53,9 @@ class RunWriter:
                 log.write(rows)
 
     def save(self, step: int, arrays: Arrays, score: Score | None) -> None:
-        checkpoint = Checkpoint(step=step, arrays=arrays, record=vars(self.record))
         with self._reporting():
+            self._revise()
+            checkpoint = Checkpoint(step=step, arrays=arrays, record=vars(self.record))
             for log in self._logs:
                 log.sync()
             self._checkpoints.save(checkpoint, score, self._keep)
@@ -87,8 +96,16 @@ class RunWriter:
         return last_saved(self._folder)
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):  # the run may be ending for just that reason
+            self._revise()
         for log in self._logs:
             log.close()
+
+    def _revise(self) -> None:
+        if (record := self._revised(self.record)) is not self.record:
+            self._check_ours()
+            self._folder.write_record(record)
+            self.record = record
 
     def _check_ours(self) -> None:
         """A lock is no protection once its file is deleted, as with the whole folder."""

@@ -130,11 +130,10 @@ def test_a_run_keeps_its_env_params(tmp_path):
 def test_a_runs_env_params_are_not_left_out_unnoticed(tmp_path):
     result = jppo.run(CONFIG, 0, tmp_path, env_params={"gain": 5}, **QUIET)
     assert jppo.evaluate(tmp_path, 2, env=Dial()).returns.tolist() == [15, 15]
-    with pytest.warns(UserWarning, match="starts from was trained with env_params"):
-        jppo.run(CONFIG, init_from=tmp_path, **QUIET)
+    assert jppo.run(CONFIG, init_from=tmp_path, **QUIET).metrics["episode_return"][-1] == 15
     for teacher in (tmp_path, result):
-        with pytest.warns(UserWarning, match="teacher was trained with env_params"):
-            jppo.run(CONFIG, algorithm=jppo.algorithms.distill(teacher), **QUIET)
+        student = jppo.run(CONFIG, algorithm=jppo.algorithms.distill(teacher), **QUIET)
+        assert student.metrics["episode_return"][-1] == 15
 
 
 def test_whole_numbers_leave_a_parameter_a_float():

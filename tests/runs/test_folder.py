@@ -14,10 +14,9 @@ import jppo
 from jppo.runs.storage import orbax
 from jppo.runs.storage.checkpoints import Checkpoint, Checkpoints
 from jppo.runs.storage.folder import Folder
-from tests.released.test_stored import STORED
 from tests.runs.conftest import CONFIG
 from tests.runs.test_checkpoints import save
-from tests.runs.test_resume import contents
+from tests.runs.test_resume import FIXTURES, contents
 from tests.toys import Toy, assert_same, log_of, saved_steps, tiny
 
 ODD_NAMES = ["Project [2026]/a", "sizes=[64, 64]", "back\\slash", "a*?{b}%41#|é", "\udcff"]
@@ -193,7 +192,7 @@ def test_an_edited_record_is_refused(finished):
 
 
 def test_an_edit_is_also_found_beside_a_checkpoint_that_holds_no_record(tmp_path):
-    folder = shutil.copytree(STORED / "memory", tmp_path / "run")
+    folder = shutil.copytree(FIXTURES / "ea2e56c/memory", tmp_path / "run")
     edit(folder / "run.json", lambda x: x["config"].update(gamma=0.5))
     with pytest.raises(ValueError, match=r"edited.+gamma was 0.99, and is 0.5"):
         jppo.run(jppo.load_config(folder / "run.json"), out=folder, resume=True)

@@ -36,6 +36,11 @@ class Record:
             the space of `actions` under them.
         team: For agents that act at once, their names and their own spaces.
         players: In a game of turns, the number of seats.
+        descriptions: For each part that is an object, what a resume compares it by.
+        changes: The `step` and the `part` of each change that a resume was told to allow.
+        eval_env: That option, if it is a name.
+        first_weights: With `init_from`, the checksum of the weights that the run started from.
+        finetune_steps: For how long `jppo distill` goes on with PPO after this run.
     """
 
     format: int = files.FORMAT
@@ -55,6 +60,17 @@ class Record:
     env_params: dict[str, Any] | None = None
     team: dict[str, Any] | None = None
     players: int = 1
+    descriptions: dict[str, dict[str, Any]] | None = None
+    changes: list[dict[str, Any]] | None = None
+    eval_env: str | None = None
+    first_weights: int | None = None
+    finetune_steps: int | None = None
+
+    @property
+    def varied_by(self) -> tuple[str, ...]:
+        """What varied the environment's parameters in training."""
+        had = {*self.parts, *(name for name, x in (self.algorithm or {}).items() if x)}
+        return tuple(name for name in ("randomize", "curriculum") if name in had)
 
     def checked_config(self) -> Config | OfflineConfig:
         """The config without its schedules, which may have been Python functions."""
@@ -94,6 +110,10 @@ def _check(record: Record) -> None:
         "env_params": record.env_params is None or isinstance(record.env_params["values"], dict),
         "players": isinstance(record.players, int) and record.players > 0,
         "config": isinstance(record.config.get("schedules", {}), dict),
+        "descriptions": all(map(_is_description, (record.descriptions or {}).values())),
+        "changes": all(isinstance(x["part"], str) for x in record.changes or ()),
+        "eval_env": isinstance(record.eval_env, str | None),
+        "finetune_steps": isinstance(record.finetune_steps, int | None),
     }
     if bad := [name for name, holds in is_sound.items() if not holds]:
         raise ValueError(f"its entry {bad[0]!r} can't be {getattr(record, bad[0])!r:.100}.")
@@ -103,3 +123,15 @@ def _check(record: Record) -> None:
     if record.team is not None:
         Team.from_plain(record.team)
     record.checked_config()
+
+
+def _is_description(x: Any) -> bool:
+    return (
+        all(isinstance(code, list) and len(code) == 2 for code in x["code"].values())
+        and all(
+            isinstance(v, str) or (len(v["sums"]) == 3 and v["shape"]) for v in x["values"].values()
+        )
+        and all(isinstance(text, str) for text in (*x["names"].values(), *x["state"]))
+        and isinstance(x["libraries"]["python"], str)
+        and isinstance(x["program"], str | None)
+    )

@@ -1,0 +1,1 @@
+"""Telling whether the parts that a resume is given are those that the run had."""
