@@ -71,7 +71,7 @@ def distill(args: Namespace) -> None:
 
 
 def _options_of(student: Record, options: dict[str, Any]) -> dict[str, Any]:
-    """Those that a resume has left out, and that the first command meant for the fine-tuning too."""
+    """Those that a resume has left out, and that were meant for the fine-tuning too."""
     kept = {k: x for k, x in student.options.items() if k in options and options[k] is None}
     if student.options.get("eval_every") is None:
         kept.pop("eval_episodes", None)  # the default, which was stored

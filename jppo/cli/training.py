@@ -14,12 +14,12 @@ from jppo.config import presets
 from jppo.config.config import Config
 from jppo.config.conversions import brax, sb3
 from jppo.config.conversions.settings import overridden
+from jppo.config.documents import refuse_import
 from jppo.config.fields import FIELDS
 from jppo.config.files import read_fields
 from jppo.config.offline import OFFLINE_FIELDS
 from jppo.config.parsers import parse_argument, whole
 from jppo.core.errors import InputError
-from jppo.envs import catalog
 from jppo.runs.continuity import allowed_changes
 from jppo.runs.entry import run, run_offline, run_sweep
 from jppo.runs.loading import network_fields
@@ -118,9 +118,9 @@ def read_config_fields(
     for name in ("env", "algorithm"):
         if imports.names_code(typed.get(name)):  # an object, and no value of the config
             del typed[name]
-    if "env" not in typed and ("env" not in of_file or args.config.name == "run.json"):
-        catalog.refuse_import(fields.get("env"))
-    if converted := _converted(args, (fields | typed).get("env")):
+    if "env" not in typed:
+        refuse_import(fields.get("env"))
+    if converted := _converted(args, (fields | typed).get("env"), of_file | typed):
         fields = overridden(fields | converted, of_file | typed)
     else:
         fields |= typed
@@ -149,14 +149,14 @@ def _kept_env_kwargs(
     return {"env_kwargs": {**source.config["env_kwargs"], **given}}
 
 
-def _converted(args: Namespace, env: str | None) -> dict[str, Any]:
-    """The fields of --from-brax or --from-sb3."""
+def _converted(args: Namespace, env: str | None, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of --from-brax or --from-sb3, whose sizes follow the `changes` on top."""
     if getattr(args, "from_sb3", None) is not None:
-        return sb3.fields_of(args.from_sb3, env, args.entry)
+        return sb3.fields_of(args.from_sb3, env, args.entry, changes)
     if getattr(args, "entry", None) is not None:
         raise InputError("--entry needs --from-sb3 FILE.")
     if (source := getattr(args, "from_brax", None)) is not None:
-        return brax.fields_of(None if source is True else source, env)
+        return brax.fields_of(None if source is True else source, env, changes)
     return {}
 
 

@@ -55,6 +55,7 @@ def record_of(job: Job, seed: int | None, parts: Parts, options: RunOptions) -> 
         team=job.model.env.team.to_plain() if job.model.env.team else None,
         players=job.model.env.players,
         eval_env=options.eval_env if isinstance(options.eval_env, str) else None,
+        env_name=job.model.env.name,
         finetune_steps=options.finetune_steps,
     )
 

@@ -36,6 +36,7 @@ class Record:
             the space of `actions` under them.
         team: For agents that act at once, their names and their own spaces.
         players: In a game of turns, the number of seats.
+        env_name: What the environment calls itself. It tells the user's own apart in a plot.
         descriptions: For each part that is an object, what a resume compares it by.
         changes: The `step` and the `part` of each change that a resume was told to allow.
         eval_env: That option, if it is a name.
@@ -55,6 +56,7 @@ class Record:
     options: dict[str, Any]
     versions: dict[str, str]
     algorithm: dict[str, Any] | None = None
+    env_name: str | None = None
     population: dict[str, Any] | None = None
     part_names: dict[str, str] | None = None
     env_params: dict[str, Any] | None = None
