@@ -14,11 +14,11 @@ from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.paths import local_path
 from jppo.runs.curves import Curve, group_curves, on_grid
+from jppo.runs.logged import Logged, read_sources
 from jppo.runs.storage import files
 
 _POINTS = 100
 _BAND = (10, 90)
-_MAIN = ("eval_score", "episode_return", "eval_return", "policy_loss")
 _STYLES = ("-", "--", ":", "-.")
 
 
@@ -35,9 +35,10 @@ def plot(
     Args:
         sources: Runs' folders, results of any kind of run, or dicts from labels to one or a list
             of those. Folders that differ only in their seed make one curve, and a sweep makes one
-            for each of its settings.
-        metrics: What to draw, each in a panel of its own. By default the return, or a game's
-            `eval_score`. A name may be a pattern, such as `episode_sum/*` for the reward's terms.
+            for each of its settings. Each environment has panels of its own.
+        metrics: What to draw, each in a panel of its own. By default the return: in a game the
+            evaluation's, and with opposing sides that of each. A name may be a pattern, such as
+            `episode_sum/*` for the reward's terms.
         labels: A name for each source, where equal names make one curve. Or a dict for each run
             of a sweep, as the `labels` of its plan are.
         diagnostics: Draw every metric.
@@ -46,17 +47,23 @@ def plot(
     Returns:
         The Matplotlib figure, which a notebook shows.
     """
-    groups = group_curves(sources, labels)
-    if not groups:
+    if not (logged := read_sources(sources, labels)):
         raise InputError("There is nothing to plot: give a run's folder or a result.")
-    names = _choose([c for curves in groups.values() for c in curves], metrics, diagnostics)
-    columns = min(len(names), 4 if len(names) > 9 else 3)
-    rows = math.ceil(len(names) / columns)
-    size = (7, 4.2) if len(names) == 1 else (3.6 * columns, 2.5 * rows + 0.6)
-    figure = _figure(size)
-    for i, name in enumerate(names):
-        lines = _draw(figure.add_subplot(rows, columns, i + 1), groups, name)
-    _add_legend(figure, lines, [_label(label, len(curves)) for label, curves in groups.items()])
+    groups, panels = group_curves(logged), _panels(logged, metrics, diagnostics)
+    seeds: dict[str, list[int]] = {}
+    for label, curves in (item for group in groups.values() for item in group.items()):
+        seeds.setdefault(label, []).append(len(curves))
+    styles = {label: _style(i, len(seeds)) for i, label in enumerate(seeds)}
+
+    columns = min(len(panels), 4 if len(panels) > 9 else 3)
+    rows = math.ceil(len(panels) / columns)
+    figure = _figure((7, 4.2) if len(panels) == 1 else (3.6 * columns, 2.5 * rows + 0.6))
+    for i, (env, metric) in enumerate(panels):
+        axes = figure.add_subplot(rows, columns, i + 1)
+        for label, curves in groups[env].items():
+            _draw(axes, curves, metric, styles[label])
+        _finish_axes(axes, f"{env or 'other'}\n{metric}" if len(groups) > 1 else metric)
+    _add_legend(figure, [*styles.values()], [_label(*item) for item in seeds.items()])
     if title:
         figure.suptitle(title, parse_math=False)
     return _saved(figure, out)
@@ -66,26 +73,29 @@ def plot_ratings(rows: Sequence[Mapping[str, Any]], out: PathLike | None) -> Any
     """Each run's `elo` over its `step`, in a band of two standard errors."""
     figure = _figure((7, 4.2))
     axes, runs = figure.add_subplot(), list(dict.fromkeys(row["run"] for row in rows))
-    lines = []
-    for i, run in enumerate(runs):
+    styles = [_style(i, len(runs)) for i in range(len(runs))]
+    for run, style in zip(runs, styles, strict=True):
         own = [
             [row[name] for name in ("step", "elo", "error")] for row in rows if row["run"] == run
         ]
-        (steps, elo, error), style = np.transpose(own), _style(i, len(runs))
-        lines += axes.plot(steps, elo, linewidth=1.6, marker="o", markersize=3, **style)
+        steps, elo, error = np.transpose(own)
+        axes.plot(steps, elo, marker="o", markersize=3, **style)
         band = elo - 2 * error, elo + 2 * error
         axes.fill_between(steps, *band, color=style["color"], alpha=0.18, linewidth=0)
     _finish_axes(axes, "Elo rating, with random play at 0")
-    _add_legend(figure, lines, runs if runs[1:] else [])
+    _add_legend(figure, styles, runs if runs[1:] else [])
     return _saved(figure, out)
 
 
-def _add_legend(figure: Any, lines: list[Any], labels: Sequence[str]) -> None:
+def _add_legend(figure: Any, styles: Sequence[dict[str, Any]], labels: Sequence[str]) -> None:
+    from matplotlib.lines import Line2D
+
     if not any(labels):
         return
     width, height = figure.get_size_inches()
     across = max(1, min(len(labels), int(11 * width // (8 + max(map(len, labels))))))
     figure.set_figheight(height + 0.22 * math.ceil(len(labels) / across))
+    lines = [Line2D([], [], **style) for style in styles]
     blanks = ["x"] * len(lines)  # the legend would drop a label that starts with "_"
     legend = figure.legend(lines, blanks, loc="outside lower center", ncols=across, frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
@@ -103,40 +113,47 @@ def _saved(figure: Any, out: PathLike | None) -> Any:
     return figure
 
 
-def _choose(
-    curves: Sequence[Curve], metrics: str | Sequence[str] | None, everything: bool
-) -> list[str]:
-    known = sorted({name for curve in curves for name in curve.metrics})
-    main = [name for name in _MAIN if name in known] or known[:1]
+def _panels(
+    sources: Sequence[Logged], metrics: str | Sequence[str] | None, everything: bool
+) -> list[tuple[str, str]]:
+    """The environment and the metric of each."""
     if metrics and everything:
         raise InputError("diagnostics draws every metric, so leave metrics out.")
-    if not metrics:
-        return main + [name for name in known if name not in main] if everything else main[:1]
-    names = []
-    for name in [metrics] if isinstance(metrics, str) else metrics:
+    known = sorted({name for one in sources for name in one.metrics})
+    asked = []
+    for name in [metrics] if isinstance(metrics, str) else metrics or ():
         if not (matches := [name] if name in known else fnmatch.filter(known, name)):
             raise unknown("metric", name, known)
-        names += matches
-    return names
+        asked += matches
+    panels = []
+    for env in dict.fromkeys(one.env for one in sources):
+        own = [one for one in sources if one.env == env]
+        logged = [name for name in known if any(name in one.metrics for one in own)]
+        usual = dict.fromkeys([*_main(own[0], logged), *(logged if everything else ())])
+        panels += [(env, name) for name in asked or usual if name in logged]
+    return panels
 
 
-def _draw(axes: Any, groups: dict[str, list[Curve]], metric: str) -> list[Any]:
-    lines = []
-    for i, curves in enumerate(groups.values()):
-        longest = max((curve.steps for curve in curves), key=lambda steps: steps[-1])
-        # Counted from the end, so that every point but the first covers as many updates.
-        ends = longest[:: -math.ceil(len(longest) / _POINTS)][::-1]
-        values = np.array([on_grid(curve, metric, np.append(0, ends)) for curve in curves])
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)  # where no run has a value
-            mean, band = np.nanmean(values, axis=0), np.nanpercentile(values, _BAND, axis=0)
-        marker = "o" if np.isfinite(mean).sum() == 1 else None
-        style = _style(i, len(groups))
-        lines += axes.plot(ends, mean, linewidth=1.6, marker=marker, **style)
-        if len(curves) > 1:
-            axes.fill_between(ends, *band, color=style["color"], alpha=0.18, linewidth=0)
-    _finish_axes(axes, metric)
-    return lines
+def _main(source: Logged, logged: Sequence[str]) -> list[str]:
+    """The mean over rivals says nothing, so a game has its evaluation, and each side its return."""
+    if sides := [name for side in source.sides if (name := f"episode_return/{side}") in logged]:
+        return sides
+    is_game = source.in_turns or "eval_score" in logged
+    choices = ["eval_return"] * is_game + ["episode_return", "eval_return", "policy_loss", *logged]
+    return [next(name for name in choices if name in logged)]
+
+
+def _draw(axes: Any, curves: Sequence[Curve], metric: str, style: Mapping[str, Any]) -> None:
+    longest = max((curve.steps for curve in curves), key=lambda steps: steps[-1])
+    # Counted from the end, so that every point but the first covers as many updates.
+    ends = longest[:: -math.ceil(len(longest) / _POINTS)][::-1]
+    values = np.array([on_grid(curve, metric, np.append(0, ends)) for curve in curves])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # where no run has a value
+        mean, band = np.nanmean(values, axis=0), np.nanpercentile(values, _BAND, axis=0)
+    axes.plot(ends, mean, marker="o" if np.isfinite(mean).sum() == 1 else None, **style)
+    if len(curves) > 1:
+        axes.fill_between(ends, *band, color=style["color"], alpha=0.18, linewidth=0)
 
 
 def _finish_axes(axes: Any, title: str) -> None:
@@ -154,13 +171,16 @@ def _style(index: int, count: int) -> dict[str, Any]:
     from matplotlib import colormaps
 
     if count <= 10 * len(_STYLES):
-        return {"color": colormaps["tab10"](index % 10), "linestyle": _STYLES[index // 10]}
-    color = colormaps["turbo"].resampled(count)(index)
-    return {"color": color, "linestyle": _STYLES[index % len(_STYLES)]}
+        color, kind = colormaps["tab10"](index % 10), index // 10
+    else:
+        color, kind = colormaps["turbo"].resampled(count)(index), index % len(_STYLES)
+    return {"color": color, "linestyle": _STYLES[kind], "linewidth": 1.6}
 
 
-def _label(label: str, runs: int) -> str:
-    return f"{label} ({runs} seeds)".strip() if runs > 1 else label
+def _label(label: str, seeds: Sequence[int]) -> str:
+    """`seeds` is its number of runs in each environment."""
+    counts = " to ".join(map(str, sorted({min(seeds), max(seeds)})))
+    return f"{label} ({counts} seeds)".strip() if max(seeds) > 1 else label
 
 
 def _figure(size: tuple[float, float]) -> Any:

@@ -5,7 +5,7 @@ import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from jppo.config.parsers import parse_argument, real
 from jppo.core.collectives import fetch
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
-from jppo.sweeps.labels import as_text, labels_of
-from jppo.train.result import Result
+from jppo.sweeps.labels import Labels, as_text, labels_of
+from jppo.sweeps.scores import LIMIT, is_mean_over_episodes, learned_nothing, recent_scores
 
 _RESAMPLES = 2000
 _COLUMNS = ("iqm", "low", "high", "seeds", "diverged")
+_OVER_LIMIT = "over_limit"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -26,7 +27,8 @@ class Summary:
 
     Attributes:
         rows: One dict for each setting, best first: its values, then `iqm`, the 95% interval
-            `low` to `high`, the number of `seeds`, and how many of them `diverged`.
+            `low` to `high`, the number of `seeds`, and how many of them `diverged`. With a cost
+            limit, `over_limit` is how many exceed it.
         scores: Each run's score, in the order of the runs.
     """
 
@@ -75,69 +77,75 @@ def _inert(cell: Any) -> Any:
     return f"'{cell}" if is_formula else cell
 
 
-def summarize(
-    result: Result,
-    labels: Sequence[Mapping[str, Any]] | None = None,
-    *,
-    metric: str = "episode_return",
-    last: float = 0.05,
-) -> Summary:
-    """Score each run of a sweep, and rank the settings, highest first.
+class Scored(NamedTuple):
+    """One entry for each run. `excess` is NaN for a run that has no cost limit."""
 
-    A run's score is the mean of `metric` over the `last` fraction of its updates; for the return
-    and the length, over the episodes that ended there. Runs whose labels differ only in `seed`
-    are one setting. Without `labels`, so are those with the same hyperparameters and environment
-    parameters. A run has diverged if it skipped a gradient step, or dropped a whole rollout. One
-    with no score counts as the worst rather than being left out, which would flatter its setting.
-    """
-    if metric not in result.metrics:
-        raise unknown("metric", metric, result.metrics)
-    needed = (metric, "episodes", "skipped_updates", "dropped_episodes", "policy_loss")
-    metrics = fetch({name: result.metrics[name] for name in needed if name in result.metrics})
-    values, episodes, is_lost = metrics[metric], metrics["episodes"], learned_nothing(metrics)
-    skipped = metrics["skipped_updates"] + is_lost
-    if values.ndim != 2:
-        raise InputError(f"summarize needs metrics of [runs, updates]; got {values.shape}.")
-    labels = labels_of(result) if labels is None else labels
-    if len(labels) != len(values):
-        raise InputError(f"There are {len(labels)} labels for {len(values)} runs.")
-    window = math.ceil(parse_argument("last", real(0, 1, above=True), last) * values.shape[1])
-    weights = weights_of(metric, values, episodes, skipped)
-    scores = np.array([recent_mean(*run, window) for run in zip(values, weights, strict=True)])
-    scores[is_lost[:, -1] & (episodes[:, -window:].sum(axis=1) == 0)] = np.nan  # not an earlier one
+    values: np.ndarray
+    excess: np.ndarray
+    diverged: np.ndarray
 
+
+def score_runs(metrics: Mapping[str, np.ndarray], metric: str, last: float) -> Scored:
+    """By the `last` fraction of `metrics`, each of which is `[runs, updates]`."""
+    if metric not in metrics:
+        raise unknown("metric", metric, metrics)
+    columns = {name: x.T for name, x in metrics.items()}
+    window = math.ceil(parse_argument("last", real(0, 1, above=True), last) * len(columns[metric]))
+    values, excess = recent_scores(columns, metric, window)
+    is_lost, episodes = learned_nothing(columns), columns.get("episodes", columns[metric][:0])
+    values[is_lost[-1] & (episodes[-window:].sum(axis=0) == 0)] = np.nan  # not an earlier one
+    if not any(name.startswith(LIMIT) for name in metrics):
+        excess = np.full(len(values), np.nan)
+    return Scored(values, excess, ((columns["skipped_updates"] > 0) | is_lost).any(axis=0))
+
+
+def rank_settings(labels: Labels, scored: Sequence[Scored]) -> Summary:
+    """Runs whose `labels` differ only in `seed` are one setting."""
+    scores, excess, diverged = map(np.concatenate, zip(*scored, strict=True))
     names = list(dict.fromkeys(name for label in labels for name in label if name != "seed"))
     check_label_names(names)
     groups: dict[tuple[Any, ...], list[int]] = {}
     for run, label in enumerate(labels):
-        setting: list[Any] = [label.get(name) for name in names]
-        groups.setdefault(tuple(x.item() if hasattr(x, "item") else x for x in setting), []).append(
-            run
-        )
+        values: list[Any] = [label.get(name) for name in names]
+        setting = tuple(x.item() if hasattr(x, "item") else x for x in values)
+        groups.setdefault(setting, []).append(run)
 
-    rows = []
-    for setting_values, runs in groups.items():
-        cells = (*iqm_with_interval(scores[runs]), len(runs), int(skipped[runs].any(axis=1).sum()))
-        rows.append(dict(zip([*names, *_COLUMNS], [*setting_values, *cells], strict=True)))
-    return Summary(rows=sorted(rows, key=lambda row: -row["iqm"]), scores=scores)
-
-
-def learned_nothing(metrics: Mapping[str, np.ndarray]) -> np.ndarray:
-    """For each update, whether all of it was skipped or dropped as not finite."""
-    is_faulty = (metrics["skipped_updates"] > 0) | (metrics.get("dropped_episodes", 0) > 0)
-    return is_faulty & np.isnan(metrics.get("policy_loss", 0.0))
+    ranked, has_limits, excess = [], not np.isnan(excess).all(), np.nan_to_num(excess)
+    for setting, runs in groups.items():
+        row = dict(zip(names, setting, strict=True))
+        row |= {_OVER_LIMIT: int(np.sum(excess[runs] > 0))} if has_limits else {}
+        cells = (*iqm_with_interval(scores[runs]), len(runs), int(diverged[runs].sum()))
+        row |= dict(zip(_COLUMNS, cells, strict=True))
+        ranked.append(((row["iqm"] == -math.inf, np.median(excess[runs]), -row["iqm"]), row))
+    return Summary(rows=[row for _, row in sorted(ranked, key=lambda x: x[0])], scores=scores)
 
 
 def check_label_names(names: Iterable[str]) -> None:
-    if taken := {"rank", *_COLUMNS} & set(names):
+    if taken := {"rank", _OVER_LIMIT, *_COLUMNS} & set(names):
         raise InputError(
             f"The label {min(taken)!r} is a column of the table. Give it another name."
         )
 
 
-def is_mean_over_episodes(metric: str, values: np.ndarray, episodes: np.ndarray) -> bool:
-    """An algorithm's metric may have such a name, and yet have a value where no episode ended."""
-    return metric.startswith("episode_") and bool(np.isnan(values[episodes == 0]).all())
+def iqm_with_interval(scores: np.ndarray) -> tuple[float, float, float]:
+    """The mean of the middle half of `scores`, and its 95% percentile bootstrap interval.
+
+    One score has no interval.
+
+    >>> iqm_with_interval(np.array([0.0, 1, 3, 100]))[0]
+    2.0
+    """
+    scores = np.where(np.isfinite(scores), scores, -np.inf)
+    cut = len(scores) // 4
+
+    def iqm(samples: np.ndarray) -> np.ndarray:
+        return np.sort(samples)[..., cut : len(scores) - cut].mean(axis=-1)
+
+    if len(scores) == 1:
+        return float(scores[0]), math.nan, math.nan
+    resampled = iqm(np.random.default_rng(0).choice(scores, (_RESAMPLES, len(scores))))
+    low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
+    return float(iqm(scores)), float(low), float(high)
 
 
 def weights_of(
@@ -162,22 +170,8 @@ def recent_mean(values: np.ndarray, weights: np.ndarray, window: int) -> float:
     return float(np.average(values[recent].astype(float), weights=weights[recent]))
 
 
-def iqm_with_interval(scores: np.ndarray) -> tuple[float, float, float]:
-    """The mean of the middle half of `scores`, and its 95% percentile bootstrap interval.
-
-    One score has no interval.
-
-    >>> iqm_with_interval(np.array([0.0, 1, 3, 100]))[0]
-    2.0
-    """
-    scores = np.where(np.isfinite(scores), scores, -np.inf)
-    cut = len(scores) // 4
-
-    def iqm(samples: np.ndarray) -> np.ndarray:
-        return np.sort(samples)[..., cut : len(scores) - cut].mean(axis=-1)
-
-    if len(scores) == 1:
-        return float(scores[0]), math.nan, math.nan
-    resampled = iqm(np.random.default_rng(0).choice(scores, (_RESAMPLES, len(scores))))
-    low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
-    return float(iqm(scores)), float(low), float(high)
+def summarize(
+    result: Any, labels: Any = None, *, metric: Any = None, last: float = 0.05
+) -> Summary:
+    scored = score_runs(fetch(result.metrics), metric or "episode_return", last)
+    return rank_settings(labels or labels_of(result), [scored])
