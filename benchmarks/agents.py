@@ -78,7 +78,7 @@ def connect_four(args: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         options = {"out": folder, "overwrite": True, "eval_every": -(-config.actual_timesteps // 5)}
         for result in runs(config, args, **options):
-            found = jppo.evaluate(result, 2000)
+            found = jppo.evaluate(result, 2000, greedy=True)
             wins = [found.rates(seat)["win_rate"] for seat in (0, 1)]
             elo = [row["elo"] for row in jppo.rate(folder, games=1000).rows]
             is_met &= bool(min(wins) >= 0.95 and np.all(np.diff(elo) > 0))

@@ -20,7 +20,8 @@ def train_jppo(task: str, settings: dict[str, Any], seed: int) -> dict[str, Any]
     start = time.perf_counter()
     config = jppo.Config.from_brax(settings, env=f"brax/{task}")
     result = jax.block_until_ready(jppo.make_train(config)(jax.random.key(seed)))
-    seconds, score = time.perf_counter() - start, jppo.evaluate(result, EPISODES).mean_return
+    seconds = time.perf_counter() - start
+    score = jppo.evaluate(result, EPISODES, greedy=True).mean_return
     return {"seconds": seconds, "steps": config.actual_timesteps, "return": float(score)}
 
 

@@ -76,6 +76,7 @@ def starts_ppo(env: str, goal: float, stages: dict[float, Any]) -> bool:
     config = jppo.Config(env=env, total_timesteps=EXPERT_STEPS[env], normalize_obs=True)
     options = {
         "eval_every": 4096,
+        "eval_greedy": True,
         "progress": False,
         "callback": lambda row: row.get("eval_return", -np.inf) >= goal,
     }

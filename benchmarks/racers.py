@@ -83,7 +83,7 @@ def race_jppo(race: dict[str, Any]) -> Prepared:
 
     def score(state: Any, metrics: Any) -> float:
         if race["evaluates"]:
-            return jppo.evaluate(ppo.policy(state), EPISODES, seed=1000).mean_return
+            return jppo.evaluate(ppo.policy(state), EPISODES, greedy=True, seed=1000).mean_return
         counts = np.asarray(metrics["episodes"])
         return (
             np.nansum(metrics["episode_return"] * counts) / counts.sum() if counts.any() else np.nan

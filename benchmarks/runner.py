@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmarks.options import make_parser
 from benchmarks.workers import timed
@@ -16,6 +17,7 @@ def overhead(repeats: int, scale: float) -> None:
     import jax
 
     import jppo
+    from jppo.runs.loop import Loop
 
     jppo.setup()
     small = {"num_envs": 4, "num_minibatches": 4}
@@ -27,18 +29,15 @@ def overhead(repeats: int, scale: float) -> None:
             return jax.block_until_ready(train(jax.random.key(0)))
 
         def logged(config: Any = config) -> float:
-            first: list[float] = []
-            with tempfile.TemporaryDirectory() as out:
-                jppo.run(
-                    config,
-                    0,
-                    out,
-                    progress=False,
-                    callback=lambda _: first or first.append(time.perf_counter()),
-                )
-                return (
-                    (time.perf_counter() - first[0]) * config.num_updates / (config.num_updates - 1)
-                )
+            starts: list[float] = []
+
+            def noting(loop: Loop, run: Any = Loop.run) -> None:  # a callback would slow the run
+                starts.append(time.perf_counter())
+                run(loop)
+
+            with tempfile.TemporaryDirectory() as out, mock.patch.object(Loop, "run", noting):
+                jppo.run(config, 0, out, progress=False)
+                return time.perf_counter() - starts[0]
 
         pairs = [(timed(logged), timed(bare)) for _ in range(repeats)]
         ratios = sorted(ours / plain for ours, plain in pairs)

@@ -39,7 +39,7 @@ def learn(name: str, seed: int) -> bool:
     print(
         f"{env:<38}{returns[0]:8.4g} to {after:.4g} (goal {goal}: "
         f"{'met' if after >= goal else 'MISSED'}), greedy "
-        f"{jppo.evaluate(result, 32).mean_return:.4g}"
+        f"{jppo.evaluate(result, 32, greedy=True).mean_return:.4g}"
         f" | {config.actual_timesteps:,} steps in {times[-1] - times[0]:.1f} s, "
         f"after {times[0] - start:.0f} s to start",
         flush=True,

@@ -51,7 +51,7 @@ def masses(seeds: Sequence[int], scale: float) -> bool:
         train, rows, seconds = jppo.make_train(config, randomize=randomize), [], []
         for seed in seeds:
             result, taken = trained(train, seed)
-            found = jppo.evaluate(result, EPISODES, randomize=any_mass)
+            found = jppo.evaluate(result, EPISODES, greedy=True, randomize=any_mass)
             factors = found.env_params["link.inertia.mass"][:, 0] / nominal_mass
             bins = np.digitize(factors, EDGES[1:-1])
             rows.append([found.returns[bins == i].mean() for i in range(len(EDGES) - 1)])
@@ -74,7 +74,9 @@ def student(seeds: Sequence[int], scale: float) -> bool:
     train, scores, seconds = jppo.make_train(config), {}, {}
 
     def note(name: str, result: Any, taken: float) -> None:
-        scores.setdefault(name, []).append(float(jppo.evaluate(result, 128).mean_return))
+        scores.setdefault(name, []).append(
+            float(jppo.evaluate(result, 128, greedy=True).mean_return)
+        )
         seconds.setdefault(name, []).append(taken)
 
     for seed in seeds:

@@ -52,7 +52,9 @@ def main() -> None:
         if args.env in CLASSIC:
             policies = jax.device_get(ppo.policy(result.state))
             each = (jax.tree.map(lambda x, i=i: x[i], policies) for i in range(len(scores)))
-            scores = np.array([jppo.evaluate(policy, 32).mean_return for policy in each])
+            scores = np.array(
+                [jppo.evaluate(policy, 32, greedy=True).mean_return for policy in each]
+            )
         scores = np.nan_to_num(scores, nan=-np.inf).reshape(len(settings), args.seeds)
         return (scores.mean(axis=1) + scores.min(axis=1)) / 2
 
