@@ -25,7 +25,8 @@ def lagrangian(
     each update, `excess` is the mean cost of the episodes that ended less `cost_limit`, as a
     fraction of the larger of the two. The multiplier is `multiplier_rate` times the sum of all
     excesses, plus `multiplier_damping` times the last one (Stooke et al., 2020). Without the second
-    term, the cost swings around its limit. The metrics are `episode_cost` and `multiplier`.
+    term, the cost swings around its limit. The metrics are `episode_cost`, `limit/cost` and
+    `multiplier`, and in evaluations `eval_cost`.
     """
 
     def prepare(
@@ -44,7 +45,7 @@ def lagrangian(
         hyperparams=hyperparams,
         ranges=dict.fromkeys(hyperparams, (0, math.inf)),
         needs=(f"info/{info_key}",),
-        streams={"cost": jppo.Stream(mix=mix)},
+        streams={"cost": jppo.Stream(mix=mix, limit="cost_limit", info_key=info_key)},
         init=lambda agent, key: {"integral": 0.0, "multiplier": 0.0},
         prepare=prepare,
         finish=finish,

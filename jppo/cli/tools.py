@@ -17,6 +17,7 @@ from jppo.config.parsers import mapping, parse_argument
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.envs.catalog import GYMNAX, SUITES, Suite
+from jppo.evaluation import videos
 from jppo.offline.sources import save_dataset
 from jppo.runs import plots, policies, ratings
 from jppo.runs.loading import load_policy
@@ -26,33 +27,44 @@ from jppo.sweeps.summary import as_table
 
 def evaluate(args: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # some suites print when they are imported
-        policy, options = _policy(args), _playing(args) | {"greedy": not args.sample}
-        conditions = _conditions(args)
-        if args.video is not None:  # first, so that a missing package shows at once
+        policy, options, conditions = _policy(args), _playing(args), _conditions(args)
+        if args.video is not None:  # so that a missing package shows at once
+            videos.encoder_for(args.video.suffix)
+        greedy = False if args.sample else args.greedy or None
+        found = policies.evaluate(policy, args.episodes, greedy=greedy, **options, **conditions)
+        options["greedy"] = greedy = not np.any(found.sampled)
+        if args.video is not None:
             policies.save_video(policy, args.video, **options, **conditions)
             print(f"Saved {args.video}")
-        found = policies.evaluate(policy, args.episodes, **options, **conditions)
     returns = np.asarray(found.returns, float)
     figures = {
-        "mean_return": returns.mean(),
+        "mean_return": found.replace(returns=returns).mean_return,
         "std_return": returns.std(),
         "min_return": returns.min(),
         "max_return": returns.max(),
         "mean_length": np.mean(found.lengths),
     }
+    more = {f"mean_{name}": x for name, x in found.mean_costs().items()}
+    more |= {f"mean_return/{side}": x for side, x in found.by_side().items()}
     seats = [] if found.seats is None else np.unique(found.seats).tolist()
     by_seat = {seat: found.rates(seat) for seat in seats}
     if args.json:
-        report = {name: float(x) if math.isfinite(x) else None for name, x in figures.items()}
+        report = {k: float(x) if math.isfinite(x) else None for k, x in (figures | more).items()}
         counts = {"episodes": len(returns), "unfinished": int(np.sum(~found.finished))}
         games = found.rates() | {"seats": by_seat} if by_seat else {}
-        print(json.dumps(report | games | counts | {"greedy": not args.sample}))
+        print(json.dumps(report | games | counts | {"dropped": found.dropped, "greedy": greedy}))
     else:
         print(
             "Mean return {mean_return:.6g} (std {std_return:.4g}, from {min_return:.6g} to "
             "{max_return:.6g}), and mean length {mean_length:.6g},".format(**figures),
-            f"over {len(returns):,} {'sampled' if args.sample else 'greedy'} episodes.",
+            f"over {len(returns):,} {'greedy' if greedy else 'sampled'} episodes.",
         )
+        if found.dropped:
+            print(f"The mean return is lowered for {found.dropped:,} more that blew up.")
+        if found.by_side():
+            print("The agents are rivals, so only the return of each side is a score.")
+        for name, x in more.items():
+            print(f"{name} {x:.6g}")
         if by_seat:
             each = (by_seat | {"all": found.rates()}).items()
             rows = [[seat, *(f"{x:.1%}" for x in rates.values())] for seat, rates in each]

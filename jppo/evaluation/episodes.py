@@ -16,16 +16,21 @@ from jppo.agent.batching import batching_of
 from jppo.agent.history import History, first_history
 from jppo.agent.policy import Policy
 from jppo.core.collectives import fetch
+from jppo.core.errors import InputError
 from jppo.core.nodes import Node
 from jppo.core.trees import select, take
 from jppo.core.types import PyTree, float_dtype
+from jppo.envs.info import read_info
 from jppo.envs.randomization import Drawn
 from jppo.envs.spaces import PLAYER
-from jppo.evaluation.results import Evaluation
+from jppo.evaluation.results import Evaluation, sides_of
 
 
 class Episodes(Node):
-    """N episodes under way. One that has ended stands still. The policy holds the `seats`."""
+    """N episodes under way. One that has ended stands still. The policy holds the `seats`.
+
+    Under `greedy=None` it samples if `samples` is set, so that one program serves both ways.
+    """
 
     obs: PyTree
     present: jax.Array | None
@@ -33,6 +38,7 @@ class Episodes(Node):
     history: History
     playing: jax.Array
     key: jax.Array
+    samples: jax.Array
     seats: jax.Array | None
     opponent: Policy | None
     opponent_history: History | None
@@ -44,6 +50,7 @@ class Transition(Node):
     `action` is as the environment got it. `scene` is what a picture of the step is drawn from.
     A `faulty` step was not finite, and ends its episode. On a host, `is_cut` marks the last step of
     an episode that is given up, and `score` and `game_over` are those of `HostStep`.
+    `costs` has those of the policy's model, as NaN where the environment gives none.
 
     Agents that act at once have a row each. In a game of turns, `reward` has an axis of seats,
     and `scene` is the pair of states before and after the move.
@@ -57,6 +64,7 @@ class Transition(Node):
     next_obs: PyTree
     playing: Any
     faulty: Any
+    costs: dict[str, Any]
     score: Any = None
     game_over: Any = None
     is_cut: Any = None
@@ -85,6 +93,7 @@ def start(policy: Policy, key: jax.Array, count: int, opponent: Policy | None = 
         history=first_history(model, columns),
         playing=jnp.ones(count, bool),
         key=keys[0],
+        samples=jnp.zeros((), bool),
         seats=None if opponent is None else jnp.arange(count) % model.env.players,
         opponent=opponent,
         opponent_history=None if opponent is None else first_history(opponent.model, columns),
@@ -92,11 +101,13 @@ def start(policy: Policy, key: jax.Array, count: int, opponent: Policy | None = 
 
 
 @functools.partial(jax.jit, static_argnames="greedy")
-def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, Transition]:
+def advance(policy: Policy, running: Episodes, greedy: bool | None) -> tuple[Episodes, Transition]:
     model, keys = policy.model, jax.random.split(running.key, len(running.playing) + 2)
     agents, obs = batching_of(model), running.obs
     own, theirs = agents.history_of(running.history, obs), running.opponent_history
     decision = decide(policy, obs, own, None if greedy else keys[1])
+    if greedy is None:
+        decision = select(running.samples, decision, decide(policy, obs, own, None))
     action = decision.env_action
     if theirs is not None:
         reply = decide(running.opponent, obs, agents.history_of(theirs, obs), keys[1])
@@ -119,17 +130,29 @@ def advance(policy: Policy, running: Episodes, greedy: bool) -> tuple[Episodes, 
         key=keys[0],
         opponent_history=theirs and agents.observe(theirs, obs, reply.history, outcome),
     )
+    reward = step.reward.reshape(outcome.reward.shape)
+    if running.present is not None:  # an absent agent's entry is pay, or else anything
+        reward = jnp.where(running.present, reward, outcome.reward)
+        reward = jnp.where(was_playing, reward, 0)
     return after, Transition(
         obs=obs,
         action=action,
-        reward=step.reward.reshape(outcome.reward.shape),
+        reward=reward,
         terminated=outcome.terminated,
         truncated=outcome.truncated & ~outcome.faulty,
         next_obs=outcome.final_obs,
         playing=was_playing if running.present is None else was_playing & running.present,
         faulty=outcome.faulty,
+        costs={name: _cost(outcome.info, key, len(outcome.faulty)) for name, key in model.costs},
         scene=(running.env_state, step.state) if model.env.in_turns else running.env_state,
     )
+
+
+def _cost(info: PyTree, key: str, count: int) -> jax.Array:
+    try:
+        return read_info(info, [key])[key]
+    except InputError:  # it is another environment than the policy's own
+        return jnp.full(count, jnp.nan, float_dtype())
 
 
 @functools.partial(jax.jit, static_argnames="count")
@@ -142,14 +165,17 @@ def start_tally(
         returns=jnp.zeros(count, float_dtype()),
         lengths=jnp.zeros(count, jnp.int32),
         finished=jnp.zeros(count, bool),
+        sampled=jnp.zeros(count, bool),
+        costs={name: jnp.zeros(count, float_dtype()) for name, _ in policy.model.costs} or None,
         env_params=running.env_state.params if isinstance(running.env_state, Drawn) else None,
         agent_returns=each if env.team or env.in_turns else None,
         seats=running.seats,
+        _sides=sides_of(env),
     )
 
 
 @functools.partial(jax.jit, static_argnames="greedy")
-def score(policy: Policy, tally: Tally, limit: int, greedy: bool) -> Tally:
+def score(policy: Policy, tally: Tally, limit: int, greedy: bool | None) -> Tally:
     """Play the episodes on to their ends, or until they are `limit` steps long."""
 
     def goes_on(tally: Tally) -> jax.Array:
@@ -157,8 +183,13 @@ def score(policy: Policy, tally: Tally, limit: int, greedy: bool) -> Tally:
 
     def play(tally: Tally) -> Tally:
         (before, found), (running, step) = tally, advance(policy, tally[0], greedy)
-        found = _with_rewards(found, step).replace(lengths=found.lengths + before.playing)
-        return running, found.replace(finished=~running.playing)
+        after = _with_rewards(found, step)
+        return running, after.replace(
+            lengths=found.lengths + before.playing,
+            finished=~running.playing,
+            sampled=found.sampled | (running.samples if greedy is None else not greedy),
+            costs=found.costs and _with_costs(found, after, step),
+        )
 
     return jax.lax.while_loop(goes_on, play, tally)
 
@@ -170,13 +201,31 @@ def _with_rewards(found: Evaluation, step: Transition) -> Evaluation:
     reward, playing, faulty = (
         x.reshape(len(each), -1) for x in (step.reward, step.playing, step.faulty)
     )
-    each = jnp.where(playing, jnp.nan_to_num(each) + reward, each)
+    counts = playing
+    if found.seats is None:  # an agent that is out of the game may still be paid
+        counts |= ~jnp.isnan(each) & (reward != 0)
+    each = jnp.where(counts, jnp.nan_to_num(each) + reward, each)
     own = jnp.nanmean(each, axis=1)
     if found.seats is not None:
         own = each[jnp.arange(len(each)), found.seats]
     own = jnp.where(faulty.any(axis=1), jnp.nan, own)
-    returns = jnp.where(playing.any(axis=1), own, found.returns)
+    returns = jnp.where(counts.any(axis=1), own, found.returns)
     return found.replace(returns=returns, agent_returns=each)
+
+
+def _with_costs(before: Evaluation, after: Evaluation, step: Transition) -> dict[str, jax.Array]:
+    """A team's is the mean over the agents that took part, and a seat's that of its own moves."""
+    assert before.costs is not None
+    counts, were, are = step.playing, 1, 1
+    if before.seats is not None:
+        counts &= step.obs[PLAYER] == before.seats
+    elif before.agent_returns is not None:
+        were, are = (jnp.isfinite(x.agent_returns).sum(axis=1) for x in (before, after))
+    added = {name: jnp.where(counts, x, 0) for name, x in step.costs.items()}
+    return {
+        name: (were * x + added[name].reshape(len(x), -1).sum(axis=1)) / jnp.maximum(are, 1)
+        for name, x in before.costs.items()
+    }
 
 
 def in_pieces(play: Callable[[Tally, int], Tally], tally: Tally, limit: int) -> Pieces:
@@ -187,6 +236,11 @@ def in_pieces(play: Callable[[Tally, int], Tally], tally: Tally, limit: int) -> 
             break
         yield None
     yield fetch(tally[1])
+
+
+def sampling(tally: Tally, samples: bool) -> Tally:
+    """Episodes that have just started, to be played in that way under `greedy=None`."""
+    return (tally[0].replace(samples=~tally[0].samples), tally[1]) if samples else tally
 
 
 def played_steps(transitions: Iterable[Transition]) -> Any:

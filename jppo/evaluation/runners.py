@@ -1,7 +1,9 @@
 """`EpisodeRunner`: playing whole episodes with a policy, in a JAX or a host environment."""
 
 import abc
+import contextlib
 import functools
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -26,7 +28,8 @@ from jppo.evaluation import episodes
 from jppo.evaluation.conditions import NOMINAL, Conditions
 from jppo.evaluation.episodes import STEPS_PER_PIECE, Pieces, Transition
 from jppo.evaluation.random_play import random_policy
-from jppo.evaluation.results import Evaluation
+from jppo.evaluation.results import Evaluation, sides_of
+from jppo.evaluation.ways import in_a_way, settled
 
 # Some environments have no time limit, and a good policy may never end their episodes.
 MAX_STEPS = 100_000
@@ -49,9 +52,16 @@ class EpisodeRunner(abc.ABC):
     ) -> Iterator[Transition]:
         """Every step of the episodes, as NumPy arrays. One in `draw_every` has a `scene`."""
 
+    def score(self, policy: Policy, seed: int, greedy: bool | None, limit: int) -> Pieces:
+        """The episodes' results. For `greedy=None`, those of the better way to play."""
+        greedy = settled(policy.model, greedy)
+        return in_a_way(functools.partial(self._score, policy, greedy, limit), seed, greedy)
+
     @abc.abstractmethod
-    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Pieces:
-        """The episodes' returns and lengths."""
+    def _score(
+        self, policy: Policy, greedy: bool | None, limit: int, samples: bool, seed: int
+    ) -> Pieces:
+        """One round of episodes. `greedy` is None if the other way will be played too."""
 
     @abc.abstractmethod
     def draw(self, transitions: Iterable[Transition]) -> Iterable[np.ndarray]:
@@ -89,13 +99,15 @@ class _JaxRunner(EpisodeRunner):
             if not np.asarray(running.playing).any():
                 return
 
-    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Pieces:
+    def _score(
+        self, policy: Policy, greedy: bool | None, limit: int, samples: bool, seed: int
+    ) -> Pieces:
         policy = self._here(policy)
         tally = episodes.start_tally(
             policy, jax.random.key(np.uint32(seed)), self._count, self._opponent
         )
         play = functools.partial(episodes.score, policy, greedy=greedy)
-        yield from episodes.in_pieces(play, tally, limit)
+        yield from episodes.in_pieces(play, episodes.sampling(tally, samples), limit)
 
     def draw(self, transitions: Iterable[Transition]) -> Iterable[np.ndarray]:
         if self.env.draw is None:
@@ -144,6 +156,7 @@ class _HostRunner(EpisodeRunner):
                     next_obs=step.final_obs,
                     playing=is_active.repeat(agents) & step.valid,
                     faulty=step.faulty,
+                    costs={name: step.info[key] for name, key in policy.model.costs},
                     score=np.where(is_active.repeat(agents), step.score, 0),
                     game_over=step.game_over,
                     is_cut=is_cut.repeat(agents),
@@ -156,22 +169,36 @@ class _HostRunner(EpisodeRunner):
                         reward=step.reward, ended=ended | ~step.valid
                     )
 
-    def score(self, policy: Policy, seed: int, greedy: bool, limit: int) -> Pieces:
+    def _score(
+        self, policy: Policy, greedy: bool | None, limit: int, samples: bool, seed: int
+    ) -> Pieces:
         shape, found = (self._envs.num_envs, self.env.num_agents), []
-        sums, took_part, lengths = np.zeros(shape), np.zeros(shape, bool), np.zeros(shape[0], int)
-        for count, step in enumerate(self.transitions(policy, seed, greedy, limit), 1):
+        took_part, lengths = np.zeros(shape, bool), np.zeros(shape[0], int)
+        sums = np.zeros((1 + len(policy.model.costs), *shape))  # of the reward, and of each cost
+        for count, step in enumerate(self.transitions(policy, seed, not samples, limit), 1):
             playing, is_cut = step.playing.reshape(shape), step.is_cut[:: shape[1]]
-            sums += np.where(step.playing & step.faulty, np.nan, step.score).reshape(shape)
+            reward = np.where(step.playing & step.faulty, np.nan, step.score)
+            costs = (np.where(step.playing, x, 0) for x in step.costs.values())
+            sums += np.reshape([reward, *costs], sums.shape)
             took_part, lengths = took_part | playing, lengths + playing.any(axis=1)
             for i in np.flatnonzero(playing.any(axis=1) & (step.game_over[:: shape[1]] | is_cut)):
-                each = np.where(took_part[i], sums[i], np.nan)
-                found.append((each[took_part[i]].mean(), np.int32(lengths[i]), not is_cut[i], each))
-                sums[i], took_part[i], lengths[i] = 0, False, 0
+                means, each = sums[:, i, took_part[i]].mean(1), sums[0, i]
+                each = np.where(took_part[i], each, np.nan)
+                found.append((means, np.int32(lengths[i]), not is_cut[i], each))
+                sums[:, i], took_part[i], lengths[i] = 0, False, 0
             if count % STEPS_PER_PIECE == 0:
                 yield None
-        names = ("returns", "lengths", "finished", "agent_returns")
-        columns: Any = dict(zip(names, map(np.array, zip(*found, strict=True)), strict=True))
-        yield Evaluation(**columns | ({} if self.env.team else {"agent_returns": None}))
+        columns: Any = map(np.array, zip(*found, strict=True))
+        means, lengths_of_all, finished, agent_returns = columns
+        yield Evaluation(
+            returns=means[:, 0],
+            lengths=lengths_of_all,
+            finished=finished,
+            sampled=np.full(len(found), samples),  # type: ignore[arg-type]
+            costs={name: means[:, i] for i, (name, _) in enumerate(policy.model.costs, 1)} or None,
+            agent_returns=agent_returns if self.env.team else None,
+            _sides=sides_of(self.env),
+        )
 
     def draw(self, transitions: Iterable[Transition]) -> Iterable[np.ndarray]:
         first = slice(self.env.num_agents)
@@ -233,6 +260,8 @@ def _open(
             catalog.refuse_import(name)
     elif isinstance(env, str):
         name, kwargs, env = env, kwargs if env == name else {}, None
+    elif name is None and trained_in is None and model.env.is_detached:
+        kwargs = _taken_by(env, kwargs)  # the run's own environment can only be given as an object
     else:
         kwargs = {}
 
@@ -242,7 +271,8 @@ def _open(
             kwargs["render_mode"] = "rgb_array"
         space = model.env.observation_space
         conventions = None if isinstance(space, dict) and spaces.ACTION_MASK in space else 1
-        envs = open_envs(name, kwargs, env, min(count, _MOST_HOST_ENVS), conventions=conventions)
+        keys = [key for _, key in model.costs]
+        envs = open_envs(name, kwargs, env, min(count, _MOST_HOST_ENVS), keys, conventions)
         envs.show_as(model.config)
         return _HostRunner(envs, count)
     made = make_env(name, kwargs, env)
@@ -252,6 +282,18 @@ def _open(
     if values and (is_own if env is not None else name == model.config.env):
         made = with_defaults(made, values)
     return _JaxRunner(model, made, count, conditions)
+
+
+def _taken_by(env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of a run's `env_kwargs` that `env` takes, since it may also be another environment."""
+    if not catalog.is_host(None, env):
+        with contextlib.suppress(InputError):
+            return kwargs if kwargs and make_env(None, kwargs, env) else {}
+    elif can_open_more(env):
+        accepted = inspect.signature(env).parameters
+        takes_any = any(x.kind is x.VAR_KEYWORD for x in accepted.values())
+        return {name: x for name, x in kwargs.items() if takes_any or name in accepted}
+    return {}
 
 
 def _check_can_make(name: str | None, kwargs: dict[str, Any], env: Any) -> None:

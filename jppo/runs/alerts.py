@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jppo.evaluation.results import Evaluation
 from jppo.runs import hosts
 
 _OF_METRICS = {
@@ -19,11 +18,11 @@ _OF_METRICS = {
         "empty_masks counts such steps. End the episode in that state, or allow an action that "
         "does nothing."
     ),
+    "eval_dropped": (
+        "An episode of an evaluation had a reward or an observation that is NaN or infinite. The "
+        "metric eval_dropped is the part of such episodes, and eval_return is lower by that part."
+    ),
 }
-_OF_EVALUATION = (
-    "An episode of an evaluation had a reward or an observation that is NaN or infinite. Such "
-    "episodes are left out of eval_return and eval_length."
-)
 
 
 class Alerts:
@@ -32,12 +31,8 @@ class Alerts:
 
     def check(self, metrics: Mapping[str, np.ndarray]) -> None:
         for name, message in _OF_METRICS.items():
-            if np.any(metrics.get(name, 0)):
+            if np.any(metrics.get(name, 0) > 0):
                 self._warn(message)
-
-    def check_evaluation(self, found: Evaluation) -> None:
-        if np.isnan(found.returns).any():
-            self._warn(_OF_EVALUATION)
 
     def _warn(self, message: str) -> None:
         if message not in self._given and hosts.is_first():

@@ -6,7 +6,7 @@ import numpy as np
 
 from jppo.core.types import float_dtype
 from jppo.runs.storage.log import COUNTS, Row
-from jppo.sweeps.summary import recent_mean
+from jppo.sweeps.scores import recent_scores
 
 
 class MetricHistory:
@@ -49,20 +49,16 @@ class MetricHistory:
         start = 0 if last is None else max(0, self._length - last)
         return {name: self._columns[name][start : self._length] for name in sorted(self._columns)}
 
-    def recent_returns(self, updates: int) -> np.ndarray:
-        """For each run, the mean return of its episodes that ended in the last `updates`.
+    def by_run(self) -> dict[str, np.ndarray]:
+        """The columns as `[updates, runs]`, also outside a sweep."""
+        return {name: x if x.ndim > 1 else x[:, None] for name, x in self.columns().items()}
 
-        If none did, it is that of the last update in which one did, or else NaN.
-        """
-        columns = self.columns()
-        if "episodes" not in columns or not self._length:
+    def recent(self, metric: str, updates: int) -> np.ndarray:
+        """For each run, its score by `metric` in the last `updates`, or the last before, or NaN."""
+        if metric not in self._columns:
             return np.full(1, np.nan)
-        returns, counts = (
-            columns[n].reshape(len(self), -1) for n in ("episode_return", "episodes")
-        )
-        return np.array(
-            [recent_mean(*run, updates) for run in zip(returns.T, counts.T, strict=True)]
-        )
+        values = recent_scores(self.by_run(), metric, updates).values
+        return np.where(np.isfinite(values), values, np.nan)
 
 
 def as_rows(metrics: Mapping[str, np.ndarray], first_step: int, steps_each: int) -> list[Row]:

@@ -1,17 +1,18 @@
 """The Python loop around a job.
 
 It advances in segments of about a quarter of a second, or longer if the state is slow to copy to
-the host. Their lengths depend on the clock, and change nothing that is learned or logged.
+the host. Their lengths depend on the clock, and change nothing that is learned or logged. No
+update is ever done twice, since an accelerator need not give the same numbers again.
 """
 
-import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.evaluation.results import Evaluation
@@ -21,12 +22,11 @@ from jppo.runs.history import MetricHistory, as_rows
 from jppo.runs.jobs.base import Job, Metrics, Past
 from jppo.runs.options import RunOptions
 from jppo.runs.progress import Progress
+from jppo.runs.scoring import Scorer
 from jppo.runs.signals import StopSignals
 from jppo.runs.storage.arrays import to_arrays
-from jppo.runs.storage.checkpoints import Score
 from jppo.runs.storage.log import Row
 from jppo.runs.writer import RunWriter, StorageFailure
-from jppo.train.stages import OF_EVALUATIONS, OF_GAMES
 
 _SECONDS_PER_SEGMENT = (0.25, 5)
 _SECONDS_PER_CHECKPOINT = 60
@@ -65,7 +65,7 @@ class Loop:
         self._total = job.config.num_updates
         self._save_every = self._in_updates(options.checkpoint_every)
         self._eval_every = self._in_updates(options.eval_every)
-        self._best_evaluation = max(self._evaluations(), default=-math.inf)
+        self._scorer = Scorer(job, writer, self.history, progress.window)
         self._failed_updates, self._is_stopped = 0, False
         with signals.interruptible(with_grace=False):
             self.state = start.state()
@@ -73,11 +73,11 @@ class Loop:
                 progress.say("Compiling...")
                 job.compile()
         # Here a host that has found its program in a cache waits for those that compile theirs.
-        self._has_folder, has_callback, self.signal = hosts.largest(
+        self._has_folder, self._has_callback, self.signal = hosts.largest(
             writer is not None, options.callback is not None, signals.number
         )
-        # A segment uses up its state. A callback or an interrupted save may still need that one.
-        self._keeps_copy = job.donates and (self._has_folder or has_callback)
+        # A segment uses up its state, which is the one to save if the segment is interrupted.
+        self._keeps_copy = job.donates and self._has_folder
         self._copy: PyTree = None
         self._copy_seconds = 0.0
         self._saved, self._saved_at = self.updates, time.monotonic()
@@ -87,6 +87,8 @@ class Loop:
         self._progress.begin(self.updates)
         try:
             self._catch_up_on_evaluation()
+            if not self._scorer.renew(self.updates, self._evaluate if self._eval_every else None):
+                (self.signal,) = hosts.largest(self._signals.number)
             self._advance()
         except (StorageFailure, Diverged):
             raise
@@ -117,36 +119,40 @@ class Loop:
             fitting = int(count * seconds / max(now - start, 1e-6))
             length = max(1, min(fitting, 4 * length, self._job.most_at_once))
             is_late = int(now - self._saved_at > _SECONDS_PER_CHECKPOINT)
-            length, self.signal, is_late = hosts.largest(length, self._signals.number, is_late)
+            length, self.signal, is_late, is_best = hosts.largest(
+                length, self._signals.number, is_late, self._is_best_yet()
+            )
             is_due = self.updates % self._save_every == 0 if self._save_every else is_late
-            if (self._is_best_yet() or is_due) and not self._failed_updates:
+            if (is_best or is_due) and not self._failed_updates:
                 self._save()
 
     def _segment(self, count: int) -> None:
-        job, steps = self._job, self._job.steps_per_update
-        past = Past(self.updates, self.history)
-        with self._signals.interruptible(with_grace=True):
-            state, metrics = job.advance(self.state, count, past)
-        rows = as_rows(metrics, (self.updates + 1) * steps, steps)
-        if self._is_evaluation_due(self.updates + count):
-            metrics = self._add_evaluation(state, metrics, rows[-1])
-
-        failed = _streaks(job.learned_nothing(metrics), self._failed_updates)
-        patience = min(_PATIENCE, self._total)
-        count = next((i + 1 for i, streak in enumerate(failed) if streak >= patience), count)
-        (stop,) = hosts.largest(self._call_back(rows[:count]))
-        count, self._is_stopped = stop or count, bool(stop)
-        if stop and count < len(rows):  # the updates after that one must not have happened
-            state, _ = job.advance(job.adopt(self._exported(), self.updates), count, past)
+        """A callback may stop the run at any update, so with one they are done one by one."""
+        job, steps, patience = self._job, self._job.steps_per_update, min(_PATIENCE, self._total)
+        state, rows, parts, failed = self.state, list[Row](), list[Metrics](), self._failed_updates
+        size = 1 if self._has_callback else count
+        while len(rows) < count and failed < patience and not self._is_stopped:
+            done = self.updates + len(rows)
+            with self._signals.interruptible(with_grace=True):
+                state, metrics = job.advance(state, size, Past(done, self.history))
+            new = as_rows(metrics, (done + 1) * steps, steps)
+            if self._is_evaluation_due(done + size):
+                metrics = self._add_evaluation(state, metrics, new[-1])
+            streaks = _streaks(job.learned_nothing(metrics), failed)
+            kept = next((i + 1 for i, streak in enumerate(streaks) if streak >= patience), size)
+            rows, failed = rows + new[:kept], streaks[kept - 1]
+            parts.append(take(metrics, slice(kept)))
+            self._call_back(rows[-1])
 
         if self._writer:
-            self._writer.log(rows[:count])
-        self.state, self.updates, self._copy = state, self.updates + count, None
-        self._failed_updates = failed[count - 1]
-        self.history.add(take(metrics, slice(count)))
+            self._writer.log(rows)
+        self.state, self.updates, self._copy = state, self.updates + len(rows), None
+        self._failed_updates = failed
+        for metrics in parts:
+            self.history.add(metrics)
         self._progress.show(self.updates, self.history)
-        self._alerts.check(self.history.columns(count))
-        if self._failed_updates >= patience:
+        self._alerts.check(self.history.columns(len(rows)))
+        if failed >= patience:
             raise Diverged(
                 f"The gradient steps were not finite, or every episode was dropped, in the last "
                 f"{patience} updates, up to step {self.updates * steps:,}, so the run has stopped. "
@@ -156,23 +162,30 @@ class Loop:
             )
 
     def _is_evaluation_due(self, updates: int) -> bool:
-        return bool(self._eval_every) and (
-            updates % self._eval_every == 0 or updates == self._total
-        )
+        pause = self._job.pause_every * self._job.pauses_to_evaluate
+        marks = (self._eval_every, self._total, pause)
+        return bool(self._eval_every) and any(mark and updates % mark == 0 for mark in marks)
 
     def _add_evaluation(self, state: PyTree, metrics: Metrics, last_row: Row) -> Metrics:
         """`metrics` with the evaluation of `state`, or as they are if a signal cuts that short."""
         if (found := self._evaluate(state)) is None:
             return metrics
-        self._alerts.check_evaluation(found)
+        for name, key in self._job.model.costs:
+            if np.isnan(found.mean_costs()[name])[~np.isnan(found.mean_length)].any():
+                raise InputError(
+                    f"The algorithm limits the cost {name!r}, but an evaluation's environment did "
+                    f"not give info[{key!r}] as a number at every step. Give an eval_env with it."
+                )
         for name, mean in found.metrics().items():
+            if name in metrics:
+                raise InputError(f"A stage returns {name!r}, which evaluations log. Rename it.")
             column = np.full_like(metrics["learning_rate"], np.nan)
             column[-1] = mean
             metrics, last_row[name] = metrics | {name: column}, column[-1].tolist()
         return metrics
 
     def _evaluate(self, state: PyTree) -> Evaluation | None:
-        pieces, found = self._job.evaluate(state), None
+        pieces, found = self._job.evaluate(state, self._options.eval_greedy), None
         while True:
             try:
                 with self._signals.interruptible(with_grace=False):
@@ -188,44 +201,44 @@ class Loop:
         """On a resume, make the evaluation that a signal has cut short."""
         last, steps = self.history.columns(1), self._job.steps_per_update
         has_row = len(self.history) == self.updates > 0
-        is_missing = np.isnan(last.get("eval_length", np.nan)).all()
-        if not (has_row and is_missing and self._is_evaluation_due(self.updates)):
+        if not has_row or _is_evaluated(last) or not self._is_evaluation_due(self.updates):
             return
-        before = {name: x for name, x in last.items() if name not in OF_EVALUATIONS + OF_GAMES}
+        before = _without_evaluation(last)
         (row,) = as_rows(before, self.updates * steps, steps)
         if (metrics := self._add_evaluation(self.state, before, row)) is before:
             (self.signal,) = hosts.largest(self._signals.number)
             return
         self.history.drop_last()
         self.history.add(metrics)
-        self._is_best_yet()
+        exported = self._exported()
         if self._writer:
-            self._writer.amend(row, self._score())
-        (self._is_stopped,) = map(bool, hosts.largest(self._call_back([row])))
+            self._writer.amend(row, self._scorer.latest(exported))
+        self._call_back(row)
 
-    def _call_back(self, rows: Sequence[Row]) -> int:
-        """Give the callback each row. Returns after how many it asked to stop, or 0."""
-        if self._options.callback is None or not hosts.is_first():
-            return 0
-        with self._signals.interruptible(with_grace=True):
-            for count, row in enumerate(rows, 1):
+    def _call_back(self, row: Row) -> None:
+        if not self._has_callback:
+            return
+        answer = None
+        if self._options.callback is not None and hosts.is_first():
+            with self._signals.interruptible(with_grace=True):
                 answer = self._options.callback(dict(row))
-                if getattr(answer, "dtype", type(answer)) == np.dtype(bool) and answer:
-                    return count
-        return 0
+        stops = getattr(answer, "dtype", type(answer)) == np.dtype(bool) and bool(answer)
+        self._is_stopped = bool(hosts.largest(stops)[0])
 
     def _is_best_yet(self) -> bool:
-        before = self._best_evaluation
-        self._best_evaluation = max([before, *self._evaluations(1)])
-        return self._best_evaluation > before
+        """Whether the last update had an evaluation that beats all checkpoints, for any run."""
+        is_new = self._has_folder and _is_evaluated(self.history.columns(1))
+        return bool(is_new) and self._scorer.is_best(self._exported())
 
     def _save(self) -> None:
         if not self._has_folder or self._saved == self.updates:
             return
         exported = self._exported()
         if self._writer:
-            step = self.updates * self._job.steps_per_update
-            self._writer.save(step, to_arrays(exported), self._score())
+            steps, score = self._job.steps_per_update, self._scorer.latest(exported)
+            if not self._eval_every:
+                self._scorer.revise(self._saved * steps, self.updates, exported)
+            self._writer.save(self.updates * steps, to_arrays(exported), score)
         self._saved, self._saved_at = self.updates, time.monotonic()
 
     def _exported(self) -> PyTree:
@@ -236,20 +249,16 @@ class Loop:
             self._copy_seconds = time.monotonic() - start
         return self._copy
 
-    def _score(self) -> Score | None:
-        if self._eval_every:
-            return next(((True, mean) for mean in self._evaluations(1)), None)
-        returns = self.history.recent_returns(self._progress.window)
-        known = returns[np.isfinite(returns)]
-        return (False, float(known.mean())) if len(known) else None
-
-    def _evaluations(self, last: int | None = None) -> list[float]:
-        """The results of those in the `last` updates, and in a sweep their means over the runs."""
-        rows = self.history.columns(last).get(self._options.eval_metric or "eval_return", ())
-        return [mean for row in rows if math.isfinite(mean := float(np.mean(row)))]
-
     def _in_updates(self, steps: int | None) -> int:
         return -(-(steps or 0) // self._job.steps_per_update)
+
+
+def _is_evaluated(last: Metrics) -> bool:
+    return any(not np.isnan(last.get(f"eval_{x}", np.nan)).all() for x in ("length", "dropped"))
+
+
+def _without_evaluation(last: Metrics) -> Metrics:
+    return {n: x for n, x in last.items() if not (n.startswith("eval_") and np.isnan(x).all())}
 
 
 def _streaks(flags: np.ndarray, before: int) -> list[int]:

@@ -3,14 +3,13 @@
 import copy
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from jppo.agent.parts import PARTS
 from jppo.config.base import unused_error
-from jppo.config.parsers import boolean, choice, parse_argument, whole
+from jppo.config.parsers import boolean, parse_argument, text, whole
 from jppo.config.plain import PathLike
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
@@ -25,7 +24,8 @@ _KEPT = {
     "eval_every": whole(),
     "eval_episodes": whole(1, 1_000_000),
     "eval_randomize": boolean,
-    "eval_metric": choice(("eval_score", "eval_return")),
+    "eval_greedy": boolean,
+    "eval_metric": text,
     "tensorboard": boolean,
     "init_from": lambda path: str(path.absolute()),
 }
@@ -53,6 +53,7 @@ class RunOptions:
     eval_every: int | None = None
     eval_episodes: int | None = None
     eval_randomize: bool | None = None
+    eval_greedy: bool | None = None
     eval_opponent: Any = None
     eval_metric: str | None = None
     tensorboard: bool | None = None
@@ -101,13 +102,8 @@ class RunOptions:
                 f"init_from was {stored['init_from']!r}, and is {values['init_from']!r}, but a "
                 "resume continues from its own weights. Leave it out, or choose another folder."
             )
-        for name in ("eval_opponent", "eval_metric"):
-            if stored and values.get(name) != stored.get(name):
-                warnings.warn(
-                    f"{name} has changed, but the earlier checkpoints keep their scores, so the "
-                    "best one may not be the best under it.",
-                    stacklevel=5,
-                )
+        if stored.get("eval_every"):  # a record without the entry is that of greedy evaluations
+            values.setdefault("eval_greedy", True)
         if self.eval_opponent is not None:
             values["eval_opponent"] = self.eval_opponent
         elif values.get("eval_opponent") is _AN_OBJECT:
@@ -128,18 +124,19 @@ class RunOptions:
             stage = -(-game_length // _STAGES_OF_A_GAME)
             every = self.eval_every or generation or stage
             defaults = defaults | {"eval_every": every, "eval_episodes": _GAMES}
-            defaults["eval_metric"] = "eval_score"
+            if self.eval_opponent is not None:  # who may also be a partner
+                defaults["eval_metric"] = "eval_return"
             if self.out is not None:
                 defaults["checkpoint_every"] = max(every, stage)
                 defaults["keep_checkpoints"] = _STAGES_OF_A_GAME
         elif self.eval_every is None:
             if self.eval_episodes or self.eval_env is not None:
                 raise InputError("eval_episodes and eval_env have no effect without eval_every.")
-            if self.eval_randomize:
-                raise InputError("eval_randomize has no effect without eval_every.")
-        for name in ("eval_opponent", "eval_metric"):
-            if game_length is None and getattr(self, name) is not None:
-                raise unused_error(name, "a game of turns")
+            for name in ("eval_randomize", "eval_greedy"):
+                if getattr(self, name):
+                    raise InputError(f"{name} has no effect without eval_every.")
+        if game_length is None and self.eval_opponent is not None:
+            raise unused_error("eval_opponent", "a game of turns")
         completed = copy.copy(self)
         for name, default in defaults.items():  # not checked again, since nobody asked for them
             if getattr(completed, name) is None:

@@ -24,6 +24,7 @@ from jppo.evaluation.episodes import played_steps
 from jppo.evaluation.exports import serialize
 from jppo.evaluation.results import Evaluation
 from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
+from jppo.evaluation.ways import settled
 from jppo.offline.columns import flatten, from_table
 from jppo.offline.dataset import Dataset, Spaces
 from jppo.offline.sources import require_one_agent
@@ -31,6 +32,7 @@ from jppo.runs.loading import load_as_needed, load_policy
 from jppo.runs.process import environment_variable
 from jppo.runs.storage import files
 from jppo.runs.storage.folder import Folder
+from jppo.sweeps.scores import MOST_DROPPED
 
 
 def as_policy(source: Any) -> Policy:
@@ -66,7 +68,7 @@ def evaluate(
     policy: Any,
     episodes: int = 100,
     *,
-    greedy: bool = True,
+    greedy: bool | None = None,
     seed: int = 0,
     env: Any = None,
     max_steps: int = MAX_STEPS,
@@ -78,7 +80,9 @@ def evaluate(
 
     Args:
         policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.
-        greedy: Take the likeliest actions, and don't sample.
+        greedy: True takes the likeliest actions, and False samples. By default both are played,
+            and the result is the greedy one unless sampling is clearly better. A policy with a
+            cost limit or with rival agents only samples. The result's `sampled` says which it is.
         env: An environment or its name. By default, the one that the policy was trained on.
         max_steps: An episode is cut off here, and counts with its return so far.
         env_params: Other parameters of the environment, or a dict of those that differ. By
@@ -93,10 +97,10 @@ def evaluate(
     )
     with _runner(policy, env, episodes, seed, max_steps, conditions) as opened:
         runner, policy, seed, limit = opened
-        found = next(x for x in runner.score(policy, seed, greedy, limit) if x is not None)
+        found = _played(runner, policy, seed, greedy, limit)
     is_dropped = np.isnan(found.returns)
-    _report_dropped(int(is_dropped.sum()), is_dropped.all())
-    found = take(found, ~is_dropped)
+    _report_dropped(int(is_dropped.sum()), len(is_dropped), MOST_DROPPED * len(is_dropped))
+    found = take(found, ~is_dropped).replace(dropped=int(is_dropped.sum()))
     if cut := int(np.sum(~found.finished)):
         warnings.warn(f"{cut} episodes were cut off at max_steps={limit:,}.", stacklevel=2)
     return found
@@ -118,7 +122,8 @@ def record(
     lasts = steps.terminated | steps.truncated | steps.is_cut
     episode = np.cumsum(lasts) - lasts
     is_dropped = np.isin(episode, episode[steps.faulty])
-    _report_dropped(int(steps.faulty.sum()), is_dropped.all())
+    count = int(lasts.sum())
+    _report_dropped(len(np.unique(episode[steps.faulty])), count, count - 1)
     steps = take(steps, ~is_dropped)
     named = {
         "observations": steps.obs,
@@ -139,7 +144,7 @@ def save_video(
     policy: Any,
     path: PathLike,
     *,
-    greedy: bool = True,
+    greedy: bool | None = None,
     seed: int = 0,
     env: Any = None,
     max_steps: int = 1000,
@@ -168,7 +173,7 @@ def save_gif(
     policy: Any,
     path: PathLike,
     *,
-    greedy: bool = True,
+    greedy: bool | None = None,
     seed: int = 0,
     env: Any = None,
     max_steps: int = 500,
@@ -185,7 +190,7 @@ def _film(
     policy: Policy,
     seed: int,
     limit: int,
-    greedy: bool,
+    greedy: bool | None,
     fps: float | None,
     encode: videos.Encode,
 ) -> bytes:
@@ -198,6 +203,8 @@ def _film(
             stack.enter_context(environment_variable("MUJOCO_GL", opengl.backend()))
             with opengl.context(1, 1):  # so that it fails before the episode is played
                 pass
+        if (greedy := settled(policy.model, greedy)) is None:
+            greedy = not np.any(_played(runner, policy, seed, None, limit).sampled)
         frames = runner.draw(runner.transitions(policy, seed, greedy, limit, every))
         return encode(frames, fps / every)
 
@@ -220,10 +227,21 @@ def export(policy: Any, path: PathLike) -> str:
     return signature
 
 
-def _report_dropped(count: int, is_all: Any) -> None:
+def _played(
+    runner: EpisodeRunner, policy: Policy, seed: int, greedy: bool | None, limit: int
+) -> Evaluation:
+    return next(x for x in runner.score(policy, seed, greedy, limit) if x is not None)
+
+
+def _report_dropped(count: int, total: int, most: float) -> None:
     problem = "had a reward or an observation that is NaN or infinite"
-    if is_all:
+    if count == total:
         raise InputError(f"Every episode {problem}. jppo.check_env says more.")
+    if count > most:
+        raise InputError(
+            f"{count:,} of {total:,} episodes {problem}, so the others can't stand for the policy. "
+            "Look for what blows the environment up, such as large actions or parameters."
+        )
     if count:
         warnings.warn(f"{count:,} episodes {problem}, and are left out.", stacklevel=3)
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jppo.evaluation.results import sides_of
 from jppo.kernels import library
 from jppo.networks.tuning import MOST_KERNEL_WEIGHTS
 from jppo.runs import hosts
@@ -33,6 +34,7 @@ class Progress:
     """The return shown is over the episodes of the last 5% of the run, or else the last known.
 
     In a sweep every run counts alike, and settings are shown as a range, never as one mean.
+    Rivals are shown side by side.
     """
 
     def __init__(self, job: Job, *, visible: bool) -> None:
@@ -41,6 +43,8 @@ class Progress:
         self.window = math.ceil(self._total / _PARTS)
         self._bar: Any = None
         self._settings = runs_by_setting(job.labels or [{}])
+        # What is shown before each return, and how the name of its metric ends.
+        self._sides = [(f"{x} ", f"/{x}") for x, _ in sides_of(job.model.env)] or [("", "")]
 
     def say(self, *lines: str) -> None:
         if self._visible:
@@ -97,7 +101,9 @@ class Progress:
             return text
         if rates := self._rates(history):
             return f"{text} In the last evaluation, from all seats: {rates}"
-        returns = self._by_setting(history.recent_returns(self.window))
+        returns = self._returns(history)
+        if dropped := int(history.columns(self.window).get("dropped_episodes", np.zeros(1)).sum()):
+            returns += f" ({dropped:,} more blew up, and count against it)"
         if not (episodes := int(history.columns(self.window)["episodes"].sum())):
             return f"{text} No episode ended in the last 5%. The last known return: {returns}"
         if self._job.labels:
@@ -111,13 +117,24 @@ class Progress:
         if self._job.model.env.in_turns:
             return self._rates(history) or "not evaluated yet"
         if "episodes" in columns:
-            parts.append(f"return {self._by_setting(history.recent_returns(self.window))}")
+            parts.append(f"return {self._returns(history)}")
+            for name, _ in self._job.model.costs:
+                parts += [f"{name} {x}" for x in self._latest(history, f"episode_{name}")]
         else:
             losses = (name for name in columns if name.endswith("loss"))
             parts += [f"{name} {_short(columns[name][-1])}" for name in losses]
         if "eval_return" in columns:
-            parts += [f"evaluation {x}" for x in self._latest(history, "eval_return")]
+            sides = (
+                (side, self._latest(history, f"eval_return{end}")) for side, end in self._sides
+            )
+            parts += [f"evaluation {side}{x}" for side, found in sides for x in found]
         return ", ".join(parts)
+
+    def _returns(self, history: MetricHistory) -> str:
+        return ", ".join(
+            side + self._by_setting(history.recent(f"episode_return{end}", self.window))
+            for side, end in self._sides
+        )
 
     def _rates(self, history: MetricHistory) -> str:
         """Those of a game's last evaluation, with its return, or nothing."""
@@ -128,8 +145,8 @@ class Progress:
         return ", ".join(f"{name} {x}" for name, found in latest for x in found)
 
     def _latest(self, history: MetricHistory, metric: str) -> list[str]:
-        """The last value that a metric of the evaluations had, if any."""
-        rows = history.columns()[metric].reshape(len(history), -1)
+        """The last value that a metric had, if any."""
+        rows = history.by_run().get(metric, np.zeros((0, 1)))
         return [self._by_setting(row) for row in rows[~np.isnan(rows).all(axis=1)][-1:]]
 
     def _by_setting(self, values: np.ndarray) -> str:

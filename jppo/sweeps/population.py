@@ -10,8 +10,9 @@ from jppo.agent.learner import Learner
 from jppo.config.hyperparams import with_values
 from jppo.config.parsers import parse_argument, real, sequence, text, whole
 from jppo.core.errors import InputError
+from jppo.core.subclasses import inherit_fields
 from jppo.core.trees import take
-from jppo.sweeps.summary import learned_nothing, weights_of
+from jppo.sweeps.scores import learned_nothing, scores_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class Population:
         fraction: The part of the runs that is replaced, and the part that is copied from.
         factors: A copy multiplies each of its hyperparameters by a random one of these.
         metric: Runs are ranked by its mean over the generation, and the highest is the best.
+            Where the training return is a mean over rivals, the run's own goal takes its place.
     """
 
     every: int
@@ -33,6 +35,7 @@ class Population:
     metric: str = "episode_return"
 
     def __post_init__(self) -> None:
+        inherit_fields(self, Population)
         parsers = {
             "every": whole(),
             "ranges": _parse_ranges,
@@ -61,13 +64,12 @@ def generation_scores(metrics: Mapping[str, np.ndarray], metric: str) -> np.ndar
     """Each run's score, from a generation's metrics `[updates, runs]`.
 
     It is NaN if nothing was measured, as when no episode ended. A run that ends the generation
-    without a finite gradient step gets -inf.
+    without a finite gradient step gets -inf. One over a cost limit comes below all within it.
     """
-    values = metrics[metric].astype(float)
-    weights = weights_of(metric, values, metrics["episodes"], metrics["skipped_updates"])
-    with np.errstate(invalid="ignore"):
-        scores = (np.where(weights > 0, values, 0) * weights).sum(axis=0) / weights.sum(axis=0)
-    return np.where(learned_nothing(metrics)[-1], -np.inf, scores)
+    values, excess = scores_of(metrics, metric)
+    is_finite = np.isfinite(values)
+    values = np.where(is_finite & (excess > 0), values[is_finite].min(initial=0) - excess, values)
+    return np.where(learned_nothing(metrics)[-1], -np.inf, values)
 
 
 def choose_parents(scores: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:

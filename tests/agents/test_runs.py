@@ -85,8 +85,8 @@ def test_a_game_is_evaluated_and_kept_in_stages_by_default(tmp_path, capsys):
     assert "Mean return" not in shown
 
 
-@pytest.mark.parametrize("metric", [None, "eval_return"])
-def test_the_best_checkpoint_is_that_of_the_best_score_or_else_return(metric, tmp_path):
+@pytest.mark.parametrize("metric", [None, "eval_score"])
+def test_the_best_checkpoint_is_that_of_the_best_return_or_else_score(metric, tmp_path):
     class Doubled(Nim):
         """Its stakes are doubled, which changes the returns and not who wins."""
 
@@ -98,7 +98,7 @@ def test_the_best_checkpoint_is_that_of_the_best_score_or_else_return(metric, tm
     jppo.run(config, out=tmp_path, env=Doubled(), progress=False, eval_metric=metric)
     for row in log_of(tmp_path):
         manifest = tmp_path / "checkpoints" / str(row["step"]) / "checkpoint.json"
-        assert json.loads(manifest.read_text())["score"] == row[metric or "eval_score"]
+        assert json.loads(manifest.read_text())["score"] == row[metric or "eval_return"]
     assert all(row["eval_return"] == 2 * row["eval_score"] != 0 for row in log_of(tmp_path))
 
 
@@ -133,8 +133,11 @@ def test_a_run_keeps_its_opponent(nim, tmp_path):
     result = jppo.run(tiny(total_timesteps=64), out=tmp_path / "a", **options)
     kept, random = (jppo.evaluate(result, 256, seed=2**31 - 1, opponent=x) for x in (nim, None))
     assert result.metrics["eval_score"][-1] == kept.outcomes.mean() < random.outcomes.mean()
-    with pytest.warns(UserWarning, match="eval_opponent has changed"):
-        jppo.run(tiny(total_timesteps=64), out=tmp_path / "a", eval_opponent=result, **options)
+    other = {"eval_opponent": result, "allow_changes": "eval_opponent"}
+    jppo.run(tiny(total_timesteps=64), out=tmp_path / "a", **other, **options)
+    manifest = json.loads((tmp_path / "a/checkpoints/64/checkpoint.json").read_text())
+    anew = jppo.evaluate(result, 256, seed=2**31 - 1, opponent=result)
+    assert manifest["score"] == anew.mean_return != kept.mean_return
     jppo.run(tiny(total_timesteps=32), out=tmp_path / "b", eval_opponent=result, **options)
     with pytest.raises(ValueError, match="Give it again as eval_opponent"):
         jppo.run(tiny(total_timesteps=64), out=tmp_path / "b", **options)
@@ -157,7 +160,7 @@ def test_a_sweep_of_a_game_is_ranked_by_its_score_and_can_be_played_against(nim,
     ]
     options = {"env": Nim(), "out": tmp_path, "eval_every": 2048, "progress": False}
     result = jppo.run_sweep(config, settings, seeds=2, **options)
-    best = jppo.summarize(result, metric="eval_score")
+    best = jppo.summarize(result, metric="eval_return")
     assert best.rows[0]["learning_rate"] == 0.01
     assert (tmp_path / "summary.csv").read_bytes().decode() == best.to_csv()
     assert len(jppo.rate(tmp_path, nim, run=2, games=2, env=Nim()).rows) == 6

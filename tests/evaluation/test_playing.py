@@ -38,7 +38,7 @@ def test_the_network_sees_one_for_102_everywhere(tmp_path):
     seen = Moments.empty((1,)).replace(mean=jnp.array([100.0]), var=jnp.array([4.0]))
     policy = loaded.replace(obs_moments=seen)
     assert_close(policy.act([102.0])[0], np.ones(1))
-    assert_close(jppo.evaluate(policy, 2, env=env).mean_return, 1.0)
+    assert_close(jppo.evaluate(policy, 2, greedy=True, env=env).mean_return, 1.0)
     jppo.export(policy, tmp_path / "policy")
     exported = jax.export.deserialize(bytearray((tmp_path / "policy").read_bytes()))
     assert_close(exported.call(np.float32([[102]])), np.ones((1, 1)))
@@ -127,9 +127,9 @@ def test_recorded_episodes_are_whole_and_true(env):
 @pytest.mark.parametrize("env", [None, lambda: HostWalk(render_mode="rgb_array")])
 def test_a_gif_has_a_frame_for_each_step(tmp_path, env):
     policy = policy_for(Walk())
-    jppo.save_gif(policy, tmp_path / "walk.gif", env=env)
+    jppo.save_gif(policy, tmp_path / "walk.gif", greedy=True, env=env)
     with Image.open(tmp_path / "walk.gif") as gif:
-        assert gif.n_frames == jppo.evaluate(policy, 1).mean_length
+        assert gif.n_frames == jppo.evaluate(policy, 1, greedy=True).mean_length
         gif.seek(1)
         assert gif.convert("RGB").getpixel((0, 0)) == (40, 40, 40)
 
@@ -160,5 +160,7 @@ def test_a_squashed_policy_keeps_its_bounds_in_another_environment():
 
     policy = policy_for(bounded(1.0), squash_actions=True)
     action = policy.act([1.0, 1.0])[0][0]
-    assert_close(jppo.evaluate(policy, 1, env=bounded(5.0)).mean_return, action)
-    assert_close(jppo.evaluate(policy, 1, env=bounded(1e-3)).mean_return, 1e-3 * np.sign(action))
+    for reach, expected in ((5.0, action), (1e-3, 1e-3 * np.sign(action))):
+        assert_close(
+            jppo.evaluate(policy, 1, greedy=True, env=bounded(reach)).mean_return, expected
+        )

@@ -53,7 +53,7 @@ def test_no_two_curves_look_alike(count):
 
 def summary_of(labels, returns, episodes):
     config = SimpleNamespace(num_updates=len(returns))
-    model = SimpleNamespace(env=SimpleNamespace(in_turns=False))
+    model = SimpleNamespace(env=SimpleNamespace(in_turns=False, team=None), costs=())
     job = SimpleNamespace(config=config, model=model, steps_per_update=1, labels=labels)
     progress = Progress(job, visible=False)
     progress.begin(0)

@@ -10,14 +10,20 @@ import numpy as np
 
 from jppo.agent.model import Model
 from jppo.agent.policy import Policy
+from jppo.config.base import unused_error
+from jppo.config.hyperparams import scheduled
 from jppo.core.collectives import fetch
+from jppo.core.errors import InputError
 from jppo.core.types import PyTree
+from jppo.envs.base import Env
 from jppo.evaluation.conditions import Conditions
 from jppo.evaluation.episodes import Pieces
+from jppo.evaluation.results import sides_of
 from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
 from jppo.runs.history import MetricHistory
 from jppo.sweeps.population import Population
-from jppo.sweeps.summary import learned_nothing
+from jppo.sweeps.scores import goal_of, learned_nothing
+from jppo.train.algorithm import limit_metrics
 
 # Each metric as `[updates]`, or in a sweep as `[updates, runs]`.
 Metrics = dict[str, np.ndarray]
@@ -38,10 +44,10 @@ class Job(abc.ABC):
     Attributes:
         trainer: PPO's or the offline one, whose `config` has every field resolved.
         like: The shapes of what `export` gives.
-        most_at_once: The most updates that `advance` can do. If that is more than 1, `advance` is
-            pure, so that a shorter segment can be done again from the same state.
+        most_at_once: The most updates that `advance` can do.
         donates: Whether `advance` uses up the arrays of the state that it is given.
         pause_every: If not 0, a call of `advance` never goes past a multiple of this many updates.
+        pauses_to_evaluate: Whether the job needs an evaluation at each of those pauses.
         labels: In a sweep, each run's setting and seed.
         env: What `open_runner` needs to evaluate in, besides the config.
         env_values: The environment's parameters that differ from its defaults, by name.
@@ -55,6 +61,7 @@ class Job(abc.ABC):
     most_at_once: int
     donates = False
     pause_every = 0
+    pauses_to_evaluate = False
     num_devices = 1
     population: Population | None = None
     labels: list[dict[str, Any]] | None = None
@@ -62,6 +69,7 @@ class Job(abc.ABC):
     env: Any = None
     env_values: dict[str, Any] | None = None
     _runner: EpisodeRunner | None = None
+    _chosen_goal: str | None = None
 
     def use(self, trainer: Any) -> None:
         self.trainer, self.config, self.model = trainer, trainer.config, trainer.model
@@ -69,6 +77,11 @@ class Job(abc.ABC):
     @property
     def steps_per_update(self) -> int:
         return self.config.batch_size
+
+    @property
+    def evaluated_in(self) -> Env | None:
+        """The environment of the evaluations. None without any, and in a sweep."""
+        return self._runner and self._runner.env
 
     @abc.abstractmethod
     def start(self) -> PyTree:
@@ -100,15 +113,44 @@ class Job(abc.ABC):
     def policy(self, state: PyTree) -> Policy:
         return jax.device_put(fetch(self.trainer.policy(state.learner)))
 
+    def choose_goal(self, metric: str | None, is_evaluated: bool) -> None:
+        """Check and take the option `eval_metric`."""
+        env = self.model.env
+        kinds = ("episode", "eval") if is_evaluated else ("episode",)
+        known = [f"{kind}_return/{side}" for side, _ in sides_of(env) for kind in kinds]
+        known += ["eval_return", "eval_score"] if env.in_turns else []
+        if metric is not None and not known:
+            raise unused_error("eval_metric", "a game of turns, or agents that are rivals")
+        if metric is not None and metric not in known:
+            raise InputError(f"eval_metric must be one of {', '.join(known)}; got {metric!r}.")
+        self._chosen_goal = metric
+
+    def goal(self, metrics: Mapping[str, np.ndarray]) -> str | None:
+        """The metric that says how good a run is, if there is one."""
+        env = self.model.env
+        default = goal_of(metrics, in_turns=env.in_turns, has_sides=bool(sides_of(env)))
+        return self._chosen_goal or default
+
+    def limits(self, exported: PyTree) -> Metrics:
+        """The limit of each cost as it will be at the end of the run, named as in the log."""
+        if not self.model.costs:
+            return {}
+        hyperparams = scheduled(exported.learner.hyperparams, self.config.schedules, 1.0)
+        return jax.device_get(limit_metrics(self.trainer.algorithm, hyperparams))
+
     def open_evaluation(self, env: Any, episodes: int, conditions: Conditions) -> None:
         """Prepare to evaluate in `env`, or for None in the environment of the run."""
         self._runner = open_runner(
             self.model, env, episodes, trained_in=self.env, conditions=conditions
         )
 
-    def evaluate(self, state: PyTree) -> Pieces:
+    def evaluate(self, state: PyTree, greedy: bool | None) -> Pieces:
         assert self._runner is not None
-        return self._runner.score(self.policy(state), EVALUATION_SEED, True, MAX_STEPS)
+        return self._runner.score(self.policy(state), EVALUATION_SEED, greedy, MAX_STEPS)
+
+    def to_evaluate(self, exported: PyTree) -> PyTree:
+        """An exported state as `evaluate` takes it. Unlike `adopt`, this leaves the run alone."""
+        return exported
 
     def learned_nothing(self, metrics: Mapping[str, np.ndarray]) -> np.ndarray:
         """For each update, whether all of it was skipped or dropped as not finite."""

@@ -1,7 +1,6 @@
 """The jobs that run many agents at once: a sweep, and a population."""
 
 import functools
-import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +19,9 @@ from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.evaluation import episodes
 from jppo.evaluation.conditions import Conditions
+from jppo.evaluation.results import sides_of
 from jppo.evaluation.runners import MAX_STEPS, opponent_in
+from jppo.evaluation.ways import in_a_way, settled
 from jppo.runs.jobs.base import EVALUATION_SEED, Metrics, Past
 from jppo.runs.jobs.compiled import SMALLER, CompiledJob
 from jppo.sweeps.layout import Layout
@@ -29,6 +30,9 @@ from jppo.sweeps.population import Population, choose_parents, generation_scores
 from jppo.sweeps.sweep import Sweep, split_arguments, without_padding
 from jppo.train.program import CAPACITY
 from jppo.train.stages import OF_EVALUATIONS, OF_GAMES
+
+# Stands for the log before the run, as far as the choice of its goal is concerned.
+_EVALUATED = {"eval_return": np.zeros(0)}
 
 
 class SweepJob(CompiledJob):
@@ -73,12 +77,20 @@ class SweepJob(CompiledJob):
         self._episodes, self._evaluated = count, self.model.replace(env=there)
         self._opponent = opponent_in(there, conditions.opponent)
 
-    def evaluate(self, state: PyTree) -> episodes.Pieces:
+    def evaluate(self, state: PyTree, greedy: bool | None) -> episodes.Pieces:
+        layout, greedy = self._layout, settled(self.model, greedy)
         policies = self.trainer.policy(state.learner).replace(model=self._evaluated)
-        play = functools.partial(_score_all, self._layout, policies)
-        start = _start_all(self._layout, policies, self._episodes, self._opponent)
-        for found in episodes.in_pieces(play, start, MAX_STEPS):
-            yield self._layout.cut(found)
+        score = functools.partial(_score_all, layout, greedy, policies)
+
+        def play(samples: bool, seed: int) -> episodes.Pieces:
+            start = _start_all(layout, policies, self._episodes, self._opponent, np.uint32(seed))
+            for found in episodes.in_pieces(score, episodes.sampling(start, samples), MAX_STEPS):
+                yield layout.cut(found)
+
+        return in_a_way(play, EVALUATION_SEED, greedy)
+
+    def to_evaluate(self, exported: PyTree) -> PyTree:
+        return self.adopt(exported, 0)
 
     def learned_nothing(self, metrics: Mapping[str, np.ndarray]) -> np.ndarray:
         return super().learned_nothing(metrics).all(axis=1)  # type: ignore[return-value]
@@ -94,17 +106,19 @@ class SweepJob(CompiledJob):
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _start_all(
-    layout: Layout, policies: Policy, count: int, opponent: Policy | None
+    layout: Layout, policies: Policy, count: int, opponent: Policy | None, seed: Any
 ) -> episodes.Tally:
     start = layout.spread(
         lambda policy, key, other: episodes.start_tally(policy, key, count, other)
     )
-    return start(policies, jax.random.key(EVALUATION_SEED), opponent)
+    return start(policies, jax.random.key(seed), opponent)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _score_all(layout: Layout, policies: Policy, tally: episodes.Tally, limit: int) -> Any:
-    return layout.spread(lambda row, limit: episodes.score(*row, limit, True))(
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _score_all(
+    layout: Layout, greedy: bool | None, policies: Policy, tally: episodes.Tally, limit: int
+) -> Any:
+    return layout.spread(lambda row, limit: episodes.score(*row, limit, greedy))(
         (policies, tally), limit
     )
 
@@ -137,6 +151,19 @@ class PopulationJob(SweepJob):
         values = {n: np.tile(x, (updates, 1)) for n, x in self._hyperparams(state).items()}
         return state, values | metrics | {"parent": parents}
 
+    def choose_goal(self, metric: str | None, is_evaluated: bool) -> None:
+        super().choose_goal(metric, is_evaluated)
+        ranked_by, sides = self._metric(), sides_of(self.model.env)
+        if ranked_by is None:
+            names = ", ".join(f"episode_return/{side}" for side, _ in sides)
+            raise InputError(
+                "The agents are rivals, so their mean return can't rank a population. Give it "
+                f"one side's as its metric: {names}."
+            )
+        self.pauses_to_evaluate = ranked_by.startswith("eval_")
+        if self.pauses_to_evaluate and not is_evaluated:
+            raise InputError(f"A population that is ranked by {ranked_by} needs eval_every.")
+
     def final_labels(self, state: PyTree) -> list[dict[str, Any]]:
         """Each run is a setting of its own, with the values that it has come to."""
         assert self.labels is not None
@@ -151,15 +178,21 @@ class PopulationJob(SweepJob):
         return [
             *super().describe(),
             f"population every {steps:,} steps, the worst {population.fraction:.0%} by "
-            f"{population.metric} copy the best",
+            f"{self._metric()} copy the best",
         ]
+
+    def _metric(self, metrics: Mapping[str, np.ndarray] = _EVALUATED) -> str | None:
+        """The population's own, unless that is the mean return of rivals."""
+        env, metric = self.model.env, self.population.metric
+        has_rivals = env.in_turns or sides_of(env)
+        return self.goal(metrics) if has_rivals and metric == "episode_return" else metric
 
     def _evolve(self, state: PyTree, past: Past) -> tuple[PyTree, np.ndarray]:
         population, recent = self.population, past.history.columns(self.pause_every)
-        if population.metric not in recent:  # the log was lost, or has no evaluation yet
+        if (metric := self._metric(recent)) is None or metric not in recent:  # the log was lost
             return state, self._runs
         rng = np.random.default_rng([past.updates, zlib.crc32(repr(self._seeds).encode())])
-        scores = generation_scores(recent, population.metric)
+        scores = generation_scores(recent, metric)
         parents = choose_parents(scores, population.fraction, rng)
         learners = next_generation(population, self.export(state.learner), parents, rng)
         return state.replace(
@@ -190,13 +223,8 @@ class PopulationJob(SweepJob):
             for bound in bounds:
                 changed = with_values(plan.hyperparams, {name: bound})
                 self.trainer.check_hyperparams(changed, runs=len(self._runs))
-        is_game = self.model.env.in_turns
-        known = [*self._program.metric_names, *OF_EVALUATIONS, *(OF_GAMES if is_game else ())]
-        if is_game and population.metric == "episode_return":
-            warnings.warn(
-                "In self-play of a zero-sum game every run has an episode_return of 0, so it can't "
-                "rank them. Give the population metric='eval_score'.",
-                stacklevel=2,
-            )
+        env = self.model.env
+        known = [*self._program.metric_names, *OF_EVALUATIONS, *(OF_GAMES if env.in_turns else ())]
+        known += [f"eval_return/{side}" for side, _ in sides_of(env)]
         if population.metric not in known:
             raise unknown("metric of the population", population.metric, known)
