@@ -132,9 +132,9 @@ class RunOptions:
         elif self.eval_every is None:
             if self.eval_episodes or self.eval_env is not None:
                 raise InputError("eval_episodes and eval_env have no effect without eval_every.")
-            for name in ("eval_randomize", "eval_greedy"):
-                if getattr(self, name):
-                    raise InputError(f"{name} has no effect without eval_every.")
+            if self.eval_randomize or self.eval_greedy is not None:
+                name = "eval_randomize" if self.eval_randomize else "eval_greedy"
+                raise InputError(f"{name} has no effect without eval_every.")
         if game_length is None and self.eval_opponent is not None:
             raise unused_error("eval_opponent", "a game of turns")
         completed = copy.copy(self)
