@@ -148,8 +148,9 @@ def refuse_edits(
     record = folder.record()
     after = to_plain(_compared({}, record))
     if checkpoint.record is not None:
-        config = upgraded(checkpoint.record["config"], record.kind)
-        before = to_plain(_compared({}, Record(**checkpoint.record | {"config": config})))
+        then = Record(**checkpoint.record)
+        then = dataclasses.replace(then, config=upgraded(then.config, then.kind))
+        before = to_plain(_compared({}, then))
     else:
         before = _hyperparams_that_differ(record, checkpoint)
     before, after = _without(before, "$object"), _without(after, "$object")

@@ -83,7 +83,7 @@ class RunWriter:
         """The state in the checkpoint of `step`, or None if that is damaged."""
         with contextlib.suppress(InputError):
             checkpoint = self._checkpoints.load(step)
-            return checkpoint and checkpoint.arrays
+            return checkpoint.arrays if checkpoint else None
         return None
 
     def summarize(self, table: str) -> None:

@@ -202,10 +202,10 @@ class _Walk:
         attributes, chains = _state(x), collections.defaultdict(list)
         for base in (base for base in type(x).__mro__ if not is_library(base.__module__)):
             for name, method in _methods(base).items():
-                used, first = uses(method.__code__), method.__code__.co_varnames[:1]
+                used, first = uses(method.__code__), "".join(method.__code__.co_varnames[:1])
                 for written in used.attribute_writes if name in ("reset", "step") else ():
                     attributes.pop(written, None)
-                for chain in used.reads.get((*first, False), ()) if name != "__init__" else ():
+                for chain in used.reads.get((first, False), ()) if name != "__init__" else ():
                     chains[chain[:1]].append(chain[1:])
         for name, value in list(attributes.items()):
             if (name,) in chains and (
