@@ -156,8 +156,8 @@ def _add_training(add: Add) -> None:
         option(
             "--eval-metric",
             metavar="NAME",
-            help="In a game of turns, what chooses the best checkpoint: eval_score (the default), "
-            "which is the win rate less the loss rate, or eval_return.",
+            help="What chooses the best checkpoint. In a game eval_return (the default) or "
+            "eval_score, which is the win rate less the loss rate. Among rivals, a side's return.",
         )
         _add_fields(command, {name: field for name, field in FIELDS.items() if name != "env"})
     for command in (train, sweep):
@@ -283,7 +283,12 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
         **steps | count,
         help="How many to keep, besides the best. Default: 3.",
     )
-    option("--eval-every", **steps, help="Evaluate the greedy policy this often. Default: never.")
+    option("--eval-every", **steps, help="Evaluate the policy this often. Default: never.")
+    option(
+        "--eval-greedy",
+        action=argparse.BooleanOptionalAction,
+        help="Take the likeliest actions, or sample. Default: sample if that is clearly better.",
+    )
     option("--eval-episodes", **steps | count, help="For each evaluation. Default: 32.")
     option("--tensorboard", action="store_true", default=None, help="Also log for TensorBoard.")
 

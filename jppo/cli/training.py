@@ -27,12 +27,12 @@ from jppo.runs.preparing import stored_record
 from jppo.runs.progress import say
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
-from jppo.sweeps.summary import summarize
+from jppo.runs.summaries import summarize
 
 _OPTIONS = (
     *("out", "resume", "overwrite", "checkpoint_every", "keep_checkpoints"),
     *("eval_every", "eval_episodes", "eval_randomize", "eval_opponent"),
-    *("eval_metric", "tensorboard", "init_from", "allow_changes"),
+    *("eval_greedy", "eval_metric", "tensorboard", "init_from", "allow_changes"),
 )
 NOTHING_KEPT = "Nothing is kept. Give --out DIR for a log and checkpoints."
 
@@ -69,7 +69,11 @@ def sweep(args: Namespace) -> None:
     options = {"runs_per_batch": args.runs_per_batch, "population": population, **run_options(args)}
     result = run_sweep(config, settings, seeds=seeds, **own, **options)
     record = stored_record(args.out)
-    metric = (record and record.options.get("eval_metric")) or "episode_return"
+    metric, team = record and record.options.get("eval_metric"), result.policy.model.env.team
+    if metric is None and team and team.sides:  # no one table ranks rivals
+        for name in (f"episode_return/{side}" for side in team.sides):
+            say("", f"By {name}:", str(summarize(result, metric=name)))
+        return
     say("", str(summarize(result, metric=metric)), "", f"Saved {Folder(args.out).summary}")
 
 

@@ -53,10 +53,12 @@ def run(
         progress: Whether to print the sizes and show the progress. On by default.
         checkpoint_every: Steps between checkpoints. By default, one each minute.
         keep_checkpoints: How many to keep, besides the best. 3 by default.
-        eval_every: Steps between greedy evaluations of `eval_episodes` (32), in any `eval_env`.
+        eval_every: Steps between evaluations of `eval_episodes` (32), in any `eval_env`.
+        eval_greedy: The `greedy` of `evaluate`.
         eval_randomize: Evaluate under `randomize` at a progress of 1, and not nominally.
         eval_opponent: In a game of turns, which is always evaluated: the `opponent` of `evaluate`.
-        eval_metric: In such a game, what chooses the best: "eval_score" or "eval_return".
+        eval_metric: What chooses the best. In such a game "eval_return" (the default) or
+            "eval_score". Among rivals that act at once a side's, such as "eval_return/SIDE".
         tensorboard: Also log for TensorBoard.
         init_from: The folder of a run, offline or not, whose weights this one starts from.
     """

@@ -24,8 +24,8 @@ from jppo.runs.resuming import resume
 from jppo.runs.signals import StopSignals, leave
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
+from jppo.runs.summaries import summarize
 from jppo.runs.writer import RunWriter, StorageFailure, last_saved
-from jppo.sweeps.summary import summarize
 from jppo.train.result import Result
 
 
@@ -104,8 +104,8 @@ def _carry_out(
         return None, loop.signal
     progress.say(progress.summary(start.history), *([writer.last_saved()] if writer else []))
     result = _result(job, loop)
-    if writer and result.labels:
-        writer.summarize(summarize(result, metric=options.eval_metric or "episode_return").to_csv())
+    if writer and result.labels and (metric := job.goal(result.metrics)):
+        writer.summarize(summarize(result, metric=metric).to_csv())
     return result, 0
 
 

@@ -183,7 +183,8 @@ def _model(record: Record, run: int | None, parts: Parts) -> Model:
     env = detached(config.env or "the run's environment", known.observation, actions, **agents)
     env = env.replace(is_stored=True, stored_values=values, varied_by=record.varied_by)
     streams = tuple(record.algorithm["streams"]) if record.algorithm else ()
-    return make_model(config, env, parts, streams, known.action)
+    costs = tuple((record.algorithm or {}).get("costs", {}).items())
+    return make_model(config, env, parts, streams, known.action).replace(costs=costs)
 
 
 def _policy(model: Model, record: Record, arrays: Arrays) -> Policy:

@@ -141,10 +141,7 @@ def _continuing(options: RunOptions, stored: Record, step: int, allowed: list[st
 
 def _open_evaluation(job: Job, parts: Parts, options: RunOptions) -> Any:
     """Returns the policy of any opponent."""
-    if job.population and job.population.metric.startswith("eval_") and not options.eval_every:
-        raise InputError(
-            f"A population that is ranked by {job.population.metric} needs eval_every."
-        )
+    job.choose_goal(options.eval_metric, bool(options.eval_every))
     if options.eval_randomize and "randomize" not in parts.names():
         raise InputError("eval_randomize needs randomize=, or --randomize.")
     if not options.eval_every:
@@ -165,8 +162,8 @@ def _described(
         more["env"] = registered(job.config.env)
     if isinstance(name := options.eval_env, str):
         more["eval_env"] = {name: registered(name)}
-    elif job._runner is not None:
-        envs["eval_env"] = job._runner.env
+    elif job.evaluated_in is not None:
+        envs["eval_env"] = job.evaluated_in
     return dataclasses.replace(
         record, descriptions=watch.descriptions(more, envs, files.versions())
     )

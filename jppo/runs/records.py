@@ -21,7 +21,7 @@ from jppo.runs.storage import files
 from jppo.runs.storage.checkpoints import Checkpoint
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
-from jppo.train.algorithm import Algorithm
+from jppo.train.algorithm import Algorithm, costs_of
 
 # The name of the part `randomize=True`, which the command line can give again by itself.
 SUITES_RANDOMIZER = "suite"
@@ -56,6 +56,7 @@ def record_of(job: Job, seed: int | None, parts: Parts, options: RunOptions) -> 
         players=job.model.env.players,
         eval_env=options.eval_env if isinstance(options.eval_env, str) else None,
         env_name=job.model.env.name,
+        sides=list(job.model.env.team.sides) if job.model.env.team else [],
         finetune_steps=options.finetune_steps,
     )
 
@@ -72,6 +73,7 @@ def _describe(algorithm: Algorithm) -> dict[str, Any]:
     return {
         **({"references": {k: checksum(x) for k, x in weights.items()}} if weights else {}),
         **({"curriculum": True} if algorithm.curriculum else {}),
+        **({"costs": dict(costs)} if (costs := costs_of(algorithm)) else {}),
         "name": algorithm.name,
         "hyperparams": algorithm.hyperparams,
         "needs": sorted(algorithm.needs),

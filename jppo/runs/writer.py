@@ -70,7 +70,7 @@ class RunWriter:
             self._checkpoints.set_score(row["step"], score)
 
     def scores(self) -> dict[int, Score]:
-        """Those of the checkpoints that have one, by step."""
+        """By step, those of the checkpoints whose manifest can be read."""
         kept = self._checkpoints
         return {step: score for step in kept.steps() if (score := kept.score(step))}
 

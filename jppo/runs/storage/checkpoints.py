@@ -71,7 +71,8 @@ class Checkpoints:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             manifest = self._manifest(step)
             score = Score(**{name: manifest[name] for name in Score._fields if name in manifest})
-            return score if score.ranks() else None
+            score.ranks()  # which raises if it is damaged
+            return score
         return None
 
     def best(self) -> dict[int | None, int]:

@@ -1,5 +1,6 @@
 """`Record`: what `run.json` says about the run in its folder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,13 +30,15 @@ class Record:
         first_updates: The run's length before any resume made it longer.
         options: How the run is saved and evaluated, and what it started from.
         algorithm: The `name`, `hyperparams`, `needs` and `streams` of any `Algorithm`, checksums
-            of any `references`, and whether it has a `curriculum`.
+            of any `references`, the info entries of any limited `costs`, and whether it has a
+            `curriculum`.
         population: The fields of a `Population`, if there is one.
         part_names: How the command line named the parts. This is only ever shown and compared.
         env_params: With that argument of `run`: the `values` that differ from the defaults, and
             the space of `actions` under them.
         team: For agents that act at once, their names and their own spaces.
         players: In a game of turns, the number of seats.
+        sides: If the agents oppose each other, the names of their sides.
         env_name: What the environment calls itself. It tells the user's own apart in a plot.
         descriptions: For each part that is an object, what a resume compares it by.
         changes: The `step` and the `part` of each change that a resume was told to allow.
@@ -57,6 +60,7 @@ class Record:
     versions: dict[str, str]
     algorithm: dict[str, Any] | None = None
     env_name: str | None = None
+    sides: Sequence[str] = ()
     population: dict[str, Any] | None = None
     part_names: dict[str, str] | None = None
     env_params: dict[str, Any] | None = None
@@ -106,7 +110,10 @@ def _check(record: Record) -> None:
         "first_updates": isinstance(record.first_updates, int),
         "options": isinstance(record.options, dict) and "init_from" in record.options,
         "algorithm": algorithm is None
-        or all(isinstance(algorithm[name], dict) for name in ("hyperparams", "streams")),
+        or (
+            all(isinstance(algorithm[name], dict) for name in ("hyperparams", "streams"))
+            and all(isinstance(key, str) for key in algorithm.get("costs", {}).values())
+        ),
         "population": isinstance(record.population, dict | None),
         "part_names": all(isinstance(x, str) for x in (record.part_names or {}).values()),
         "env_params": record.env_params is None or isinstance(record.env_params["values"], dict),
