@@ -1,6 +1,7 @@
 """The frames of an episode as a GIF or an MP4."""
 
 import io
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any
@@ -12,6 +13,9 @@ from jppo.core.optional import require
 
 MOST_FPS = 50  # browsers show a faster GIF slowly
 _SMALLEST_PICTURE = 200
+# A video of 0 to 255 that never got brighter than this would look black.
+_MOST_OVERSHOOT = 16
+_MOST_WAITING_BYTES = 2**28
 
 Encode = Callable[[Iterable[np.ndarray], float], bytes]
 
@@ -51,14 +55,42 @@ def as_mp4(frames: Iterable[np.ndarray], fps: float) -> bytes:
 
 
 def _images(frames: Iterable[np.ndarray]) -> Iterator[Any]:
-    """From RGB arrays of bytes or floats to images of the first's size, enlarged if it is small."""
+    """From RGB arrays to images of the first's size, enlarged if it is small."""
     from PIL import Image
 
     size = None
-    for pixels in frames:
-        if pixels.dtype.kind == "f":
-            pixels = np.clip(pixels * (255 if pixels.max() <= 1 else 1), 0, 255)
+    for pixels in _as_bytes(map(_as_picture, frames)):
         zoom = -(-_SMALLEST_PICTURE // max(pixels.shape[:2]))
         size = size or (zoom * pixels.shape[1], zoom * pixels.shape[0])
-        image = Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
-        yield image.resize(size, Image.Resampling.NEAREST)
+        yield Image.fromarray(pixels).convert("RGB").resize(size, Image.Resampling.NEAREST)
+
+
+def _as_picture(frame: Any) -> np.ndarray:
+    """A copy, since the next frame may be drawn on the same canvas."""
+    pixels = np.array(frame)
+    has_colours = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
+    if not (has_colours and pixels.size and np.can_cast(pixels.dtype, float, "same_kind")):
+        raise InputError(
+            "The environment's render must return numbers of the shape [height, width, 3], or with "
+            f"1 or 4 channels; got {pixels.dtype} of the shape {list(pixels.shape)}."
+        )
+    return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+
+
+def _as_bytes(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """All frames on one scale, from 0 to 1 or from 0 to 255, and clipped to it.
+
+    A dark frame could be of either. So frames wait until one is too bright for the first scale.
+    """
+    waiting, held, factor = [], 0, 255
+    for pixels in frames:
+        waiting.append(pixels)
+        limit = 1 if pixels.dtype.kind in "biu" else _MOST_OVERSHOOT
+        if np.any(np.isfinite(pixels) & (pixels > limit)):
+            factor = 1
+        if factor == 1 or (held := held + pixels.nbytes) > _MOST_WAITING_BYTES:
+            break
+    for pixels in itertools.chain(waiting, frames):
+        if pixels.dtype != np.uint8 or factor != 1:
+            pixels = np.nan_to_num(np.clip(factor * pixels.astype(np.float32), 0, 255)).round()
+        yield pixels.astype(np.uint8)

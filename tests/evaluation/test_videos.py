@@ -7,6 +7,7 @@ from PIL import Image, ImageSequence
 
 import jppo
 from jppo.envs import opengl
+from jppo.evaluation import videos
 from tests.toys import Dial, Walk, tiny
 
 
@@ -43,6 +44,41 @@ def test_a_video_shows_the_episode_at_its_rate(result, ending, fps, every, tmp_p
     brightness, seconds = watch(path)
     np.testing.assert_allclose(brightness, 2 * np.arange(0, 120, every), atol=3)
     assert seconds == pytest.approx(120 / fps, abs=0.011)
+
+
+def lit(level, spark):
+    frame = np.full((200, 200, 3), level)
+    frame[0, 0] = spark
+    return frame
+
+
+def on_one_canvas(levels):
+    canvas = np.zeros((4, 4, 1))
+    for level in levels:
+        canvas[:] = level
+        yield canvas
+
+
+@pytest.mark.parametrize(
+    ("frames", "expected"),
+    [
+        ([lit(0.8, 1), lit(0.6, 1.01), lit(0.4, 3), lit(0.2, np.nan)], [204, 153, 102, 51]),
+        ([lit(0.2, np.inf), lit(-0.5, 1)], [51, 0]),
+        ([lit(0.9, 0), lit(10.0, 0), lit(200.0, 0), lit(0.4, 0)], [1, 10, 200, 0]),  # a fade-in
+        ([lit(300, 0), lit(-5, 0)], [255, 0]),
+        ([np.ones((4, 4), bool), np.zeros((4, 4), bool)], [255, 0]),
+        (on_one_canvas([0.2, 0.4]), [51, 102]),
+    ],
+)
+def test_all_frames_share_one_scale_and_are_clipped_to_it(frames, expected, tmp_path):
+    (path := tmp_path / "a.gif").write_bytes(videos.as_gif(frames, 10))
+    np.testing.assert_allclose(watch(path)[0], expected, atol=0.1)
+
+
+@pytest.mark.parametrize("frame", [None, "ansi", np.zeros((3, 8, 8)), np.zeros((0, 8, 3))])
+def test_a_frame_that_is_no_picture_is_refused(frame):
+    with pytest.raises(ValueError, match=r"render must return numbers of the shape \[height"):
+        videos.as_gif([frame], 10)
 
 
 def test_a_video_that_cannot_be_made_is_explained_and_leaves_no_file(result, tmp_path):
