@@ -1,74 +1,128 @@
 """The greedy policy as one file, which runs without jppo."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jppo.agent.acting import decide
+from jppo.agent import acting
 from jppo.agent.history import History, first_history
 from jppo.agent.policy import Policy
-from jppo.core.optional import require
+from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
+from jppo.evaluation import onnx_files
+from jppo.evaluation.export_checks import Episodes
 from jppo.networks.builtin import builtin_network
 from jppo.networks.sensors import Sensors
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
+# A file, and what reading it back gives: a function from its input arrays to its output arrays.
+_File = tuple[bytes, Callable[..., Sequence[Any]]]
+
 
 def serialize(policy: Policy, *, as_onnx: bool) -> tuple[bytes, str]:
-    """The greedy policy as ONNX or StableHLO, and its signature."""
-    model = policy.model
-    if as_onnx and model.architecture.dtype is not None:  # ONNX Runtime's CPU has no bfloat16
-        spec = dataclasses.replace(model.architecture, dtype=None)
-        policy = policy.replace(
-            model=model.replace(architecture=spec, network=builtin_network(spec))
-        )
+    """The greedy policy as ONNX or StableHLO, and its signature. The file has been run."""
+    policy, model = jax.device_get(policy), policy.model
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):  # an accelerator's rounding would hide more
+            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+        if as_onnx:
+            onnx_files.require_onnx()
+            stack.enter_context(jax.enable_x64(False))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Explicitly requested dtype .*64")
+            # Copies, since JAX would remember the user's own arrays as narrowed.
+            policy = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, policy)
+        if as_onnx and model.architecture.dtype is not None:  # ONNX Runtime's CPU has no bfloat16
+            spec = dataclasses.replace(model.architecture, dtype=None)
+            policy = policy.replace(
+                model=model.replace(architecture=spec, network=builtin_network(spec))
+            )
+        return _checked_file(policy, as_onnx)
+
+
+def _checked_file(policy: Policy, as_onnx: bool) -> tuple[bytes, str]:
     act, inputs = _as_function(policy)
+    found, has_carry = jax.eval_shape(act, *inputs.values()), "carry" in inputs
+    outputs = {"action": found[0], "next_carry": found[1]} if has_carry else {"action": found}
+    episodes = Episodes(policy)
+
+    def step(obs: PyTree, carry: np.ndarray, reward: np.ndarray) -> PyTree:
+        given = jax.tree.leaves([_sensors(policy).narrow(obs), carry, reward][: len(inputs)])
+        found = run(*map(np.asarray, given, (x.dtype for x in _named(inputs).values())))
+        return (found[:-1], found[-1]) if has_carry else (found, carry)
+
+    try:
+        data, run = _as_onnx(act, inputs, outputs) if as_onnx else _as_stablehlo(act, inputs)
+        episodes.check(step, np.zeros_like(inputs.get("carry", ())))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"As {'ONNX' if as_onnx else 'StableHLO'}, the policy does not run or gives other "
+            f"actions, so nothing was written: {cause:.500}. Write the operation at fault in "
+            f"another way{', or export as StableHLO' if as_onnx else ''}."
+        ) from error
+    return data, f"({_signature(inputs)}) -> ({_signature(outputs)})"
+
+
+def _signature(rows: dict[str, PyTree]) -> str:
+    return ", ".join(
+        f"{name}: {x.dtype}[{', '.join(['batch', *map(str, x.shape)])}]"
+        for name, x in _named(rows).items()
+    )
+
+
+def _as_stablehlo(act: Callable[..., Any], inputs: dict[str, PyTree]) -> _File:
     (batch,) = jax.export.symbolic_shape("batch")
-    likes = {
-        n: jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), tree)
-        for n, tree in inputs.items()
-    }
-    found = jax.eval_shape(act, *likes.values())
-    outputs = (
-        dict(zip(("action", "next_carry"), found, strict=True))
-        if "carry" in inputs
-        else {"action": found}
+    likes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), tuple(inputs.values())
     )
-    if as_onnx:
-        data = _as_onnx(act, likes, outputs)
-    else:
-        data = bytes(
-            jax.export.export(jax.jit(act), platforms=_PLATFORMS)(*likes.values()).serialize()
-        )
-    shown = (
-        ", ".join(f"{n}: {x.dtype}{list(x.shape)}" for n, x in _named(side).items())
-        for side in (likes, outputs)
+    data = jax.export.export(jax.jit(jax.vmap(act)), platforms=_PLATFORMS)(*likes).serialize()
+    call, tree = jax.jit(jax.export.deserialize(data).call), jax.tree.structure(likes)
+    return bytes(data), lambda *arrays: jax.tree.leaves(call(*tree.unflatten(arrays)))
+
+
+def _as_onnx(
+    act: Callable[..., Any], inputs: dict[str, PyTree], outputs: dict[str, PyTree]
+) -> _File:
+    tree = jax.tree.structure(tuple(inputs.values()))
+    data = onnx_files.convert(
+        lambda *arrays: jax.tree.leaves(act(*tree.unflatten(arrays))),
+        _named(inputs),
+        list(_named(outputs)),
     )
-    return data, "({}) -> ({})".format(*shown)
+    return data, onnx_files.load(data)
+
+
+def _sensors(policy: Policy) -> Sensors:
+    """The part of an observation that the file takes."""
+    config = policy.model.config
+    is_narrowed = config.actor_obs or config.central_critic
+    return policy.model.architecture.sensors if is_narrowed else Sensors()
 
 
 def _as_function(policy: Policy) -> tuple[Callable[..., Any], dict[str, PyTree]]:
-    """The policy as a function of batches, and one row of each of its arguments, in their order."""
+    """The policy as a function of one observation, and its arguments, in their order."""
     model, example = policy.model, spaces.example(policy.model.env.observation_space)
-    is_narrowed = model.config.actor_obs or model.config.central_critic
-    sensors = model.architecture.sensors if is_narrowed else Sensors()
+    sensors, first = _sensors(policy), first_history(model, 1)
     inputs = {"obs": sensors.narrow(example)}
 
-    def step(obs: PyTree, history: History | None) -> tuple[PyTree, History]:
-        decision = decide(policy, take(sensors.widen(obs, example), None), history, None)
+    def step(obs: PyTree, history: History) -> tuple[PyTree, History]:
+        on_device = jax.tree.map(jnp.asarray, policy)
+        decision = acting.act(on_device, take(sensors.widen(obs, example), None), history, None)
         return take(decision.env_action, 0), decision.history
 
     if not model.has_memory:
-        return jax.vmap(lambda obs: step(obs, None)[0]), inputs
+        return lambda obs: step(obs, first)[0], inputs
 
-    first = first_history(model, 1)
     inputs["carry"] = _pack(first)
     if model.config.memory_feedback:
         inputs["reward"] = jnp.zeros((), float_dtype())
@@ -77,7 +131,7 @@ def _as_function(policy: Policy) -> tuple[Callable[..., Any], dict[str, PyTree]]
         action, history = step(obs, _unpack(carry, first).replace(last_reward=take(reward, None)))
         return action, _pack(history)
 
-    return jax.vmap(act), inputs
+    return act, inputs
 
 
 def _memory(history: History) -> PyTree:
@@ -108,18 +162,3 @@ def _named(trees: dict[str, PyTree]) -> dict[str, Any]:
         for name, tree in trees.items()
         for path, x in jax.tree.leaves_with_path(tree)
     }
-
-
-def _as_onnx(
-    act: Callable[..., Any], likes: dict[str, PyTree], outputs: dict[str, PyTree]
-) -> bytes:
-    jax2onnx = require("jax2onnx", "Exporting to ONNX", "onnx")
-    tree, inputs = jax.tree.structure(tuple(likes.values())), _named(likes)
-    model = jax2onnx.to_onnx(
-        lambda *arrays: jax.tree.leaves(act(*jax.tree.unflatten(tree, arrays))),
-        [jax.ShapeDtypeStruct(("batch", *x.shape[1:]), x.dtype) for x in inputs.values()],
-        model_name="policy",
-        input_names=list(inputs),
-        output_names=list(_named(outputs)),
-    )
-    return model.SerializeToString()

@@ -31,15 +31,21 @@ def random_values(space: PyTree, leading: tuple[int, ...], rng: np.random.Genera
             return rng.integers(sizes, size=shape).astype(dtype)
         if any(isinstance(bound, jax.core.Tracer) for bound in (leaf.low, leaf.high)):
             return rng.random(shape).astype(dtype)
-        low, high = (np.asarray(bound, float) for bound in (leaf.low, leaf.high))
-        is_float = jnp.issubdtype(dtype, jnp.floating)
-        reach = 2 if is_float else 255
-        low = np.maximum(low, np.minimum(high, reach) - 2 * reach)
-        low = low if is_float or jnp.issubdtype(dtype, jnp.signedinteger) else np.maximum(low, 0)
-        x = low + rng.random(shape) * (np.minimum(high, low + 2 * reach) - low)
-        return (x if is_float else np.round(x)).astype(dtype)
+        low, high = np.broadcast_arrays(np.asarray(leaf.low, float), np.asarray(leaf.high, float))
+        if jnp.issubdtype(dtype, jnp.floating):
+            x = rng.uniform(*_within(low, high, -2, 2), shape)
+        else:  # integers may be indices, so without real bounds only the first two are safe
+            wide = np.where(high - low < 2**16, (low, high), _within(low, high, 0, 1))
+            x = np.round(rng.uniform(*wide, shape))
+        return x.astype(dtype)
 
     return jax.tree.map(draw, space)
+
+
+def _within(low: np.ndarray, high: np.ndarray, start: int, end: int) -> tuple[Any, Any]:
+    """The range from `start` to `end`, moved and cut to lie between `low` and `high`."""
+    low = np.maximum(low, np.minimum(high, end) - (end - start))
+    return low, np.minimum(high, low + (end - start))
 
 
 def roundoff(jaxpr: Any) -> float:
