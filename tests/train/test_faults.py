@@ -181,7 +181,7 @@ def test_a_run_warns_once_learns_and_evaluates_without_such_episodes():
     with pytest.warns(UserWarning, match="left out"):
         assert jppo.record(untrained, 40).next_obs[:, 0].min() == -1
     with pytest.raises(ValueError, match="Every episode had"):
-        jppo.evaluate(untrained, 2)  # which only walks down
+        jppo.evaluate(untrained, 2, greedy=True)  # which only walks down
 
 
 @pytest.mark.parametrize("has_history", [False, True])
