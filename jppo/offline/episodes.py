@@ -1,11 +1,14 @@
-"""Where the episodes of logged data end. They are never joined or split without a warning."""
+"""Where the episodes of logged data end. Any sign of an end counts, so none are joined."""
 
 import warnings
+from typing import Any
 
 import jax
 import numpy as np
 
+from jppo.core.errors import InputError
 from jppo.core.trees import take
+from jppo.core.types import PyTree
 from jppo.offline.cells import read_flags, shaped
 from jppo.offline.dataset import Dataset
 from jppo.offline.naming import EPISODE_IDS, FIRST_FLAGS, LAST_FLAGS, Columns, root_of
@@ -19,16 +22,28 @@ def stated_ends(columns: Columns) -> tuple[np.ndarray, np.ndarray]:
     else:
         name = "dones" if "dones" in columns else "done"
         terminated = read_flags(columns, name) & (True if timeouts is None else ~timeouts)
-        if timeouts is None:
-            _warn(f"Each of {name!r} is taken as a termination. Mark time limits in 'timeouts'.")
     ended = terminated | (False if timeouts is None else timeouts)
-    has_timeouts = timeouts is not None and timeouts[:-1].any()
-    for name, others in _other_ends(columns).items():
-        if not has_timeouts:
-            ended[:-1] |= others
-        elif (others & ~ended[:-1]).any():
-            _warn(f"The column {name!r} ends episodes where 'timeouts' does not, and is ignored.")
+    for others in _other_ends(columns).values():
+        ended[:-1] |= others
     return terminated, ended
+
+
+def tells_time_limits(columns: Columns) -> bool:
+    """A column of `dones` alone does not say whether an episode was cut off."""
+    return "terminals" in columns or "timeouts" in columns
+
+
+def refuse_hidden_time_limits(dataset: Dataset) -> None:
+    """Raise if several episodes terminate at the greatest length, as they would at a time limit."""
+    ends = np.flatnonzero(dataset.ended)
+    lengths = np.diff(ends, prepend=-1)
+    count = np.sum(np.asarray(dataset.terminated)[ends] & (lengths == lengths.max()))
+    if count > 1 and lengths.max() > 1:
+        raise InputError(
+            f"{count:,} episodes are done after {lengths.max():,} steps, and none later, so the "
+            "data's dones seem to include a time limit. Mark those rows in a column 'timeouts'. "
+            "If they are true ends, rename the column to 'terminals'."
+        )
 
 
 def says_nothing_of_episodes(columns: Columns) -> bool:
@@ -39,7 +54,7 @@ def says_nothing_of_episodes(columns: Columns) -> bool:
 
 
 def with_breaks(dataset: Dataset, has_timeouts: bool) -> Dataset:
-    """Without timeouts, an episode's record ends where the next row does not follow from a row."""
+    """An episode's record ends where the next row does not follow from a row."""
     breaks = np.zeros(len(dataset), bool)
     for obs, after in zip(*map(jax.tree.leaves, (dataset.obs, dataset.next_obs)), strict=True):
         differs = after[:-1] != obs[1:]
@@ -47,17 +62,26 @@ def with_breaks(dataset: Dataset, has_timeouts: bool) -> Dataset:
             differs[differs] = ~np.isclose(after[:-1][differs], obs[1:][differs], 1e-5, 1e-7)
         breaks[:-1] |= differs.any(axis=tuple(range(1, obs.ndim)))
     breaks &= ~np.asarray(dataset.ended)
-    problem = "does not start from the 'next_observations' of the row before"
-    if has_timeouts:
-        if breaks.any():
-            _warn(
-                f"Row {breaks.argmax() + 1} {problem}, though no episode ends there. It stays in "
-                "that episode. If it begins another, mark the row before in 'timeouts'."
-            )
-        return dataset
-    if breaks.mean() > 0.5:
-        _warn(f"Nearly every row {problem}, so each is taken as an episode of its own.")
+    if breaks.mean() > 0.5 and not _is_shuffled(dataset):
+        # The two columns may have been processed differently, so the breaks may mean nothing.
+        taken = "as 'timeouts' has them" if has_timeouts else "to be one row each"
+        warnings.warn(
+            "Nearly every row does not start from the 'next_observations' of the row before, nor "
+            f"of any other. The episodes are taken {taken}.",
+            stacklevel=2,
+        )
+        if has_timeouts:
+            return dataset
     return dataset.replace(truncated=dataset.truncated | breaks)
+
+
+def _is_shuffled(dataset: Dataset) -> bool:
+    """Whether a good part of the next observations is the observation of some row."""
+
+    def sums(tree: PyTree) -> Any:
+        return sum(x.reshape(len(x), -1).sum(axis=1, dtype=float) for x in jax.tree.leaves(tree))
+
+    return bool(np.isin(sums(take(dataset.next_obs, slice(1000))), sums(dataset.obs)).mean() > 0.25)
 
 
 def with_next_obs(dataset: Dataset) -> Dataset:
@@ -83,7 +107,3 @@ def _other_ends(columns: Columns) -> dict[str, np.ndarray]:
             flags = read_flags(columns, name)
             found[name] = flags[:-1] if name in LAST_FLAGS else flags[1:]
     return found
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)

@@ -5,6 +5,7 @@ Columns are flat: the part `position` of a dict observation is `observations/pos
 
 import re
 import warnings
+from collections.abc import Collection
 
 import numpy as np
 
@@ -37,6 +38,12 @@ def root_of(name: str) -> str:
 def is_column(name: str, shape: tuple[int, ...]) -> bool:
     """Files also hold facts about the whole dataset: single values, and D4RL's `metadata`."""
     return root_of(name) in KNOWN or (len(shape) > 0 and root_of(name) != "metadata")
+
+
+def describes_steps(name: str, roots: Collection[str]) -> bool:
+    """Whether the steps or their episodes would be others without that column, among those `roots`."""
+    stand_ins = (x for known, xs in _OTHER_NAMES.items() if known not in roots for x in xs.split())
+    return root_of(name) in (*KNOWN, *LAST_FLAGS, *FIRST_FLAGS, *EPISODE_IDS, *stand_ins)
 
 
 def with_known_names(columns: Columns) -> Columns:

@@ -1,4 +1,4 @@
-"""Reading and writing datasets. Sizes come from headers first, and nothing is ever unpickled."""
+"""Reading and writing datasets. Sizes come from headers first, and no file can run code."""
 
 import contextlib
 import json
@@ -16,16 +16,20 @@ import numpy as np
 
 from jppo.core import footprint
 from jppo.core.errors import InputError
-from jppo.core.optional import require
 from jppo.core.paths import local_path
-from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.base import Env
 from jppo.envs.host.make import env_of
+from jppo.offline import minari
 from jppo.offline.columns import as_table, flatten, from_table, infer_spaces, to_columns
 from jppo.offline.dataset import Dataset, Spaces
-from jppo.offline.episodes import says_nothing_of_episodes
-from jppo.offline.naming import KNOWN, Columns, is_column
+from jppo.offline.episodes import (
+    refuse_hidden_time_limits,
+    says_nothing_of_episodes,
+    tells_time_limits,
+)
+from jppo.offline.hdf5 import dtype_of, open_hdf5
+from jppo.offline.naming import Columns, describes_steps, is_column, root_of
 
 # The entry of an .npz file in which `save_dataset` keeps its format and the spaces, as JSON.
 _ABOUT = "jppo"
@@ -37,6 +41,7 @@ class Source(NamedTuple):
 
     columns: Columns
     spaces: Spaces | None = None
+    is_exact: bool = False
 
 
 def load_dataset(
@@ -54,19 +59,24 @@ def load_dataset(
     is_list = isinstance(source, list | tuple)
     if not (entries := list(source) if is_list else [source]):
         raise InputError("The list of datasets is empty.")
-    tables, stated, parts = [], [], []
+    tables, stated, exact, parts = [], [], [], []
     for i, entry in enumerate(entries):
         with _naming(i, entry, is_list):
             found = _read(entry)
             tables.append(as_table(found.columns))
             stated.append(found.spaces)
+            exact.append(found.is_exact)
+            if found.is_exact and found.spaces is None and env is None:
+                raise InputError(
+                    f"The Minari dataset {entry} states no spaces, and jppo never makes an "
+                    "environment that a file names. Name it yourself, with env= or --env."
+                )
     has_mask = any(name.startswith(f"observations/{spaces.ACTION_MASK}") for name in tables[0])
     known = None if env is None else spaces_of(env, env_kwargs or {}, None if has_mask else 1)
     known = known or next(filter(None, stated), None) or infer_spaces(tables)
     for i, (entry, table) in enumerate(zip(entries, tables, strict=True)):
         with _naming(i, entry, is_list):
-            is_exact = stated[i] is not None
-            parts.append(from_table(table, known, clip_actions=clip_actions, is_exact=is_exact))
+            parts.append(from_table(table, known, clip_actions=clip_actions, is_exact=exact[i]))
             if odd := parts[i].extras.keys() ^ parts[0].extras.keys():
                 raise InputError(f"It differs from the first in having a column {min(odd)!r}.")
     dataset = jax.tree.map_with_path(_concatenate, *parts) if len(parts) > 1 else parts[0]
@@ -75,7 +85,9 @@ def load_dataset(
             "No row of the data has a next observation: there is no column 'next_observations', "
             "and every row is cut off by a timeout or the data's end."
         )
-    if not (is_list or stated[0]) and says_nothing_of_episodes(tables[0]):
+    if not all(map(tells_time_limits, tables)):
+        refuse_hidden_time_limits(dataset)
+    if not (is_list or exact[0]) and says_nothing_of_episodes(tables[0]):
         warnings.warn(
             "Nothing in the data ends an episode, so all of it is taken as one. If there are more, "
             "mark their last rows in a column 'timeouts', or give a list of episodes.",
@@ -135,7 +147,7 @@ def require_one_agent(env: Env) -> None:
 
 def _read(source: Any) -> Source:
     if isinstance(source, Dataset):
-        return Source(to_columns(source), source.spaces)
+        return Source(to_columns(source), source.spaces, is_exact=True)
     if hasattr(source, "iterate_episodes"):
         return _read_minari(source)
     if isinstance(source, Mapping):
@@ -145,20 +157,28 @@ def _read(source: Any) -> Source:
             f"A dataset is a mapping of arrays, a path or a Minari id; got {source!r}."
         )
     path = local_path(source, "A dataset")
-    if not path.is_file():
-        return _read_minari(_find_minari(path))
+    try:
+        if path.is_file():
+            return _read_file(path)
+        return _read_minari(minari.open_folder(minari.find_folder(path)))
+    except (InputError, PermissionError):
+        raise
+    except KeyError as error:
+        raise InputError(f"{path} is damaged: it lacks {error}.") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+
+
+def _read_file(path: Path) -> Source:
     with path.open("rb") as file:
         magic = file.read(4)
     if not magic:
         raise InputError(f"{path} is empty.")
-    if magic[:2] != b"PK" and magic != b"\x89HDF" and path.suffix not in (".h5", ".hdf5"):
+    if magic[:2] == b"PK":
+        return _read_npz(path)
+    if magic != b"\x89HDF" and path.suffix not in (".h5", ".hdf5"):
         raise InputError(f"{path} is neither an .npz nor an HDF5 file.")
-    try:
-        return _read_npz(path) if magic[:2] == b"PK" else _read_hdf5(path)
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError) as error:
-        raise InputError(f"{path} is damaged: {error}") from error
+    return _read_hdf5(path)
 
 
 def _check_fits(source: object, headers: Iterable[tuple[tuple[int, ...], np.dtype]]) -> None:
@@ -175,9 +195,9 @@ def _check_fits(source: object, headers: Iterable[tuple[tuple[int, ...], np.dtyp
 
 def _readable(path: Path, headers: Mapping[str, tuple[tuple[int, ...], np.dtype]]) -> list[str]:
     """The names of the columns to read, if they fit."""
-    names = []
+    names, roots = [], set(map(root_of, headers))
     for name, (shape, dtype) in headers.items():
-        if dtype.hasobject and name.partition("/")[0] in KNOWN:
+        if dtype.hasobject and describes_steps(name, roots):
             raise InputError(
                 f"The column {name!r} of {path} holds Python objects, which jppo never unpickles. "
                 "Save it as an array of numbers."
@@ -213,60 +233,22 @@ def _read_npz(path: Path) -> Source:
                 f"{path} has format {about['format']}, from a newer jppo. Upgrade jppo."
             )
         stated = Spaces.from_plain(about["spaces"]) if about else None
-        return Source({name: arrays[name] for name in names}, stated)
+        return Source({name: arrays[name] for name in names}, stated, is_exact=bool(about))
 
 
 def _read_hdf5(path: Path) -> Source:
-    h5py, headers = require("h5py", "Reading HDF5", "offline"), {}
-
-    def note(name: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset):
-            headers[name] = (item.shape or (), item.dtype)
-
-    with h5py.File(path, "r") as file:
-        file.visititems(note)
-        return Source({name: np.asarray(file[name]) for name in _readable(path, headers)})
-
-
-def _find_minari(path: Path) -> Any:
-    """The dataset in the folder `path`, or with that id among the local ones."""
-    root = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
-    for folder in (path, path / "data", root / path / "data"):
-        if (folder / "metadata.json").is_file():
-            return require("minari", "Reading Minari datasets", "offline").MinariDataset(folder)
-    raise InputError(f"{path} is neither a file nor a Minari dataset, here or in {root}.")
+    with open_hdf5(path) as (file, names):
+        roots = set(map(root_of, names))
+        headers = {
+            name: (file[name].shape or (), dtype_of(file[name], describes_steps(name, roots)))
+            for name in names
+        }
+        return Source({n: np.asarray(file[n][()], headers[n][1]) for n in _readable(path, headers)})
 
 
 def _read_minari(dataset: Any) -> Source:
-    stated = Spaces(_without_text(dataset.observation_space), spaces.from_gym(dataset.action_space))
-    leaves = jax.tree.leaves((stated.observation, stated.observation, stated.action))
-    _check_fits(dataset.id, (((dataset.total_steps, *s.shape), spaces.dtype(s)) for s in leaves))
-    episodes = []
-    for episode in dataset.iterate_episodes():
-        steps, ends = len(episode), np.arange(len(episode)) == len(episode) - 1
-        obs = flatten(episode.observations, "observations")
-        infos = flatten(episode.infos or {}, "infos")
-        named = {
-            "actions": episode.actions,
-            "rewards": episode.rewards,
-            "terminals": episode.terminations,
-            "timeouts": ends,
-        }
-        episodes.append(
-            flatten(named)
-            | {name: x[:-1] for name, x in obs.items()}
-            | {f"next_{name}": x[1:] for name, x in obs.items()}
-            # An episode's first info comes from its reset.
-            | {name: x[-steps:] for name, x in infos.items() if x.ndim and len(x) - steps in (0, 1)}
-        )
-    if not episodes:
-        raise InputError(f"The Minari dataset {dataset.id} is empty.")
-    shared = [name for name in episodes[0] if all(name in episode for episode in episodes)]
-    return Source({name: np.concatenate([x[name] for x in episodes]) for name in shared}, stated)
-
-
-def _without_text(space: Any) -> PyTree:
-    """Text, such as a MiniGrid task's mission, goes to the dataset's extras."""
-    if not isinstance(parts := getattr(space, "spaces", None), Mapping):
-        return spaces.from_gym(space)
-    return {name: _without_text(x) for name, x in parts.items() if not hasattr(x, "character_set")}
+    if (stated := minari.spaces_of(dataset)) is not None:
+        leaves = jax.tree.leaves((stated.observation, stated.observation, stated.action))
+        rows = dataset.total_steps
+        _check_fits(dataset.id, (((rows, *s.shape), spaces.dtype(s)) for s in leaves))
+    return Source(minari.columns_of(dataset), stated, is_exact=True)

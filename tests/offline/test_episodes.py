@@ -71,15 +71,34 @@ def test_timeouts_of_zero_and_rounding_neither_join_nor_split():
     ("source", "message", "episodes"),
     [
         (STEPS | {"terminals": 0 * ROW}, "Nothing in the data ends an episode", 1),
-        (STEPS | {"next_obs": AFTER + 0.1}, "each is taken as an episode of its own", 12),
-        (WHOLE | {"timeouts": ROW == 1}, "Row 4 does not start from", 3),
-        (WHOLE | {"episode_id": ROW // 2}, "'episode_id' ends episodes where", 3),
-        ({k: x for k, x in STEPS.items() if k != "terminals"} | {"done": LAST}, "termination", 3),
+        (STEPS | {"next_obs": AFTER + 0.1}, "taken to be one row each", 12),
+        (WHOLE | {"next_observations": AFTER + 0.1}, "as 'timeouts' has them", 3),
     ],
 )
 def test_what_is_in_doubt_gets_a_warning(source, message, episodes):
     with pytest.warns(UserWarning, match=message):
         assert jppo.load_dataset(source).ended.sum() == episodes
+
+
+@pytest.mark.parametrize(
+    ("source", "ends"),
+    [
+        (WHOLE | {"timeouts": ROW == 1}, [1, 3, 7, 11]),
+        (WHOLE | {"episode_id": ROW // 2}, [1, 3, 5, 7, 9, 11]),
+        ({name: x[::-1] for name, x in WHOLE.items()}, [*ROW]),
+    ],
+)
+def test_an_end_that_the_timeouts_lack_counts_too(source, ends):
+    assert np.flatnonzero(jppo.load_dataset(source).ended).tolist() == ends
+
+
+def test_dones_are_terminations_unless_they_look_like_a_time_limit():
+    steps = {name: x for name, x in STEPS.items() if name != "terminals"}
+    data = jppo.load_dataset(steps | {"done": np.isin(ROW, (2, 7, 11))})
+    assert np.flatnonzero(data.terminated).tolist() == [2, 7, 11]
+    for source in (steps | {"done": LAST}, cut(steps | {"dones": LAST}, [4, 8])):
+        with pytest.raises(ValueError, match="3 episodes are done after 4 steps"):
+            jppo.load_dataset(source)
 
 
 def cut(source, ends):
