@@ -1,6 +1,7 @@
 """The record that every environment is adapted to."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,10 @@ from jppo.envs import spaces
 from jppo.envs.team import Joint, Team
 
 _UNDER_TOKEN = {"reset", "step", "action_space_for", "params", "draw", "randomizer"}
+_UNDER_TOKEN |= {"shortest_episode", "carry_over"}
 _DETACHED = Token()
+# The `steps_per_reset` of an environment that resets itself, unless it blows up.
+RESETS_ITSELF = sys.maxsize
 
 
 class Step(struct.PyTreeNode, kw_only=True):
@@ -50,7 +54,9 @@ class Env:
         params: The parameters to use when the caller gives none. The two spaces are theirs.
         finite_horizon: Whether the time limit is part of the task, so that nothing follows it.
         steps_per_reset: If resets are costly, the length of a short episode. Each rollout then
-            prepares one first state for that many steps, and not one for every step.
+            prepares one first state for that many steps, and draws more only if they run out.
+        shortest_episode: `params -> steps`, a length that no episode can fall short of.
+        carry_over: `(last state, first state) -> first state`, if something outlasts an episode.
         draw: `(states, params) -> RGB images`, if the environment can draw itself.
         uses_opengl: Whether MuJoCo draws it.
         steps_per_second: The rate at which a video shows it in real time, if that is known.
@@ -76,6 +82,8 @@ class Env:
     params: PyTree
     finite_horizon: bool = False
     steps_per_reset: int | None = None
+    shortest_episode: Callable[[PyTree], int] | None = None
+    carry_over: Callable[[PyTree, PyTree], PyTree] | None = None
     draw: Callable[[Sequence[PyTree], PyTree], Iterable[np.ndarray]] | None = None
     uses_opengl: bool = False
     steps_per_second: float | None = None

@@ -6,7 +6,7 @@ the scan over steps also to run. So each environment draws all that it needs at 
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,15 @@ import jax.numpy as jnp
 from jppo.agent.model import Model
 from jppo.core.keys import as_key
 from jppo.core.threefry import split_data
-from jppo.core.trees import split_leading, take
+from jppo.core.trees import select, split_leading, take
 from jppo.core.types import PyTree
-from jppo.envs.base import Env
+from jppo.envs.base import RESETS_ITSELF, Env
 
 # Up to this many bytes for each step, holding a value for all steps beats handling it in the scan.
 _SMALL = 256
+# `(row, used, restarts, last) -> (obs, state)`, from one step's row of the scanned values, each
+# environment's restarts so far in the rollout, whether it restarts now, and its last state.
+GetReset = Callable[[PyTree, jax.Array, jax.Array, PyTree], PyTree]
 
 
 class Draws(NamedTuple):
@@ -52,20 +55,55 @@ def draw_rollout(model: Model, key_data: jax.Array, num_steps: int) -> Draws:
     return Draws(*first, model.as_noise(bits[..., : model.noise_size]), lambda noise: noise)
 
 
-def draw_resets(
-    env: Env, keys: jax.Array, env_params: PyTree
-) -> tuple[PyTree, Callable[[PyTree, jax.Array], PyTree]]:
+def draw_resets(env: Env, keys: jax.Array, env_params: PyTree) -> tuple[PyTree, GetReset]:
     """What to scan over for fresh first states, and how to get those of one step.
 
-    The function takes one step's row of the scanned values, and how many resets each environment
-    has used in this rollout. Where resets are costly, each environment has a pool of first states,
-    and repeats one only once the pool is used up.
+    Each of the `[T, B]` keys gives at most one episode its first observation and state.
     """
+    rows, draw = _first_states(env, keys, env_params)
+    if (carry_over := env.carry_over) is None:
+        return rows, lambda row, used, restarts, last: draw(row, used, restarts)
+
+    def get_reset(row: PyTree, used: jax.Array, restarts: jax.Array, last: PyTree) -> PyTree:
+        obs, state = draw(row, used, restarts)
+        return obs, jax.vmap(carry_over)(last, state)
+
+    return rows, get_reset
+
+
+def _first_states(
+    env: Env, keys: jax.Array, env_params: PyTree
+) -> tuple[PyTree, Callable[[PyTree, jax.Array, jax.Array], PyTree]]:
     reset = jax.jit(lambda key: env.reset(key, env_params))  # so that it is traced only once
-    if env.steps_per_reset is not None:
-        size, envs = math.ceil(len(keys) / env.steps_per_reset), keys.shape[1]
-        pool = jax.vmap(reset)(keys[:size].ravel())
-        return None, lambda row, used: take(pool, used % size * envs + jnp.arange(envs))
-    if is_small(reset.eval_shape(keys[0, 0])):
-        return split_leading(jax.vmap(reset)(keys.ravel()), len(keys)), lambda row, used: row
-    return keys, lambda row, used: jax.vmap(reset)(row)
+    if env.steps_per_reset in (None, RESETS_ITSELF) and is_small(reset.eval_shape(keys[0, 0])):
+        return split_leading(jax.vmap(reset)(keys.ravel()), len(keys)), lambda row, *_: row
+    if env.steps_per_reset is None:
+        return keys, lambda row, *_: jax.vmap(reset)(row)
+
+    # An environment's n-th restart has its n-th key, whether or not the pool reaches that far.
+    size, envs = math.ceil(len(keys) / env.steps_per_reset), keys.shape[1]
+    pool = jax.vmap(reset)(keys[:size].ravel())
+    shortest = env.shortest_episode(env_params) if env.shortest_episode else 1
+
+    def from_pool(row: None, used: jax.Array, restarts: jax.Array) -> PyTree:
+        pooled = take(pool, jnp.minimum(used, size - 1) * envs + jnp.arange(envs))
+        if size * shortest >= len(keys):
+            return pooled
+
+        def with_fresh() -> PyTree:
+            return select(used >= size, jax.vmap(reset)(keys[used, jnp.arange(envs)]), pooled)
+
+        return jax.lax.cond(_anywhere(restarts & (used >= size)), with_fresh, lambda: pooled)
+
+    return None, from_pool
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(flags: jax.Array) -> jax.Array:
+    """`flags.any()`, under `vmap` over all runs. A `cond` on each run's own takes both branches."""
+    return flags.any()
+
+
+@_anywhere.def_vmap
+def _anywhere_in_batch(size: int, is_batched: list[bool], flags: jax.Array) -> tuple[Any, bool]:
+    return _anywhere(flags), False

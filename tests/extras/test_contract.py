@@ -170,7 +170,6 @@ def test_a_jax_suite(name):
     _, step_keys, reset_keys, *_ = draw_rollout(ppo._trainer.model, start.collector.key, STEPS)
     step_keys, reset_keys = map(jax.random.key_data, (step_keys, reset_keys))
     first_keys = jax.random.key_data(jax.random.split(jax.random.key(0), 2 + 2 * ENVS)[2::2])
-    pool = -(-STEPS // env.steps_per_reset) if env.steps_per_reset else None
 
     columns = []
     for b in range(ENVS):
@@ -183,7 +182,7 @@ def test_a_jax_suite(name):
             assert_close(rollout.rewards[t, b], reward, 1e-4)
             column.append((as_containers(obs), bool(terminated)))
             if rollout.terminated[t, b] or rollout.truncated[t, b]:
-                obs, inner = reset(reset_keys[t if pool is None else ends % pool, b])
+                obs, inner = reset(reset_keys[ends if env.steps_per_reset else t, b])
                 ends += 1
         columns.append(jax.tree.map(lambda *x: np.stack(x), *column))
     check_episodes(ppo, state, rollout, *jax.tree.map(lambda *x: np.stack(x, axis=1), *columns))

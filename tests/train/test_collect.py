@@ -133,11 +133,10 @@ def test_info_of_any_form_is_harmless_and_named_entries_are_averaged():
     assert_close(metrics["info/scalar"], np.ones(4))
 
 
-def test_a_pool_of_first_states_is_dealt_in_turn_and_renewed():
+def test_a_pool_of_first_states_is_renewed_and_never_dealt_twice():
     env = make_env(None, {}, Toy(limit=2)).replace(steps_per_reset=4)
     ppo = jppo.make_ppo(tiny(num_steps=12), env=env)
     state, first = ppo.collect(ppo.init(jax.random.key(0)))
     _, second = ppo.collect(state)
     secrets = np.concatenate([first.obs[2::2, :, 1], second.obs[2::2, :, 1]])  # five resets each
-    assert len(np.unique(secrets)) == 2 * 3 * 4
-    np.testing.assert_array_equal(secrets[3:5], secrets[:2])
+    assert len(np.unique(secrets)) == 2 * 5 * 4
