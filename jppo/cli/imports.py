@@ -18,6 +18,7 @@ from jppo import algorithms
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.envs import catalog
+from jppo.envs.arguments import as_meant
 from jppo.envs.make import make_env
 from jppo.offline.agent import OfflineAlgorithm
 from jppo.runs.records import SUITES_RANDOMIZER
@@ -94,6 +95,7 @@ def load_env(text: str, kwargs: Mapping[str, Any]) -> Any:
     accepted = inspect.signature(found).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
     own = {k: v for k, v in kwargs.items() if k in accepted or (takes_any and k != _VECTORIZATION)}
+    own = as_meant(own, found)
     env = _call("--env", text, found, **own)
     if not catalog.is_host(None, env):
         return make_env(None, {k: v for k, v in kwargs.items() if k not in own}, env)

@@ -4,8 +4,6 @@ Everything is found by tracing shapes, so nothing is compiled.
 """
 
 import dataclasses
-import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,7 +12,7 @@ import numpy as np
 
 from jppo.core.errors import InputError
 from jppo.core.types import PyTree, float_dtype
-from jppo.envs import spaces
+from jppo.envs import masks, spaces
 from jppo.envs.arrange import arrange, as_number, same_layout
 from jppo.envs.base import Env, Step
 from jppo.envs.info import numeric
@@ -24,9 +22,11 @@ def conform(env: Env) -> Env:
     """`env`, with outputs of exactly its spaces' structure and shapes, and with stable dtypes."""
     try:
         check_action_space(env.action_space)
-        observation_space, state_like = _probe(env)
+        observation_space, state_like, has_mask = _probe(env)
     except InputError as error:
         raise InputError(f"Environment {env.name}: {error}") from error
+    if has_mask and not env.team and (masked := masks.masked(env)) is not env:
+        return conform(masked)
     paid = (env.players,) if env.in_turns else env.actors
 
     def fit_obs(obs: PyTree) -> PyTree:
@@ -72,39 +72,23 @@ def check_action_space(space: PyTree) -> None:
                 raise InputError("its action space Discrete(0) has no action.")
 
 
-def warn_of_ignored_mask(env: Env, where: str) -> None:
-    """A host environment may give its mask there, but a JAX one has no info or state at a reset."""
-    space = env.observation_space
-    if not (isinstance(space, dict) and spaces.ACTION_MASK in space):
-        warnings.warn(
-            f"Environment {env.name} has {where}, which jppo can't read in a JAX environment, so "
-            "it may take illegal actions. Make the observation a dict, with the mask under "
-            f"{spaces.ACTION_MASK!r}.",
-            stacklevel=2,
-        )
-
-
-def warn_of_statistics(name: str, of_observations: bool, of_rewards: bool) -> None:
+def statistics_error(of_what: str) -> InputError:
     """A wrapper's running statistics start afresh in each environment that an evaluation makes."""
-    if of_observations:
-        warnings.warn(
-            f"Environment {name} normalizes observations by running statistics of its own, as "
-            "NormalizeObservation does. They are no part of the policy, so evaluations and a saved "
-            "policy would see other observations than training did. Remove that wrapper, and set "
-            "normalize_obs=True.",
-            stacklevel=2,
+    if of_what == "observations":
+        return InputError(
+            "it normalizes observations by running statistics of its own, as NormalizeObservation "
+            "does. They are no part of the policy, so evaluations and a saved policy would see "
+            "other observations than training did. Remove that wrapper, and set normalize_obs=True."
         )
-    if of_rewards:
-        warnings.warn(
-            f"Environment {name} normalizes rewards by running statistics of its own, as "
-            "NormalizeReward does, so the reported returns are not the task's. Remove that "
-            "wrapper: normalize_reward does the same, and reports true returns.",
-            stacklevel=2,
-        )
+    return InputError(
+        "it normalizes rewards by running statistics of its own, as NormalizeReward does, so the "
+        "reported returns would not be the task's. Remove that wrapper: normalize_reward does the "
+        "same, and reports true returns."
+    )
 
 
-def _probe(env: Env) -> tuple[PyTree, PyTree]:
-    """The observation space with the dtypes that really occur, and the state's shapes."""
+def _probe(env: Env) -> tuple[PyTree, PyTree, bool]:
+    """The observation space in its real dtypes, the state's shapes, and if the info has a mask."""
 
     def arranged(obs: PyTree, method: str) -> PyTree:
         obs = obs.obs if env.team else obs
@@ -114,7 +98,7 @@ def _probe(env: Env) -> tuple[PyTree, PyTree]:
     flags = ("terminated", "truncated")
     numbers = () if env.team else flags if env.in_turns else ("reward", *flags)
 
-    def transition() -> tuple[list[PyTree], PyTree]:
+    def transition() -> tuple[list[PyTree], PyTree, PyTree]:
         key, action = jax.random.key(0), env.example_action()
         obs, state = env.reset(key, env.params)
         observations = [arranged(obs, "reset")]
@@ -128,17 +112,16 @@ def _probe(env: Env) -> tuple[PyTree, PyTree]:
                 as_number(name, getattr(step, name))
             observations.append(arranged(step.obs, "step"))
             before, state = dtypes, _widen(state, step.state)
-        if isinstance(step.info, Mapping) and spaces.ACTION_MASK in step.info:
-            warn_of_ignored_mask(env, f"info[{spaces.ACTION_MASK!r}]")
-        return observations, state
+        return observations, state, numeric(masks.mask_in(step.info))
 
     def with_real_dtype(leaf: spaces.Leaf, *seen: jax.ShapeDtypeStruct) -> spaces.Leaf:
         if not isinstance(leaf, spaces.Box):
             return leaf
         return dataclasses.replace(leaf, dtype=jnp.result_type(*(x.dtype for x in seen)))
 
-    observations, state_like = jax.eval_shape(transition)
-    return jax.tree.map(with_real_dtype, env.observation_space, *observations), state_like
+    observations, state_like, mask = jax.eval_shape(transition)
+    space = jax.tree.map(with_real_dtype, env.observation_space, *observations)
+    return space, state_like, mask is not None
 
 
 def _widen(before: PyTree, after: PyTree) -> PyTree:

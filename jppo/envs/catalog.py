@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from jppo.config.documents import refuse_import as refuse_import
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.optional import missing
@@ -117,18 +118,3 @@ def is_host(name: str | None, env: Any) -> bool:
     """Whether Python steps `env`, or if that is None the environment called `name`."""
     suite = split_name(name)[0] if env is None and name else suite_of(env)
     return suite is not None and suite.is_host
-
-
-def refuse_import(name: str | None) -> None:
-    """Raise if making the environment `name`, which a file has named, would import a module.
-
-    Gymnasium imports `module` for a name such as `gymnasium/module:Task-v0`.
-    """
-    suite, _, task = (name or "").partition("/")
-    module, colon, _ = task.partition(":")
-    if suite == GYMNASIUM.name and colon and module not in sys.modules:
-        raise InputError(
-            f"The run's environment {name!r} names the module {module!r}, and jppo never imports "
-            "code that a folder names. If you trust it, give that name again yourself, with --env "
-            "or env=."
-        )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jppo.core.errors import InputError
+from jppo.core.keys import is_typed_key
 from jppo.core.names import unknown
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs.base import Env
@@ -23,7 +24,10 @@ def split_key(key: str) -> tuple[str, str | None]:
 
 
 def read_info(info: PyTree, names: Sequence[str]) -> dict[str, jax.Array]:
-    """For B environments, each named entry as `[B]`: the mean over any axes of its own."""
+    """For B environments, each named entry as `[B]`: the mean over any axes of its own.
+
+    A single integer stays one, since a float would round a seed or an ID.
+    """
     leaves = [
         (jax.tree_util.keystr(path, simple=True, separator="/"), leaf)
         for path, leaf in jax.tree.leaves_with_path(info)
@@ -37,7 +41,13 @@ def read_info(info: PyTree, names: Sequence[str]) -> dict[str, jax.Array]:
                 f"The environment's info has both a key with a slash and a nested entry that are "
                 f"called {entry!r}, so one would hide the other. Rename one of them."
             )
-        found[name] = entries[entry].reshape(len(entries[entry]), -1).astype(float_dtype()).mean(1)
+        if is_typed_key(x := entries[entry]):
+            raise InputError(f"info[{entry!r}] is a random key, and no number. Give its seed.")
+        x = x.reshape(len(x), -1)
+        if name == entry and x.shape[1] == 1 and jnp.issubdtype(x.dtype, jnp.integer):
+            found[name] = x[:, 0] if x.dtype.itemsize >= 4 else x[:, 0].astype(jnp.int32)
+        else:
+            found[name] = x.astype(float_dtype()).mean(1)
     return found
 
 

@@ -1,6 +1,7 @@
 """From a name or an object to a checked `Env`."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,9 +10,11 @@ import jax
 
 from jppo.core.errors import InputError
 from jppo.core.fingerprints import Recent, Token, fingerprint, jax_state
+from jppo.core.signatures import accepts
 from jppo.envs import catalog
+from jppo.envs.arguments import as_meant
 from jppo.envs.base import Env
-from jppo.envs.boundary import conform, warn_of_ignored_mask, warn_of_statistics
+from jppo.envs.boundary import conform, statistics_error
 from jppo.envs.suites import own
 
 _STOCK = Recent[Env](16)
@@ -65,8 +68,9 @@ def _methods(maker: Any) -> tuple[Any, ...]:
 
 def _by_name(full_name: str, kwargs: Mapping[str, Any]) -> Env:
     suite, name = catalog.split_name(full_name)
+    makers = getattr(suite.adapter, "makers", lambda name: ())(name)
     try:
-        return suite.adapter.by_name(name, kwargs)
+        return suite.adapter.by_name(name, as_meant(kwargs, *makers))
     except OSError as error:
         raise InputError(f"Environment {full_name} could not load its data: {error}") from error
     except (TypeError, KeyError, AttributeError, AssertionError, ValueError) as error:
@@ -85,15 +89,23 @@ def _adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
     if suite is None and callable(getattr(env, "action_space", None)):
         suite = catalog.GYMNAX  # a wrapper that forwards everything, and inherits nothing
     adapted = (own if suite is None else suite.adapter).adapt(env, kwargs)
-    if callable(getattr(env, "action_masks", None)):
-        warn_of_ignored_mask(adapted, "a method action_masks")
-    wrappers = [type(layer).__name__ for layer in _layers(env)][:-1]
-    of_obs, of_rewards = (
-        any(re.search(f"Normali[sz]e.*{what}|{what}.*Norm", name) for name in wrappers)
-        for what in ("Obs", "Rew")
-    )
-    warn_of_statistics(adapted.name, of_obs, of_rewards)
+    _refuse_statistics(env, adapted)
     return adapted
+
+
+def _refuse_statistics(env: Any, adapted: Env) -> None:
+    """A wrapper that normalizes by fixed numbers is fine. It has no state of its own."""
+    for outer, inner in itertools.pairwise(_layers(env)):
+        for short, what in (("Obs", "observations"), ("Rew", "rewards")):
+            if re.search(f"Normali[sz]e.*{short}|{short}.*Norm", type(outer).__name__) and (
+                _arrays_in_state(outer, adapted) > _arrays_in_state(inner, adapted)
+            ):
+                raise InputError(f"Environment {adapted.name}: {statistics_error(what)}")
+
+
+def _arrays_in_state(layer: Any, adapted: Env) -> int:
+    params = [adapted.params] * accepts(layer.reset, 2)
+    return len(jax.tree.leaves(jax.eval_shape(lambda: layer.reset(jax.random.key(0), *params))))
 
 
 def _layers(env: Any) -> Iterator[Any]:

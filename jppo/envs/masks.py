@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jppo.core.errors import InputError
+from jppo.core.signatures import accepts
 from jppo.core.trees import select
 from jppo.core.types import PyTree
 from jppo.envs import spaces
@@ -79,6 +80,24 @@ def mask_in(info: Any) -> Any:
     return info.get(ACTION_MASK) if isinstance(info, Mapping) else None
 
 
+def method_of(env: Any) -> Callable[[PyTree, PyTree], Any] | None:
+    """The method `action_masks` of a JAX environment, as a function of `(state, params)`."""
+    if not callable(method := getattr(env, "action_masks", None)):
+        return None
+    count = next((n for n in (2, 1, 0) if accepts(method, n)), None)
+    if count is None:
+        raise InputError(f"The action_masks of {type(env).__name__} must take the state.")
+
+    def call(state: PyTree, params: PyTree) -> Any:
+        layer = env
+        while layer is not getattr(method, "__self__", layer):  # a gymnax wrapper has forwarded it
+            layer = vars(layer).get("_env", method.__self__)
+            state = getattr(state, "env_state", state)
+        return method(*(state, params)[:count])
+
+    return call
+
+
 def masked(
     env: Env, of_state: Callable[[PyTree, PyTree], Any] | None = None, *, by_agent: bool = False
 ) -> Env:
@@ -113,7 +132,8 @@ def masked(
 
     def find_forms() -> None:
         _, state = env.reset(key := jax.random.key(0), env.params)
-        step = env.step(key, state, spaces.example(env.action_space), env.params)
+        state, action = jax.tree.map(jnp.asarray, state), spaces.example(env.action_space)
+        step = env.step(key, state, action, env.params)
         for a, mask in masks(step.state, step.info, env.params).items():
             if mask is not None:
                 forms[a] = MaskForm.of(actions[a], mask, jnp)

@@ -1,7 +1,7 @@
 """An environment's parameters, which may be any pytree, by names such as `opt.gravity`."""
 
 import dataclasses
-import warnings
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jppo.core.errors import InputError
+from jppo.core.jaxprs import inputs_read
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
 from jppo.envs.base import Env
+from jppo.envs.spaces import Box
+
+# Some models hold a quantity twice, and read one of the two. Changing both is no mistake.
+_TWINS = {
+    "masscart": "total_mass",
+    "body_mass": "link.inertia.mass",
+    "link.inertia.mass": "body_mass",
+}
 
 
 def named(params: PyTree) -> dict[str, Any]:
@@ -112,25 +121,35 @@ def require_params(env: Env, what: str) -> None:
     )
 
 
-def warn_if_unread(env: Env, values: Mapping[str, Any]) -> None:
-    """A physics model holds some quantities twice, and each backend reads only one of the two."""
-    names = sorted(values)
+def refuse_unread(env: Env, values: Mapping[str, Any], *, allow_some: bool = False) -> None:
+    """Raise if one of these new `values` has no effect, or with `allow_some` if none has any."""
+    if not (names := sorted(values)):
+        return
 
     def play(*arrays: jax.Array) -> PyTree:
         params = with_values(env.params, dict(zip(names, arrays, strict=True)))
-        _, state = env.reset(key := jax.random.key(0), params)
-        bounds = [vars(x).get("high") for x in jax.tree.leaves(env.action_space_for(params))]
-        return env.step(key, state, env.example_action(), params), bounds
+        obs, state = env.reset(key := jax.random.key(0), params)
+        bounds = [
+            (x.low, x.high)
+            for x in jax.tree.leaves(env.action_space_for(params))
+            if isinstance(x, Box)
+        ]
+        return obs, env.step(key, state, env.example_action(), params), bounds
 
-    jaxpr = jax.make_jaxpr(play)(*(values[name] for name in names)).jaxpr
-    read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | set(map(id, jaxpr.outvars))
-    if unread := [name for name, x in zip(names, jaxpr.invars, strict=True) if id(x) not in read]:
-        is_brax = "body_mass" in unread and "link.inertia.mass" in named(env.params)
-        warnings.warn(
-            f"{env.name} never reads {', '.join(unread)}, so changing that has no effect."
-            + " This backend of Brax takes its masses from link.inertia.mass." * is_brax,
-            stacklevel=2,
-        )
+    flags = inputs_read(jax.make_jaxpr(play)(*(values[name] for name in names)))
+    read = set(itertools.compress(names, flags))
+    unread = [name for name in names if name not in read and _TWINS.get(name) not in read]
+    if not unread or (allow_some and read):
+        return
+    twins = [_TWINS[name] for name in unread if _TWINS.get(name) in named(env.params)]
+    raise InputError(
+        f"{env.name} never reads {', '.join(unread)}, so changing that would have no effect. "
+        + (f"Change {', '.join(twins)}." if twins else "Leave it as it is.")
+    )
+
+
+# The name by which the runner and the evaluation call it.
+warn_if_unread = refuse_unread
 
 
 def _like(default: Any, value: Any) -> Any:

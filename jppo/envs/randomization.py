@@ -1,8 +1,8 @@
 """Domain randomization: an environment that draws its parameters anew for each episode."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,12 +14,23 @@ from jppo.core.nodes import Node
 from jppo.core.signatures import accepts
 from jppo.core.types import PyTree, Scalar
 from jppo.envs import parameters, spaces
-from jppo.envs.base import Env, Step
+from jppo.envs.base import RESETS_ITSELF, Env, Step
 
 # `(key, params, progress) -> params`
-Randomize = Callable[[jax.Array, PyTree, Scalar], PyTree]
+_Draw = Callable[[jax.Array, PyTree, Scalar], PyTree]
 # `fold_in` of a small number would repeat a key that the environment splits off.
 _OWN_STREAM = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Randomize:
+    """A checked randomizer. One that comes with a suite may draw more than a robot's model uses."""
+
+    function: _Draw
+    is_stock: bool
+
+    def __call__(self, key: jax.Array, params: PyTree, progress: Scalar) -> PyTree:
+        return call_checked("randomize", lambda x: self.function(key, x, progress), params)
 
 
 class Drawn(Node):
@@ -55,12 +66,18 @@ def randomized(env: Env, draw: Callable[[jax.Array, PyTree], PyTree]) -> Env:
         assert env.draw is not None
         return env.draw([x.state for x in states], parameters.with_values(params, states[0].params))
 
-    has_pool = env.steps_per_reset != sys.maxsize
+    def carry_over(last: Drawn, first: Drawn) -> Drawn:
+        assert env.carry_over is not None
+        return first.replace(state=env.carry_over(last.state, first.state))
+
+    has_pool = env.steps_per_reset != RESETS_ITSELF
     return env.replace(
         reset=reset,
         step=step,
         draw=env.draw and draw_states,
         steps_per_reset=env.steps_per_reset if has_pool else None,
+        shortest_episode=None,
+        carry_over=env.carry_over and carry_over,
     )
 
 
@@ -96,13 +113,11 @@ def as_randomizer(env: Env, randomize: Any) -> Randomize | None:
             "by name. Give a function (key, params, progress) -> params as randomize=, or as "
             "--randomize module:name."
         )
-    function = _in_own_convention(randomize)
-    return lambda key, params, progress: call_checked(
-        "randomize", lambda params: function(key, params, progress), params
-    )
+    is_stock = getattr(randomize, "__module__", "").startswith("mujoco_playground.")
+    return Randomize(_in_own_convention(randomize), is_stock)
 
 
-def _in_own_convention(function: Any) -> Randomize:
+def _in_own_convention(function: Any) -> _Draw:
     takes_rng = callable(function) and list(inspect.signature(function).parameters)[1:2] == ["rng"]
     if not takes_rng and accepts(function, 3):
         return function

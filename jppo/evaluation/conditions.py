@@ -34,7 +34,8 @@ class Conditions:
 
         changed = randomized(env, draw)
         _, first = jax.eval_shape(lambda: changed.reset(jax.random.key(0), env.params))
-        parameters.warn_if_unread(env, first.params)
+        is_stock = randomize is not None and randomize.is_stock
+        parameters.refuse_unread(env, first.params, allow_some=is_stock)
         return changed
 
 

@@ -152,7 +152,8 @@ def _number(name: str, value: Any) -> float | int:
 
 
 def _env_params(config: Config, env: Any, columns: Mapping[str, np.ndarray]) -> PyTree:
-    params = make_env(config.env, config.env_kwargs, env).params
+    made = make_env(config.env, config.env_kwargs, env)
+    params = made.params
     scalars = {_ENV + name: x for name, x in parameters.named(params).items() if not jnp.ndim(x)}
     changes = {}
     for name, column in columns.items():
@@ -161,4 +162,5 @@ def _env_params(config: Config, env: Any, columns: Mapping[str, np.ndarray]) -> 
         # The default's dtype, where that loses nothing.
         cast = column.astype(np.asarray(scalars[name]).dtype)
         changes[name.removeprefix(_ENV)] = cast if (cast == column).all() else column
+    parameters.refuse_unread(made, {name: column[0] for name, column in changes.items()})
     return parameters.with_values(params, changes)

@@ -35,7 +35,7 @@ def start_envs(trainer: Trainer, learner: Learner, keys: jax.Array) -> Collector
     keys = keys.reshape(-1, count, 2)[axis_index(trainer.axis_name)]
     env, env_params = training_env(trainer, learner), trainer.policy(learner).env_params_in_use
     obs, env_state = jax.vmap(env.reset, (0, None))(keys[:, 0], env_params)
-    check_drawn(model.env, env_state)
+    check_drawn(trainer, env_state)
     obs, present = batching_of(model).first(obs)
     columns = count * env.num_agents
     history = first_history(model, columns)
@@ -52,7 +52,7 @@ def start_envs(trainer: Trainer, learner: Learner, keys: jax.Array) -> Collector
         reference_histories=first_histories(trainer.algorithm.references, columns),
         present=present,
         episode_sums=no_sums(trainer, count) if env.team or env.in_turns else None,
-        open_moves=turns.no_open_moves(trainer, columns) if env.in_turns else None,
+        open_moves=turns.no_open_moves(trainer, columns),
         learner_seat=opponents.first_seats(learner, count),
     )
     return varying(collector, trainer.axis_name)
@@ -86,7 +86,7 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
         restarts, following = outcome.over, outcome.following
         if step.reset_obs is not None:
             restarts, following = outcome.faulty, (step.reset_obs, None)
-        first_obs, first_state = get_reset(reset, resets_used)
+        first_obs, first_state = get_reset(reset, resets_used, restarts, step.state)
         obs, present = select(agents.of_envs(restarts), agents.first(first_obs), following)
         after = now.replace(
             env_state=select(restarts, first_state, step.state),
@@ -116,7 +116,7 @@ def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
         if not keeps_final_obs:
             history = agents.history_of(history, final)
             final = final_values.of_one_step(policy, final, history, outcome.truncated, axis_name)
-        return varying((after, resets_used + outcome.over), axis_name), (record, values, final)
+        return varying((after, resets_used + restarts), axis_name), (record, values, final)
 
     def chunk(carry: PyTree, draws: PyTree) -> PyTree:
         after, steps = jax.lax.scan(env_step, carry, draws)

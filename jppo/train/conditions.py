@@ -7,7 +7,7 @@ from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.envs.base import Env
-from jppo.envs.parameters import warn_if_unread
+from jppo.envs.parameters import refuse_unread
 from jppo.envs.randomization import Drawn, call_checked, randomized
 from jppo.train.trainer import Trainer
 
@@ -29,8 +29,8 @@ def training_env(trainer: Trainer, learner: Learner) -> Env:
     return randomized(trainer.model.env, draw)
 
 
-def check_drawn(env: Env, states: PyTree) -> None:
-    """Raise or warn if what was drawn for these first `states` of `env` can have no effect."""
+def check_drawn(trainer: Trainer, states: PyTree) -> None:
+    """Raise if what was drawn for these first `states` can have no effect."""
     if not isinstance(states, Drawn):
         return
     if not states.params:
@@ -38,4 +38,5 @@ def check_drawn(env: Env, states: PyTree) -> None:
             "randomize, or the stage curriculum, returned the parameters as it got them. Return a "
             "changed copy, such as params.replace(mass=...)."
         )
-    warn_if_unread(env, take(states.params, 0))
+    is_stock = trainer.randomize is not None and trainer.randomize.is_stock
+    refuse_unread(trainer.model.env, take(states.params, 0), allow_some=is_stock)

@@ -18,7 +18,7 @@ from jppo.envs.make import make_env
 from jppo.envs.spaces import Box
 from jppo.networks.encoders import as_parts
 from tests.runs.test_hosted import collect_on_host
-from tests.toys import Toy, Walk, assert_close, assert_same, tiny
+from tests.toys import Toy, assert_close, assert_same, tiny
 
 KEY = jax.random.key(0)
 PAIR = spaces.Box(-1, 1, (2,))
@@ -138,15 +138,8 @@ def test_a_policy_starts_in_the_middle_of_its_range_at_a_fitting_scale(
     assert_close(decision.log_prob, -(z**2) / 2 - np.log(std * np.sqrt(2 * np.pi)), 1e-4)
 
 
-def test_what_scaling_can_not_do_or_may_surprise_in_is_said():
+def test_squashed_actions_can_not_be_scaled():
     env = Toy(actions=spaces.Box(16, 26, (1,)))
-    head = (lambda key, x: {}, lambda params, x: (x[:, :1], jnp.zeros(1)))
-    with pytest.warns(UserWarning, match="bounds are far from -1 and 1, and jppo scales only"):
-        jppo.make_ppo(tiny(), env=env, policy_head=head)
-    with pytest.warns(UserWarning, match="init_std of exactly 1 stands for half"):
-        jppo.make_ppo(tiny(), env=env)._trainer.check_hyperparams(
-            tiny().hyperparams.replace(init_std=[1, 2]), runs=2
-        )
     with pytest.raises(ValueError, match="scale_actions has no effect"):
         jppo.make_ppo(tiny(scale_actions=True, squash_actions=True), env=env)
 
@@ -178,13 +171,6 @@ def test_data_without_a_mask_still_loads_and_is_evaluated_with_such_an_environme
         assert jppo.evaluate(result, 1, env=Doors, max_steps=3).mean_return == 3
 
 
-def test_a_mask_that_a_jax_environment_gives_elsewhere_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"has info\['action_mask'\], which jppo can't read"):
-        make_env(None, {}, Toy(info=lambda s, action: {"action_mask": jnp.ones(2)}))
-    with pytest.warns(UserWarning, match="has a method action_masks"):
-        make_env(None, {}, type("Masked", (Walk,), {"action_masks": lambda self: None})())
-
-
 class NormalizeVecObservation:
     def __init__(self, env):
         self._env = env
@@ -193,17 +179,41 @@ class NormalizeVecObservation:
         return getattr(self._env, name)
 
 
-def test_wrappers_with_running_statistics_get_a_warning():
+class NormalizeRunningObs(NormalizeVecObservation):
+    def reset(self, key, params):
+        obs, state = self._env.reset(key, params)
+        return obs, {"mean": obs, "env_state": state}
+
+
+def test_running_statistics_that_would_not_reach_an_evaluation_are_refused():
     wrappers, vector = gymnasium.wrappers, gymnasium.make_vec("CartPole-v1", 2, "sync")
     for env, what in (
         (lambda: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")), "observations"),
         (wrappers.vector.NormalizeObservation(vector), "observations"),
-        (lambda: wrappers.NormalizeReward(gymnasium.make("CartPole-v1")), "rewards"),
+        (wrappers.vector.NormalizeReward(vector), "rewards"),
     ):
-        with pytest.warns(UserWarning, match=f"normalizes {what} by running statistics"):
-            open_envs(None, {}, env, 2).close()
-    with pytest.warns(UserWarning, match="normalizes observations"):
-        make_env(None, {}, NormalizeVecObservation(Toy()))
+        with pytest.raises(ValueError, match=f"normalizes {what} by running statistics"):
+            open_envs(None, {}, env, 2)
+    with pytest.raises(ValueError, match="normalizes observations"):
+        make_env(None, {}, NormalizeRunningObs(Toy()))
+
+
+def test_a_wrapper_that_normalizes_by_fixed_numbers_is_part_of_the_task():
+    frozen = gymnasium.wrappers.NormalizeObservation(Fixed(np.float32([3, 1])))
+    frozen.obs_rms.mean[:], frozen.update_running_mean = 1, False
+    assert_close(open_envs(None, {}, frozen, 1).reset(0), np.float32([[2, 0]]))
+    assert make_env(None, {}, NormalizeVecObservation(Toy())).observation_space.shape == (2,)
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_the_return_is_the_tasks_own_under_a_wrapper_that_normalizes_rewards(is_vector):
+    def make(wrappers=gymnasium.wrappers):
+        task = wrappers.TransformReward(wrappers.TimeLimit(Fixed(), 4), lambda reward: 3 * reward)
+        return wrappers.ClipReward(wrappers.NormalizeReward(task), -1, 1)
+
+    env = gymnasium.vector.SyncVectorEnv([make] * 4) if is_vector else make
+    result = jppo.run(tiny(total_timesteps=32, hidden_sizes=()), env=env, progress=False)
+    assert result.metrics["episode_return"] == jppo.evaluate(result, 2, env=make).mean_return == 12
 
 
 @pytest.mark.parametrize(
@@ -247,7 +257,7 @@ def test_a_run_from_before_these_rules_acts_and_resumes_as_it_did(tmp_path):
     assert jppo.load_policy(tmp_path).act(np.ones((6, 20, 20)))[0] == 16
     longer = jppo.run(config.replace(total_timesteps=64), out=tmp_path, env=Old, resume=True)
     assert longer.config == before.config.replace(total_timesteps=64)._with_choices(
-        num_devices=1, finite_horizon=False
+        num_devices=1, finite_horizon=False, init_std=1.0
     )
     assert jppo.load_config(tmp_path / "run.json").env_conventions == 1
 

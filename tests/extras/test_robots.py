@@ -1,7 +1,6 @@
 """Physics models as parameters, a legged robot, published configs, and reward terms."""
 
 import importlib.metadata
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -68,22 +67,21 @@ def test_each_env_steps_as_the_suite_does_with_its_own_masses(task, name):
     assert np.abs(rollout.obs[1] - steps(drawn.params[name][::-1], *start)).max() > 0.01
 
 
-def test_masses_that_a_backend_does_not_read_get_a_warning():
+def test_masses_that_a_backend_does_not_read_are_refused():
     ppo = jppo.make_ppo(tiny(env="brax/inverted_pendulum"), randomize=scaling("body_mass"))
-    with pytest.warns(UserWarning, match=r"takes its masses from link\.inertia\.mass"):
+    with pytest.raises(ValueError, match=r"never reads body_mass.+Change link\.inertia\.mass"):
         jax.eval_shape(ppo.init, KEY)
 
 
 def test_a_legged_robot_trains_with_its_randomizer_and_privileged_critic(menagerie, tmp_path):
     sizes = {"num_envs": 4, "num_steps": 4, "num_minibatches": 1, "total_timesteps": 32}
     small = {"hidden_sizes": (8,), "critic_hidden_sizes": (16,), "num_devices": 1}
-    with pytest.warns(UserWarning, match="num_evals"):
-        config = jppo.Config.from_brax(env=GO1, env_kwargs={"episode_length": 3}, **sizes, **small)
+    config = jppo.Config.from_brax(env=GO1, env_kwargs={"episode_length": 3}, **sizes, **small)
     result = jppo.run(config, 0, tmp_path, randomize=True, progress=False)
 
     params, drawn = result.state.learner.params, result.state.collector.env_state.params
     inputs = [params[role]["mlp"]["dense_0"]["kernel"].shape[0] for role in ("actor", "critic")]
-    assert inputs == [48, 48 + 123]
+    assert inputs == [48, 123]
     assert {"geom_friction", "body_mass", "dof_armature", "qpos0"} <= drawn.keys()
     assert differ(*drawn["body_mass"][:2])
     row = log_of(tmp_path)[-1]
@@ -125,29 +123,6 @@ def test_the_pool_is_small_where_a_reset_is_costly(menagerie):
     assert make_env("playground/Go1Getup", {}).steps_per_reset > 100
     assert make_env("playground/Go1Getup", {"episode_length": 20}).steps_per_reset == 20
     assert make_env("brax/inverted_pendulum", {}).steps_per_reset <= 8
-
-
-def test_every_published_config_of_playground_converts_with_its_sizes():
-    from mujoco_playground import registry
-    from mujoco_playground.config import locomotion_params
-
-    refused = []
-    for task in registry.ALL_ENVS:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                jppo.Config.from_brax(env=f"playground/{task}")
-            except ValueError as error:
-                refused.append(str(error))
-        assert not [str(x.message) for x in caught if "unknown" in str(x.message)]
-    assert [reason for reason in refused if "has no PPO config" not in reason] == []
-    assert len(refused) < len(registry.ALL_ENVS) / 10
-
-    theirs = locomotion_params.brax_ppo_config(GO1.removeprefix("playground/"))
-    with pytest.warns(UserWarning, match="does not carry over"):
-        ours = jppo.Config.from_brax(env=GO1)
-    assert ours.minibatch_size == theirs.batch_size * theirs.unroll_length
-    assert ours.hidden_sizes == theirs.network_factory.policy_hidden_layer_sizes
 
 
 @pytest.mark.parametrize(

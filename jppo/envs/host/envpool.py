@@ -1,5 +1,6 @@
 """The adapter for EnvPool. A pool is a Gymnasium vector env, but is seeded only when it is made."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,14 @@ from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.trees import take
 from jppo.envs import spaces
+from jppo.envs.arguments import as_meant
 from jppo.envs.boundary import check_action_space
+from jppo.envs.host import infos
 from jppo.envs.host.vector import HostEnvs, Info
-from jppo.envs.spaces import ACTION_MASK, privileged_keys
+from jppo.envs.spaces import privileged_keys
 from jppo.envs.suites.parts import SEVERAL_PLAYERS, multi_player, refuse_kwargs
+
+_MASK = "legal_action_mask"  # in the info of its board games
 
 
 def names() -> list[str]:
@@ -41,6 +46,8 @@ def by_name(name: str, kwargs: Mapping[str, Any], count: int, info_keys: Sequenc
     if name not in names():
         raise unknown("environment", f"envpool/{name}", [f"envpool/{known}" for known in names()])
 
+    kwargs = as_meant(kwargs, defaults=_defaults(name) if kwargs else {})
+
     def make(seed: int) -> Any:
         return envpool.make(name, env_type="gymnasium", num_envs=count, seed=seed, **kwargs)
 
@@ -50,6 +57,14 @@ def by_name(name: str, kwargs: Mapping[str, Any], count: int, info_keys: Sequenc
         raise InputError(f"Environment envpool/{name} could not be made: {error}") from error
     except (TypeError, AssertionError, RuntimeError) as error:
         raise InputError(f"Environment envpool/{name} refused {kwargs}: {error}") from error
+
+
+def _defaults(name: str) -> dict[str, Any]:
+    import envpool
+
+    with contextlib.suppress(ImportError, RuntimeError):  # making the pool will say why
+        return dict(envpool.make_spec(name).config._asdict())
+    return {}
 
 
 def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
@@ -71,6 +86,7 @@ class _Pool(HostEnvs):
         super().__init__(name, pool, info_keys, is_ours=remake is not None)
 
     def inspect(self, conventions: int) -> None:
+        self._reads_masks = conventions > 1
         super().inspect(conventions)
         if conventions > 1:
             self.spec = self.spec.replace(privileged=privileged_keys(self.spec.observation_space))
@@ -87,8 +103,11 @@ class _Pool(HostEnvs):
     def _reset_some(self, which: np.ndarray) -> tuple[Any, Info, np.ndarray]:
         rows = np.maximum(np.cumsum(which) - 1, 0)  # it returns only those that it resets
         raw, info = self._envs.reset(env_id=np.flatnonzero(which).astype(np.int32))
-        masks = {name: x for name, x in info.items() if name == ACTION_MASK}
+        masks = {name: x for name, x in info.items() if name == _MASK}
         return take(raw, rows), take(masks, rows), which
+
+    def _masks(self, info: Info) -> list[Any]:
+        return infos.masks(info if self._reads_masks else {}, self.num_envs, _MASK)
 
     def _game(self, info: Info, valid: np.ndarray, ended: np.ndarray) -> tuple[Any, Any]:
         lost_life, self._lives = info["lives"] < self._lives, info["lives"]

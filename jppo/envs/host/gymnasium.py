@@ -3,26 +3,34 @@
 import contextlib
 import functools
 import importlib
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import jax
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from jppo.config.model import NEWEST_CONVENTIONS
 from jppo.core.errors import InputError
 from jppo.core.optional import require
-from jppo.envs import catalog
-from jppo.envs.boundary import warn_of_statistics
+from jppo.core.types import PyTree
+from jppo.envs import catalog, spaces
+from jppo.envs.arguments import as_meant
+from jppo.envs.boundary import statistics_error
 from jppo.envs.host import infos, workers
-from jppo.envs.host.vector import EnvironmentFailure, HostEnvs, Info
-from jppo.envs.host.wrappers import NEW_GAME, SCORE, IsPettingZoo, Tidy, is_atari
-from jppo.envs.spaces import ACTION_MASK
+from jppo.envs.host.vector import EnvironmentFailure, HostEnvs, Info, as_declared
+from jppo.envs.host.wrappers import NEW_GAME, SCORE, IsPettingZoo, Tidy, hides_score, is_atari
+from jppo.envs.masks import has_mask
 from jppo.envs.suites.parts import refuse_kwargs
 
 _MODE = "vectorization_mode"
+_LEAVES_SCORES = re.compile(
+    "(Observation|Action)$|^Record|^(AtariPreprocessing|OrderEnforcing|PassiveEnvChecker|TimeLimit)$"
+)
 
 
 def names() -> list[str]:
@@ -46,11 +54,22 @@ def by_name(name: str, kwargs: Mapping[str, Any], count: int, info_keys: Sequenc
         require("ale_py", f"gymnasium/{name}", "gymnasium")
     elif name not in gymnasium.registry:
         _register_atari()
-    arguments = {k: v for k, v in kwargs.items() if k != _MODE}
+    arguments = _arguments(name, kwargs)
     with _explaining(name, arguments):
         # A spec, unlike a name, also reaches worker processes if the user registered it here.
         make = functools.partial(gymnasium.make, gymnasium.registry.get(name, name), **arguments)
         return _vectorize(f"gymnasium/{name}", make, kwargs.get(_MODE, "sync"), count, info_keys)
+
+
+def _arguments(name: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """What `gymnasium.make` gets."""
+    arguments = {k: v for k, v in kwargs.items() if k != _MODE}
+    if (spec := gymnasium.registry.get(name)) is None or spec.entry_point is None:
+        return as_meant(arguments, gymnasium.make)
+    with _explaining(name, arguments):
+        maker = spec.entry_point
+        maker = load_env_creator(maker) if isinstance(maker, str) else maker
+    return as_meant(arguments, gymnasium.make, maker)
 
 
 @contextlib.contextmanager
@@ -70,7 +89,7 @@ def reward_terms(name: str, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
     entry_point = getattr(gymnasium.registry.get(name), "entry_point", None)
     if not str(entry_point).startswith("gymnasium.envs.mujoco"):
         return ()
-    arguments = {k: v for k, v in kwargs.items() if k != _MODE}
+    arguments = _arguments(name, kwargs)
     with _explaining(name, arguments), warnings.catch_warnings(action="ignore"):
         env = gymnasium.make(name, **arguments)
     with contextlib.closing(env):
@@ -79,14 +98,16 @@ def reward_terms(name: str, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
-    if isinstance(env, VectorEnv):
+    if isinstance(env, VectorEnv | gymnasium.Env):
         refuse_kwargs(kwargs)
-        return _Envs(type(env.unwrapped).__name__, env, info_keys, is_ours=False)
-    if isinstance(env, gymnasium.Env):
-        refuse_kwargs(kwargs)
-        envs = SyncVectorEnv([lambda: Tidy(env, info_keys)], autoreset_mode=AutoresetMode.SAME_STEP)
-        return _Envs(type(env.unwrapped).__name__, envs, info_keys, is_ours=False)
-    make = functools.partial(env, **{k: v for k, v in kwargs.items() if k != _MODE})
+        name, singles = type(env.unwrapped).__name__, [env] * isinstance(env, gymnasium.Env)
+        if type(env) is SyncVectorEnv and all(map(hides_score, env.envs)):
+            singles = env.envs  # which jppo steps itself, to see their scores
+        if singles:
+            makers = [functools.partial(Tidy, single, info_keys) for single in singles]
+            env = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+        return _Envs(name, env, info_keys, is_ours=False)
+    make = functools.partial(env, **as_meant({k: v for k, v in kwargs.items() if k != _MODE}, env))
     name = getattr(env, "__name__", type(env).__name__)
     try:
         return _vectorize(name, make, kwargs.get(_MODE, "sync"), count, info_keys)
@@ -114,25 +135,20 @@ def _vectorize(
 class _Envs(HostEnvs):
     def inspect(self, conventions: int) -> None:
         with self._reporting():
-            has_masks = self._have("action_masks")
-            self._asks_for_masks = has_masks and conventions > 1
-            warn_of_statistics(self.name, self._have("obs_rms"), self._have("return_rms"))
+            has_method = self._have("action_masks")
+            self._asks_for_masks = has_method and conventions > 1
+            if self._updates("obs_rms"):
+                raise statistics_error("observations")
         super().inspect(conventions)
+        with self._reporting():
+            self._check_scores()
         if getattr(self._envs, "render_mode", None) == "rgb_array":
             rate, is_mujoco = self._envs.metadata.get("render_fps"), self._have("mujoco_renderer")
             self.spec = self.spec.replace(steps_per_second=rate, uses_opengl=is_mujoco)
-        space = self.spec.observation_space
-        if has_masks and not (isinstance(space, dict) and ACTION_MASK in space):
+        if has_method and conventions == 1 and not has_mask(self.spec.observation_space):
             warnings.warn(
                 f"The action_masks() of {self.name} is ignored, since the policy or the data was "
                 "made without a mask. Its actions may be illegal.",
-                stacklevel=2,
-            )
-        if not self.has_games and self._may_hide_games():
-            warnings.warn(
-                f"jppo can't see the games' own scores in the vector env {self.name}. If it clips "
-                "rewards, or ends an episode at a lost life, the reported returns do too. Give a "
-                "function that makes one environment, or an envpool/ name.",
                 stacklevel=2,
             )
 
@@ -152,15 +168,29 @@ class _Envs(HostEnvs):
             return super()._reset_some(which)
         return *self._envs.reset(options={"reset_mask": which.copy()}), which
 
-    def _with_masks(self, info: Info) -> Info:
-        if not self._asks_for_masks or ACTION_MASK in info:
-            return info
+    def _masks(self, info: Info) -> list[Any]:
+        given = super()._masks(info)
+        if not self._asks_for_masks or all(mask is not None for mask in given):
+            return given
         owner = self._outermost_with("action_masks")
         is_each_envs = isinstance(owner, SyncVectorEnv | AsyncVectorEnv)
-        masks = list(owner.call("action_masks")) if is_each_envs else owner.action_masks()
-        if isinstance(space := self._envs.single_action_space, gymnasium.spaces.MultiBinary):
-            masks = [_may_be_one(np.ravel(mask), int(np.prod(space.shape))) for mask in masks]
-        return {**info, ACTION_MASK: masks}
+        asked = owner.call("action_masks") if is_each_envs else owner.action_masks()
+        if asked is None:
+            return given
+        return [asked[i] if mask is None else mask for i, mask in enumerate(given)]
+
+    def _first_mask(self, info: Info, actions: PyTree, conventions: int) -> Any:
+        """Where every first action is legal, only a step may show that there are masks."""
+        try:
+            mask = super()._first_mask(info, actions, conventions)
+        except NotImplementedError:  # the method is a stub
+            self._asks_for_masks = False
+            mask = super()._first_mask(info, actions, conventions)
+        if mask is not None or conventions == 1:
+            return mask
+        example = spaces.clip(actions, jax.device_get(spaces.example(actions, (self.num_envs,))))
+        info = self._envs.step(as_declared(self._declared_actions, example, clip=True))[-1]
+        return super()._first_mask(info, actions, conventions)
 
     def _game(self, info: Info, valid: np.ndarray, ended: np.ndarray) -> tuple[Any, Any]:
         return infos.read(info, SCORE, self.num_envs), ended & info.get(NEW_GAME, False)
@@ -178,18 +208,41 @@ class _Envs(HostEnvs):
             layer = layer.env
         return layer
 
-    def _may_hide_games(self) -> bool:
+    def _updates(self, statistics: str) -> bool:
+        """Whether a wrapper has these running statistics, and has not been told to freeze them."""
+        if not self._have(statistics):
+            return False
+        layer = self._outermost_with(statistics)
+        if not isinstance(layer, SyncVectorEnv | AsyncVectorEnv):
+            return bool(getattr(layer, "update_running_mean", True))
+        frozen = self._have("update_running_mean") and not any(layer.call("update_running_mean"))
+        return not frozen
+
+    def _check_scores(self) -> None:
+        """`Tidy` sees the task's own score. Without it, the rewards have to be that score."""
+        if self.has_games:
+            return
+        if self._updates("return_rms"):
+            raise statistics_error("rewards")
         inner = self._envs.unwrapped
-        is_tidied = isinstance(inner, workers.Workers) or isinstance(
-            getattr(inner, "envs", [None])[0], Tidy
-        )
-        return not is_tidied and (is_atari(inner) or self._have("ale"))
+        if (is_atari(inner) or self._have("ale")) and (cause := _changes_score(self._envs)):
+            raise InputError(
+                f"jppo can't see the games' own scores in this vector env, since {cause} may clip "
+                "rewards or end an episode at a lost life. Give a function that makes one "
+                "environment, a plain SyncVectorEnv, or an envpool/ name."
+            )
 
 
-def _may_be_one(mask: np.ndarray, size: int) -> np.ndarray:
-    """MaskablePPO has two entries for each flag: whether it may be 0, and whether it may be 1."""
-    if len(mask) != 2 * size:
-        return mask
-    if not mask[::2].all():
-        raise InputError("its action_masks() forces a flag to 1. Declare MultiDiscrete([2, ...]).")
-    return mask[1::2]
+def _changes_score(envs: Any) -> str | None:
+    """The first layer of a vector env of Atari games that is not known to leave scores alone."""
+    names, inner = [], envs.unwrapped
+    while isinstance(envs, VectorWrapper):
+        names, envs = [*names, type(envs).__name__], envs.env
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+        layers = re.findall(r"<(\w+)", inner.call("__str__")[0].partition("<AtariEnv")[0])
+        names += [] if layers[:1] == [Tidy.__name__] else layers
+    else:  # ALE's own shows its settings only if it was made by name
+        kwargs = getattr(inner.spec, "kwargs", {})
+        if kwargs.get("reward_clipping", True) or kwargs.get("episodic_life", False):
+            names.append(type(inner).__name__)
+    return next((name for name in names if not _LEAVES_SCORES.search(name)), None)

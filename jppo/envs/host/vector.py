@@ -13,7 +13,7 @@ from jppo.config.model import ModelConfig
 from jppo.core.errors import InputError
 from jppo.core.trees import take
 from jppo.core.types import PyTree, float_dtype
-from jppo.envs import faults, spaces
+from jppo.envs import faults, masks, spaces
 from jppo.envs.agents import as_seen
 from jppo.envs.arrange import as_number, as_observations
 from jppo.envs.base import Env, detached
@@ -64,10 +64,11 @@ class HostEnvs:
 
     has_games = False
     spec: Env
+    entries = infos.Entries(())
 
     def __init__(self, name: str, envs: Any, info_keys: Sequence[str], *, is_ours: bool) -> None:
         self.name, self.num_envs = name, int(envs.num_envs)
-        self._envs, self._info_keys, self._is_ours = envs, info_keys, is_ours
+        self._envs, self.entries, self._is_ours = envs, infos.Entries(info_keys), is_ours
         self._has_failed, self._none = False, np.zeros(self.num_envs, bool)
 
     def inspect(self, conventions: int) -> None:
@@ -78,12 +79,13 @@ class HostEnvs:
             self._declared_actions = self._envs.single_action_space
             check_action_space(action_space := spaces.from_gym(self._declared_actions))
             raw, info = self._reset(0)
-            self._mask_size = None
-            if not (isinstance(space, dict) and ACTION_MASK in space):
-                self._mask_size = infos.mask_size(self._with_masks(info))
-            self._observe(raw, self._with_masks(info))
-        if self._mask_size is not None:
-            space = infos.with_mask(space, spaces.MultiBinary((self._mask_size,)))
+            self._copy(raw, (self.num_envs,))
+            self._mask_form, self._refuses_masks = None, False
+            if masks.can_mask(action_space) and not masks.has_mask(space):
+                if (first := self._first_mask(info, action_space, conventions)) is not None:
+                    self._mask_form = masks.MaskForm.of(action_space, first)
+                    space = masks.with_mask(space, self._mask_form.space)
+                self._refuses_masks = first is None and conventions > 1
         self.spec = detached(self.name, space, action_space)
 
     def show_as(self, config: ModelConfig) -> None:
@@ -94,7 +96,7 @@ class HostEnvs:
         with self._reporting():
             raw, info = self._reset(seed)
             self._is_due = np.zeros(self.num_envs, bool)
-            self._obs = self._observe(raw, self._with_masks(info))
+            self._obs = self._observe(raw, info)
             return self._obs
 
     def step(self, action: PyTree, allows_inf: bool) -> HostStep:
@@ -109,13 +111,12 @@ class HostEnvs:
                 reward = np.where(valid, reward, 0)
                 terminated, truncated = terminated & valid, truncated & valid
             ended = terminated | truncated
-            obs = final_obs = self._observe(raw, self._with_masks(info))
+            obs = final_obs = self._observe(raw, info)
             if self.resets_late:
                 self._is_due = ended
             elif np.count_nonzero(ended):
                 final_obs = self._finals(raw, info, ended)
             score, game_over = self._game(info, valid, ended) if self.has_games else (reward, ended)
-            entries = {name: infos.read(info, name, self.num_envs) for name in self._info_keys}
             faulty = self._none
             if not _looks_finite(reward, self._obs, final_obs):
                 with np.errstate(over="ignore"):  # a rollout holds it in this type
@@ -139,7 +140,7 @@ class HostEnvs:
                 truncated=truncated,
                 valid=valid,
                 faulty=faulty,
-                info=entries,
+                info=self.entries.of_batch(info, self.num_envs),
                 score=score,
                 game_over=game_over,
             )
@@ -164,9 +165,13 @@ class HostEnvs:
         raw, info = self._envs.reset()
         return raw, info, np.ones_like(which)
 
-    def _with_masks(self, info: Info) -> Info:
-        """`info`, with the masks of environments that give theirs in another way."""
-        return info
+    def _masks(self, info: Info) -> list[Any]:
+        """Each environment's mask for its next action, or None where it gives none."""
+        return infos.masks(info, self.num_envs)
+
+    def _first_mask(self, info: Info, actions: PyTree, conventions: int) -> Any:
+        """A mask of the environments that have just been reset, if they give any."""
+        return next((mask for mask in self._masks(info) if mask is not None), None)
 
     def _game(self, info: Info, valid: np.ndarray, ended: np.ndarray) -> tuple[Any, Any]:
         """If `has_games`, a step's `score` and `game_over`."""
@@ -175,7 +180,7 @@ class HostEnvs:
     def _restart(self, obs: PyTree, which: np.ndarray) -> tuple[PyTree, np.ndarray]:
         raw, info, which = self._reset_some(which)
         self._is_due = self._is_due & ~which
-        obs, fresh = jax.tree.map(np.array, obs), self._observe(raw, self._with_masks(info))
+        obs, fresh = jax.tree.map(np.array, obs), self._observe(raw, info)
         _put_rows(obs, which, take(fresh, which))
         return obs, which
 
@@ -184,11 +189,20 @@ class HostEnvs:
             values = [as_number(name, value, np) for value in values]
         return np.array(values, dtype)
 
-    def _observe(self, raw: Any, info: Info) -> PyTree:
-        obs = self._copy(raw, (self.num_envs,))
-        if self._mask_size is None:
-            return obs
-        return infos.with_mask(obs, infos.masks(info, self.num_envs, self._mask_size))
+    def _observe(self, raw: Any, info: Info, *, is_final: bool = False) -> PyTree:
+        obs, form = self._copy(raw, (self.num_envs,)), self._mask_form
+        if form is not None:
+            given = infos.masks(info, self.num_envs) if is_final else self._masks(info)
+            return masks.with_mask(
+                obs, jax.tree.map(lambda *x: np.array(x), *map(form.read, given))
+            )
+        is_late = self._refuses_masks and ACTION_MASK in info and not is_final
+        if is_late and any(mask is not None for mask in self._masks(info)):
+            raise InputError(
+                f"its info has an {ACTION_MASK} now, but had none at the start, so the policy was "
+                "made without one. Give a mask in the info of reset too."
+            )
+        return obs
 
     def _copy(self, raw: Any, leading: tuple[int, ...]) -> PyTree:
         """Environments may write into the arrays that they returned before."""
@@ -203,7 +217,7 @@ class HostEnvs:
         finals = self._copy(raw, (self.num_envs,))
         for i in np.flatnonzero(ended):
             _put_rows(finals, i, self._copy(info["final_obs"][i], ()))
-        return self._observe(finals, info.get("final_info", {}))
+        return self._observe(finals, info.get("final_info", {}), is_final=True)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

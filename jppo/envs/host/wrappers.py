@@ -8,12 +8,13 @@ import gymnasium
 import numpy as np
 
 from jppo.core.errors import InputError
-from jppo.envs import catalog, spaces
+from jppo.envs import catalog, masks, spaces
 from jppo.envs.arrange import as_number, as_observations, unpack
 from jppo.envs.host import infos
 from jppo.envs.host.vector import as_declared, declared_part
+from jppo.envs.spaces import ACTION_MASK
 
-# Entries of the info of an Atari game: its own reward, and whether a reset has begun a new game.
+# Entries of the info: the task's own reward, and whether a reset has begun a new game.
 SCORE, NEW_GAME = "jppo_score", "jppo_new_game"
 _OF_A_STEP = ("obs", "reward", "terminated", "truncated", "info")
 _NUMBERS = {float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_}
@@ -26,6 +27,11 @@ class IsPettingZoo(Exception):
 
 def is_atari(env: Any) -> bool:
     return any(cls.__module__.startswith("ale_py") for cls in type(env.unwrapped).__mro__)
+
+
+def hides_score(env: Any) -> bool:
+    """Whether wrappers may stand between the task's score and the reward."""
+    return env is not env.unwrapped and (is_atari(env) or env.has_wrapper_attr("return_rms"))
 
 
 class Tidy(_Wrapper):
@@ -46,10 +52,11 @@ class Tidy(_Wrapper):
         super().__init__(env)
         self._info_keys, self._space = info_keys, spaces.from_gym(env.observation_space)
         self._exact = env.observation_space.shape, env.observation_space.dtype
-        self._game = _tap(env) if is_atari(env) and env is not env.unwrapped else None
+        self._game = _tap(env) if hides_score(env) else None
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = unpack(self.env.reset(**options), "reset", ("obs", "info"))
+        obs, info = self._move_mask(obs, info)
         kept = infos.keep(info, ())
         if self._game is not None:
             kept[NEW_GAME], self._game.is_new = self._game.is_new, False
@@ -62,10 +69,18 @@ class Tidy(_Wrapper):
             reward, terminated, truncated = (as_number(n, x, np).item() for n, x in numbers)
         if terminated or truncated:  # the reset comes before anything reads it
             obs = copy.deepcopy(obs)
+        obs, info = self._move_mask(obs, info)
         kept = infos.keep(info, self._info_keys)
         if self._game is not None:
             kept[SCORE], self._game.score, self._game.is_new = self._game.score, 0.0, False
         return self._fit(obs), reward, terminated, truncated, kept
+
+    def _move_mask(self, obs: Any, info: Any) -> tuple[Any, Any]:
+        """A mask in an observation whose space leaves it out would be dropped."""
+        if type(obs) is not dict or ACTION_MASK not in obs or masks.has_mask(self._space):
+            return obs, info
+        rest = {name: x for name, x in obs.items() if name != ACTION_MASK}
+        return rest, {**(info or {}), ACTION_MASK: obs[ACTION_MASK]}
 
     def _fit(self, obs: Any) -> Any:
         space = self._space
@@ -79,7 +94,7 @@ class Tidy(_Wrapper):
 
 
 class _Game(_Wrapper):
-    """Sits below all other wrappers, which may clip the reward and end episodes at lost lives."""
+    """Sits below the wrappers that scale or clip the reward, or end episodes at lost lives."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -96,7 +111,13 @@ class _Game(_Wrapper):
 
 
 def _tap(wrapped: Any) -> _Game:
-    while isinstance(wrapped.env, gymnasium.Wrapper) and not isinstance(wrapped.env, _Game):
+    """In Atari below all wrappers. Elsewhere those below the normalizer define the task."""
+
+    def is_above(inner: Any) -> bool:
+        is_wrapper = isinstance(inner, gymnasium.Wrapper) and not isinstance(inner, _Game)
+        return is_wrapper and hides_score(inner)
+
+    while is_above(wrapped.env):
         wrapped = wrapped.env
     if not isinstance(wrapped.env, _Game):
         wrapped.env = _Game(wrapped.env)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jppo.envs.arguments import as_meant
 from jppo.envs.base import Env
 from jppo.envs.suites.physics import OLD_JAX, TIMING, adapt_physics
 
@@ -26,6 +27,7 @@ def makers(name: str) -> tuple[Any, ...]:
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     from brax import envs
 
+    kwargs = as_meant(kwargs, defaults=TIMING)
     env = envs.get_environment(name, **{k: v for k, v in kwargs.items() if k not in TIMING})
     return _adapt(f"brax/{name}", env, {k: v for k, v in kwargs.items() if k in TIMING})
 

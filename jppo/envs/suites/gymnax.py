@@ -1,7 +1,7 @@
 """The adapter for gymnax. Importing gymnax starts a JAX backend, so that happens on use."""
 
+import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,8 +13,8 @@ from jppo.core.optional import postponed, require
 from jppo.core.threefry import unrolled
 from jppo.core.trees import select
 from jppo.core.types import PyTree
-from jppo.envs import spaces
-from jppo.envs.base import Env, Step
+from jppo.envs import masks, parameters, spaces
+from jppo.envs.base import RESETS_ITSELF, Env, Step
 from jppo.envs.suites.parts import DOWNLOAD, override, pixels_of
 
 # These report the end of their task as a truncation.
@@ -25,8 +25,8 @@ _FINITE_HORIZON = {
     "MetaMaze-misc",
     "PointRobot-misc",
 }
-# No game ends sooner, so a pool with one first state for this many steps never repeats one.
-_SHORTEST_MINATAR = 5
+# Under their default parameters, no game of these ends sooner. In Seaquest, two moves can end one.
+_SHORTEST_MINATAR, _NEVER_SHORTER = 5, ("asterix", "breakout", "freeway", "space_invaders")
 _VISUALIZED = {
     *("Acrobot-v1", "CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"),
     *("Catch-bsuite", "FourRooms-misc", "MetaMaze-misc", "PointRobot-misc", "Pong-misc"),
@@ -56,6 +56,11 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     adapted = adapt(env, rest, other_names=tuple(accepted))
     if not type(env).__module__.startswith("gymnax."):  # a user's own might store its key
         return adapted
+    amounts = parameters.named(adapted.params).items()  # a whole number may set a shape
+    defaults = parameters.named(env.default_params)
+    parameters.refuse_unread(
+        adapted, {k: x for k, x in amounts if k in rest and isinstance(defaults[k], float)}
+    )
     return adapted.replace(
         reset=lambda key, *args: adapted.reset(unrolled(key), *args),
         step=lambda key, *args: adapted.step(unrolled(key), *args),
@@ -121,7 +126,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
         )
 
     shortest = _SHORTEST_MINATAR if name.endswith("-MinAtar") else None
-    return Env(
+    adapted = Env(
         name=name,
         reset=env.reset_env if is_raw else env.reset,
         step=raw_step if is_raw else own_step,
@@ -130,9 +135,23 @@ def adapt(env: Any, kwargs: Mapping[str, Any], other_names: tuple[str, ...] = ()
         action_space_for=lambda params: spaces.from_gym(env.action_space(params)),
         params=params,
         finite_horizon=name in _FINITE_HORIZON,
-        steps_per_reset=shortest if is_raw else sys.maxsize,  # it needs one only if it blows up
+        steps_per_reset=shortest if is_raw else RESETS_ITSELF,
+        shortest_episode=functools.partial(_shortest_episode, env) if is_raw else None,
         draw=_drawer(env, name),
     )
+    return masks.masked(adapted, method) if (method := masks.method_of(env)) else adapted
+
+
+def _shortest_episode(env: Any, params: PyTree) -> int:
+    """Knowing it saves a check at each step, for which an accelerator would wait for its host."""
+    games = [f"gymnax.environments.minatar.{game}" for game in _NEVER_SHORTER]
+    modules = (getattr(x, "__module__", None) for x in (type(env), env.reset_env, env.step_env))
+    is_known = all(isinstance(x, int) for x in jax.tree.leaves(params))
+    if not (is_known and all(module in games for module in modules)):
+        return 1
+    limit = params.max_steps_in_episode
+    is_default = params == env.default_params.replace(max_steps_in_episode=limit)
+    return min(limit, _SHORTEST_MINATAR) if is_default else 1
 
 
 def _imported() -> Any:

@@ -7,12 +7,18 @@ import jax
 import numpy as np
 
 from jppo.core.types import PyTree
+from jppo.envs.arguments import as_meant
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import Box, Discrete
 from jppo.envs.suites.parts import plain_env, refuse_kwargs
 
 # The largest tag in a symbolic grid. NAVIX declares 8 for one view, and 255 for the other.
 _LARGEST_SYMBOL = 10
+_FUNCTIONS = {
+    "observation_fn": "observations",
+    "reward_fn": "rewards",
+    "termination_fn": "terminations",
+}
 
 
 def names() -> list[str]:
@@ -30,9 +36,10 @@ def makers(name: str) -> tuple[Any, ...]:
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     import navix
 
-    arguments = dict(kwargs)
-    if isinstance(function := arguments.get("observation_fn"), str):  # as a config file has it
-        arguments["observation_fn"] = getattr(navix.observations, function)
+    arguments = as_meant(kwargs, navix.make, navix.Environment.create, navix.Environment)
+    for key, module in _FUNCTIONS.items():
+        if isinstance(function := arguments.get(key), str):  # as a config file has it
+            arguments[key] = getattr(getattr(navix, module), function)
     return _adapt(f"navix/{name}", navix.make(name, **arguments))
 
 

@@ -13,7 +13,7 @@ from jppo.config.parsers import parse_argument, whole
 from jppo.core.errors import InputError
 from jppo.core.signatures import accepts
 from jppo.core.types import PyTree
-from jppo.envs import parameters, spaces
+from jppo.envs import masks, parameters, spaces
 from jppo.envs.agents import at_once, in_turns
 from jppo.envs.arrange import as_containers, unpack
 from jppo.envs.base import Env, Step
@@ -73,12 +73,16 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
         params=params,
         draw=draw if hasattr(env, "render") else None,
     )
+    if (method := masks.method_of(env)) or is_team:  # `conform` finds one in one agent's info
+        adapted = masks.masked(adapted, method, by_agent=is_team)
     if is_team:
         world = getattr(env, "world_state", None)
         adapted = at_once(
             adapted,
             world_state=world and (lambda state, _: as_containers(world(state))),
             present=getattr(env, "present", None),
+            sides=getattr(env, "agent_sides", None),
+            pays_absent=getattr(env, "pays_absent_agents", None),
         )
     elif hasattr(env, "seat_to_move"):
         players = parse_argument("num_players", whole(2, 1000), getattr(env, "num_players", None))

@@ -13,6 +13,7 @@ from jppo.core.errors import InputError
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
 from jppo.envs import spaces
+from jppo.envs.arguments import as_meant
 from jppo.envs.arrange import as_containers
 from jppo.envs.base import Env, Step
 
@@ -67,7 +68,13 @@ def with_time_limit(env: Env, limit: int | None) -> Env:
         assert env.draw is not None
         return env.draw([inner for inner, _ in states], params)
 
-    return env.replace(reset=reset, step=step, draw=env.draw and draw)
+    def carry_over(last: PyTree, first: PyTree) -> PyTree:
+        assert env.carry_over is not None
+        return env.carry_over(last[0], first[0]), first[1]
+
+    return env.replace(
+        reset=reset, step=step, draw=env.draw and draw, carry_over=env.carry_over and carry_over
+    )
 
 
 def count(name: str, value: Any) -> int:
@@ -88,8 +95,8 @@ def override(
 ) -> PyTree:
     """A dataclass of parameters, with `kwargs` in place of its own."""
     names = [f.name for f in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
-    changes = dict(kwargs)
-    for name, value in kwargs.items():
+    changes = as_meant(kwargs, defaults={name: getattr(params, name) for name in names})
+    for name, value in changes.items():
         if name not in names:
             raise unknown("key in env_kwargs", name, [*names, *other_names])
         default = getattr(params, name)

@@ -4,6 +4,7 @@ Pgx shuffles its players at each reset. jppo counts seats instead, from whoever 
 """
 
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from jppo.core.errors import InputError
 from jppo.core.optional import require
 from jppo.core.types import PyTree
 from jppo.envs.agents import in_turns
+from jppo.envs.arguments import as_meant
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import ACTION_MASK, Discrete
 from jppo.envs.suites.parts import count, plain_env, refuse_kwargs, with_time_limit
@@ -40,7 +42,9 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     _refuse_bridge(name)
     env = pgx.make(name)
     if arguments := {k: v for k, v in kwargs.items() if k != _LIMIT}:
-        env = type(env)(**arguments)
+        # A name is a class with arguments, which need not be its defaults.
+        size = {"size": int(board[1])} if (board := re.fullmatch(r"go_(\d+)x\d+", name)) else {}
+        env = type(env)(**size | as_meant(arguments, type(env)))
     return adapt(env, {k: v for k, v in kwargs.items() if k == _LIMIT})
 
 

@@ -5,6 +5,7 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+from jppo.envs.arguments import as_meant
 from jppo.envs.base import Env
 from jppo.envs.suites.parts import DOWNLOAD
 from jppo.envs.suites.physics import OLD_JAX, TIMING, adapt_physics
@@ -41,6 +42,7 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
     from mujoco_playground import registry
 
     config = registry.get_default_config(name)
+    kwargs = as_meant(kwargs, defaults={key: config.get(key) for key in kwargs} | TIMING)
     timing = {key: kwargs[key] for key in TIMING if key in kwargs and key not in config}
     overrides = {key: x for key, x in kwargs.items() if key not in timing}
     impl = {"impl": "jax"} if "impl" in config else {}  # unlike Warp, it runs on every device
