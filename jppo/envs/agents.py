@@ -28,13 +28,15 @@ def at_once(
     lineup: Callable[[PyTree], tuple[Mapping[Any, Any], Any]] | None = None,
     sides: Any = None,
     pays_absent: bool | None = None,
+    shares_reward: bool | None = None,
 ) -> Env:
     """`env` has its spaces, observations and actions in dicts by agent.
 
     Its rewards and flags may be such dicts too, or one value for all. `world_state` is a function
     of the state and the observations, and `present` one of the state. In its place, `lineup` finds
     in the observations who is present, and whether the episode goes on even if nobody is. `sides`
-    is as in `Team.with_sides`. A `pays_absent` of None holds if the reward is one value for all.
+    is as in `Team.with_sides`. The last two are the team's. By default both hold if the reward is
+    one value for all, and `pays_absent` only if an agent can be out.
     """
     agents = list(env.observation_space)
 
@@ -42,16 +44,10 @@ def at_once(
         obs, state = env.reset(jax.random.key(0), env.params)
         return world_state and world_state(state, obs)
 
-    def pays_all() -> bool:
-        """Whether an agent can be out while a reward for all is paid."""
-
-        def first_step() -> PyTree:
-            key, actions = jax.random.key(0), spaces.example(env.action_space)
-            raw = env.step(key, env.reset(key, env.params)[1], actions, env.params)
-            return numeric((raw.reward, raw.terminated))
-
-        reward, terminated = jax.eval_shape(first_step)
-        return not isinstance(reward, Mapping) and bool(present or isinstance(terminated, Mapping))
+    def first_step() -> PyTree:
+        key, actions = jax.random.key(0), spaces.example(env.action_space)
+        raw = env.step(key, env.reset(key, env.params)[1], actions, env.params)
+        return numeric((raw.reward, raw.terminated))
 
     def observe(obs: Any, state: PyTree) -> Joint:
         own = zip(agents, _by_agent("observations", obs, agents), strict=True)
@@ -83,7 +79,12 @@ def at_once(
     try:
         world = spaces.unbounded_like(jax.eval_shape(first_world))
         team = Team.of(env.observation_space, env.action_space, world).with_sides(sides)
-        team = team.replace(pays_absent=pays_all() if pays_absent is None else pays_absent)
+        if shares_reward is None:
+            reward, terminated = jax.eval_shape(first_step)
+            shares_reward = not isinstance(reward, Mapping)
+            if pays_absent is None:
+                pays_absent = shares_reward and bool(present or isinstance(terminated, Mapping))
+        team = team.replace(pays_absent=bool(pays_absent), shares_reward=shares_reward)
         space = team.observation_space
     except InputError as error:
         raise InputError(f"Environment {env.name}: {error}") from error

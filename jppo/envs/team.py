@@ -52,6 +52,7 @@ class Team:
         sides: If the agents oppose each other, the indices of those on each side, by its name.
             The mean of their returns is then no score.
         pays_absent: Whether the reward of an agent that is out of the game counts.
+        shares_reward: Whether those on one side are known to get the same reward at every step.
         look_alike: Whether two agents have been seen to get the same observation.
     """
 
@@ -63,6 +64,7 @@ class Team:
     central_critic: bool = False
     sides: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     pays_absent: bool = False
+    shares_reward: bool = False
     look_alike: bool = False
 
     @classmethod
@@ -120,6 +122,11 @@ class Team:
         if self.sides or not 1 < len(self) <= _MOST_REPORTED:
             return self.sides
         return {name: (i,) for i, name in enumerate(self.names)}
+
+    @property
+    def sharing(self) -> list[tuple[int, ...]]:
+        """The sets of agents that get one reward."""
+        return ([*self.sides.values()] or [tuple(range(len(self)))]) if self.shares_reward else []
 
     def returns_by_group(self, returns: Any) -> dict[str, Any]:
         """From `[..., A]` to the mean of each of `groups`. NaN stands for not taking part."""

@@ -34,8 +34,8 @@ def make_rollout(
         sums, fields["_episodes"] = sum_episodes(end.episode_sums, record, trainer.model.env.team)
         end = end.replace(episode_sums=sums)
     if end.open_moves is not None:
-        settled = late_pay.settle(trainer, state, record, values, history)
-        record, values, fields["history"], fields["_waiting"], open_moves = settled
+        settled = late_pay.settle(trainer, state, record, values, finals, history)
+        record, values, finals, fields["history"], fields["_waiting"], open_moves = settled
         end = end.replace(open_moves=open_moves)
 
     valid, next_values = record.get("valid"), {}

@@ -143,6 +143,7 @@ def _adapt(name: str, env: Any) -> Env:
         lineup=lambda obs: obs[_LINEUP],
         sides=None if scripted else _sides_of(env),
         pays_absent=task not in _END_TOGETHER,
+        shares_reward=task == "smax",
     )
 
 
