@@ -100,7 +100,7 @@ class _Envs(HostEnvs):
         self, name: str, envs: list[Any], info_keys: Sequence[str], *, is_ours: bool
     ) -> None:
         self.name, self.num_envs = name, len(envs)
-        self._envs, self._info_keys, self._is_ours = envs, info_keys, is_ours
+        self._envs, self.entries, self._is_ours = envs, infos.Entries(info_keys), is_ours
         self._has_failed = self._has_paid_absent = False
         # In each episode: those that have ended but stay in `agents`, and those that have acted.
         self._ended, self._took_part = ([set[Any]() for _ in envs] for _ in range(2))
@@ -172,7 +172,7 @@ class _Envs(HostEnvs):
                 truncated=(truncated | faulty).ravel(),
                 valid=present.ravel(),
                 faulty=faulty.ravel(),
-                info={key: np.ravel([each[key] for each in info]) for key in self._info_keys},
+                info={key: np.ravel([each[key] for each in info]) for key in self.entries.names},
                 score=reward.ravel(),
                 game_over=np.repeat(over, agents),
                 may_pay=~stays.ravel() & self._has_paid_absent,
@@ -240,7 +240,8 @@ class _Envs(HostEnvs):
         self._ended[i] = (self._ended[i] | ended) & set(env.agents)
         numbers = [[x.get(a, 0.0) for a in self._agents] for x in (rewards, terminated, truncated)]
         entries = {
-            k: [infos.read_one(info.get(a), k) for a in self._agents] for k in self._info_keys
+            k: [self.entries.of_one(info.get(a), k) for a in self._agents]
+            for k in self.entries.names
         }
         return self._observe_one(i, obs, info), numbers, entries
 

@@ -112,17 +112,30 @@ class HostCollector:
         self, name: str, values: np.ndarray, valid: np.ndarray, ended: np.ndarray
     ) -> np.ndarray:
         """An info entry, filled in where it was absent so that this changes no metric."""
-        values, how = values.astype(float_dtype()), split_key(name)[1]
+        exact, values, how = values, values.astype(float_dtype()), split_key(name)[1]
         if how == "sum":
             return np.where(np.isnan(values) | ~valid, 0, values)
         present = ~np.isnan(values) & valid & (ended if how == "last" else True)
-        if name in info_needs(self._trainer.algorithm) and (present != valid).any():
+        is_needed = name in info_needs(self._trainer.algorithm)
+        if is_needed and (present != valid).any():
             raise InputError(
                 f"The algorithm needs info[{name!r}] as a number at every step, but "
                 f"{self._envs.name} gave it at only {present.sum():,} of {valid.sum():,} steps."
             )
+        if is_needed and how is None and name in self._envs.entries.whole:
+            return _as_integers(name, np.where(present, exact, 0))
         mean = values[present].mean() if present.any() else values.dtype.type("nan")
         return np.where(present, values, mean)
+
+
+def _as_integers(name: str, values: np.ndarray) -> np.ndarray:
+    dtype = jax.dtypes.canonicalize_dtype(np.int64)
+    if (largest := np.abs(values).max()) > (most := min(np.iinfo(dtype).max, 2**53 - 1)):
+        raise InputError(
+            f"The algorithm needs info[{name!r}], which reaches {largest:.0f}, but a rollout holds "
+            f"integers only up to {most:,}. Give smaller ones, or a float if rounding does no harm."
+        )
+    return values.astype(dtype)
 
 
 def _as_numpy(tree: PyTree) -> PyTree:
