@@ -76,14 +76,16 @@ class Episodes:
                 now = np.s_[t, :count]
                 carries = np.where(self._starts[now][:, None], carry, carries)
                 actions, carries = step(take(self._obs, now), carries, self._rewards[now])
-                for parts in zip(actions, *take((self._actions, self._slack), now), strict=True):
-                    _compare(*parts, f"at step {t + 1} of a batch of {count}")
+                for found, expected, slack in zip(actions, self._actions, self._slack, strict=True):
+                    _compare(
+                        found, expected[now], slack[now], f"at step {t + 1} of a batch of {count}"
+                    )
 
 
 def _observations(policy: Policy, shape: tuple[int, int], rng: np.random.Generator) -> PyTree:
     """Like those that the normalizer has seen. Half are positive, for a network that needs that."""
 
-    def typical(leaf: spaces.Leaf, x: np.ndarray, seen: Moments | None) -> np.ndarray:
+    def typical(leaf: spaces.Leaf, x: Any, seen: Moments | None) -> np.ndarray:
         if x.dtype.kind != "f":
             return x
         if seen is not None:

@@ -87,7 +87,7 @@ def _as_stablehlo(act: Callable[..., Any], inputs: dict[str, PyTree]) -> _File:
     )
     data = jax.export.export(jax.jit(jax.vmap(act)), platforms=_PLATFORMS)(*likes).serialize()
     call, tree = jax.jit(jax.export.deserialize(data).call), jax.tree.structure(likes)
-    return bytes(data), lambda *arrays: jax.tree.leaves(call(*tree.unflatten(arrays)))
+    return bytes(data), lambda *arrays: jax.tree.leaves(call(*jax.tree.unflatten(tree, arrays)))
 
 
 def _as_onnx(
@@ -95,7 +95,7 @@ def _as_onnx(
 ) -> _File:
     tree = jax.tree.structure(tuple(inputs.values()))
     data = onnx_files.convert(
-        lambda *arrays: jax.tree.leaves(act(*tree.unflatten(arrays))),
+        lambda *arrays: jax.tree.leaves(act(*jax.tree.unflatten(tree, arrays))),
         _named(inputs),
         list(_named(outputs)),
     )

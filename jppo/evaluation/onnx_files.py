@@ -82,7 +82,7 @@ def _rewritten(x: Any) -> Any:
     return x.replace(eqns=list(map(rewrite, x.eqns)))
 
 
-def _pad(x: jax.Array, value: Any, *, padding_config: Sequence[Sequence[int]]) -> jax.Array:
+def _pad(x: jax.Array, value: Any, *, padding_config: Sequence[Any]) -> jax.Array:
     """`jax.lax.pad` by concatenation, which jax2onnx can convert for a batch of any size."""
     if any(min(ends) < 0 or between for *ends, between in padding_config):
         return jax.lax.pad(x, value, padding_config)

@@ -109,10 +109,10 @@ def _from_nnx(constructor: Callable[..., Any], part: str) -> Functions:
         module = _construct(constructor, "rngs", nnx.Rngs(key))
         if not isinstance(module, nnx.Module):
             raise InputError(f"{part}(rngs) must return an NNX module; got {type(module)}.")
-        graph, params, rngs, others = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        params, rngs, others = nnx.state(module, nnx.Param, nnx.RngState, ...)
         if paths := ["/".join(map(str, path)) for path, _ in nnx.to_flat_state(others)]:
             raise InputError(f"The network has the variables {paths}. {ONLY_PARAMETERS}")
-        graphs.append(graph)
+        graphs.append(nnx.graphdef(module))
         return params, rngs
 
     def call(rngs: PyTree, params: PyTree, *inputs: PyTree) -> Any:

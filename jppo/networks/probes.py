@@ -33,11 +33,10 @@ def random_values(space: PyTree, leading: tuple[int, ...], rng: np.random.Genera
             return rng.random(shape).astype(dtype)
         low, high = np.broadcast_arrays(np.asarray(leaf.low, float), np.asarray(leaf.high, float))
         if jnp.issubdtype(dtype, jnp.floating):
-            x = rng.uniform(*_within(low, high, -2, 2), shape)
-        else:  # integers may be indices, so without real bounds only the first two are safe
-            wide = np.where(high - low < 2**16, (low, high), _within(low, high, 0, 1))
-            x = np.round(rng.uniform(*wide, shape))
-        return x.astype(dtype)
+            return rng.uniform(*_within(low, high, -2, 2), shape).astype(dtype)
+        # Integers may be indices, so without real bounds only the first two are safe.
+        low, high = np.where(high - low < 2**16, (low, high), _within(low, high, 0, 1))
+        return np.round(rng.uniform(low, high, shape)).astype(dtype)
 
     return jax.tree.map(draw, space)
 

@@ -114,7 +114,7 @@ class _Trial:
     def _draw(self) -> tuple[Inputs, PyTree]:
         """Inputs, and the actions to ask a distribution object about."""
         spec, shape = self._spec, (self._steps, _ENVS)
-        starts = np.zeros(shape, bool)
+        starts: Any = np.zeros(shape, bool)
         starts[0] = starts[1:2, :_RESTARTED] = True
         obs, actions = probes.random_values(
             (spec.observation_space, spec.action_space), shape, self._rng

@@ -48,6 +48,7 @@ def value_losses(
     algorithm: Algorithm, agent: Agent, minibatch: Minibatch, predictions: Predictions
 ) -> tuple[jax.Array, Metrics]:
     """The sum of each value head's loss, and their metrics. A stream's end in `/NAME`."""
+    predictions = predictions.replace(aux=predictions.critic_aux)
     total, terms = stages.loss("value_loss", algorithm, agent, minibatch, predictions)
     for name, stream in algorithm.streams.items():
         own = minibatch.replace(
