@@ -16,6 +16,7 @@ from jppo.core.signatures import accepts
 from jppo.core.trees import merge_leading, split_leading, take
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import faults, spaces
+from jppo.envs.arguments import as_meant
 from jppo.envs.arrange import as_number, as_observations, unpack
 from jppo.envs.base import detached
 from jppo.envs.boundary import check_action_space
@@ -61,9 +62,13 @@ def by_name(name: str, kwargs: Mapping[str, Any], count: int, info_keys: Sequenc
         raise unknown("environment", full_name, [f"pettingzoo/{own}" for own in specs])
     if (spec := specs[found[0]]) is None:
         raise InputError(f"Environment {full_name}: {_IN_TURNS}.")
-    make = functools.partial(pettingzoo.make, "parallel", spec, **kwargs)
+    make = functools.partial(pettingzoo.make, "parallel", spec)
     try:
-        return _Envs(full_name, [make() for _ in range(count)], info_keys, is_ours=True)
+        if any(isinstance(x, str) for key, x in kwargs.items() if key != "render_mode"):
+            with contextlib.closing(make()) as plain:  # only an object shows its class
+                game = plain.unwrapped
+                kwargs = as_meant(kwargs, type(game), type(getattr(game, "env", game)))
+        return _Envs(full_name, [make(**kwargs) for _ in range(count)], info_keys, is_ours=True)
     except (ImportError, pettingzoo.env_registry.exceptions.FailedToImport) as error:
         raise InputError(f"Environment {full_name} could not be made: {error}") from error
     except (TypeError, AssertionError, KeyError, ValueError) as error:
@@ -74,7 +79,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[s
     is_maker = isinstance(env, type) or not hasattr(env, "reset")
     if not is_maker:
         refuse_kwargs(kwargs)
-    envs = [env(**kwargs) for _ in range(count)] if is_maker else [env]
+    envs = [env(**as_meant(kwargs, env)) for _ in range(count)] if is_maker else [env]
     name = getattr(envs[0], "metadata", {}).get("name") or type(envs[0].unwrapped).__name__
     if hasattr(envs[0], "agent_iter"):
         raise InputError(f"Environment {name}: {_IN_TURNS}. If it has a parallel_env, give that.")

@@ -19,6 +19,7 @@ from jppo.core.names import unknown
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.agents import at_once
+from jppo.envs.arguments import as_meant
 from jppo.envs.base import Env, Step
 from jppo.envs.masks import masked
 from jppo.envs.spaces import ACTION_MASK, Box, MultiDiscrete
@@ -61,6 +62,9 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:
                 raise unknown(argument, chosen, table)
             arguments[argument] = table[chosen]
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        if any(isinstance(x, str) for x in arguments.values()):  # only an object shows its class
+            plain = _package().make(name)
+            arguments = as_meant(arguments, type(plain), type(getattr(plain, "_env", plain)))
         return _adapt(f"jaxmarl/{name}", _package().make(name, **arguments))
 
 
