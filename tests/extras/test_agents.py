@@ -25,6 +25,8 @@ from tests.toys import assert_close, assert_same, tiny
 
 KEY, STEPS = jax.random.key(0), 32
 SPREAD = "pettingzoo/mpe/simple_spread_v4"
+JAXNAV = {"act_type": "Discrete", "evaporating": True, "max_steps": 12, "lidar_num_beams": 4}
+JAXNAV |= {"dt": 0.3, "lidar_max_range": 0.5}
 
 
 def first_rollout(config):
@@ -50,18 +52,26 @@ def jaxmarl_env(name, **kwargs):
         ("MPE_simple_speaker_listener_v4", {"max_steps": 5}, {"limit"}),
         ("overcooked", {"max_steps": 6}, {"limit"}),
         ("switch_riddle", {}, {"termination"}),
-        ("HeuristicEnemySMAX", {"scenario": "3m", "max_steps": 11}, {"limit", "termination"}),
+        ("jaxnav", JAXNAV, {"limit", "termination", "late pay"}),
+        (
+            "HeuristicEnemySMAX",
+            {"scenario": "3m", "max_steps": 11},
+            {"limit", "termination", "late pay"},
+        ),
     ],
 )
-def test_jaxmarl_gives_the_transitions_of_its_own_step(name, kwargs, ends):
+def test_jaxmarl_gives_the_transitions_of_its_own_step(name, kwargs, ends, capsys):
     start, rollout, keys = first_rollout(
         tiny(env=f"jaxmarl/{name}", env_kwargs=kwargs, agent_id=True)
     )
+    assert not capsys.readouterr().out
     env, seen = jaxmarl_env(name, **kwargs), set()
     unlimited = jaxmarl_env(name, **kwargs | {"max_steps": 99}) if kwargs else env
     count, step, step_on = len(env.agents), jax.jit(env.step_env), jax.jit(unlimited.step_env)
     for i in range(4):
         state, alive = take(start.collector.env_state, i), np.ones(count, bool)
+        expected, last = np.zeros((STEPS, count)), np.zeros(count, int)
+        terminated, truncated = np.zeros((2, STEPS, count), bool)
         for t in range(STEPS):
             row = functools.partial(take, index=(t, slice(i * count, (i + 1) * count)))
             actions = dict(zip(env.agents, row(rollout.actions), strict=True))
@@ -72,9 +82,13 @@ def test_jaxmarl_gives_the_transitions_of_its_own_step(name, kwargs, ends):
                 for x in (dones, is_decided)
             )
             assert_same(row(rollout.valid), alive)
-            assert_close(row(rollout.rewards), alive * np.array([rewards[a] for a in env.agents]))
-            assert_same(row(rollout.terminated), is_dead)
-            assert_same(row(rollout.truncated), is_done & ~is_dead)
+            last[alive] = t  # the step that an agent's pay belongs to
+            pay = np.array([rewards[a] for a in env.agents])
+            expected[last, np.arange(count)] += 0.99 ** (t - last) * pay
+            seen |= {"late pay"} if pay[~alive].any() else set()
+            terminated[t], truncated[t] = is_dead, is_done & ~is_dead
+            if "SMAX" in name and truncated[t].any():  # the dead bootstrap from their allies
+                terminated, truncated = np.zeros_like(terminated), terminated | truncated
             seen |= {"termination"} if is_dead.any() else set()
             seen |= {"limit"} if (is_done & ~is_dead).any() else set()
             if not (alive := alive & ~is_done).any():
@@ -87,6 +101,9 @@ def test_jaxmarl_gives_the_transitions_of_its_own_step(name, kwargs, ends):
                 assert_close(np.ravel(ours["observation"])[: len(theirs)], theirs)
                 if "SMAX" in name:
                     assert_same(ours["action_mask"], env.get_avail_actions(state)[env.agents[j]])
+        episode = functools.partial(take, index=(slice(t + 1), slice(i * count, (i + 1) * count)))
+        found = episode((rollout.rewards, rollout.terminated, rollout.truncated))
+        assert_close(found, take((expected, terminated, truncated), slice(t + 1)))
     assert seen == ends
 
 
