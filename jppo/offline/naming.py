@@ -41,7 +41,7 @@ def is_column(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def describes_steps(name: str, roots: Collection[str]) -> bool:
-    """Whether the steps or their episodes would be others without that column, among those `roots`."""
+    """Whether data with these `roots` would have other steps or episodes without that column."""
     stand_ins = (x for known, xs in _OTHER_NAMES.items() if known not in roots for x in xs.split())
     return root_of(name) in (*KNOWN, *LAST_FLAGS, *FIRST_FLAGS, *EPISODE_IDS, *stand_ins)
 

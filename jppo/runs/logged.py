@@ -124,7 +124,7 @@ def _of_folder(source: str | os.PathLike[str]) -> Logged:
         labels=record.runs or [{}],
         population=record.population,
         in_turns=record.players > 1,
-        sides=tuple(getattr(record, "sides", ())),
+        sides=tuple(record.sides),
         goal=record.options.get("eval_metric"),
     )
 
