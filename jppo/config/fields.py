@@ -39,7 +39,8 @@ class Fields(BaseConfig):
         "Arguments of the environment's constructor, and values for its parameters.")
     finite_horizon: bool | None = option(None, optional(boolean),
         "True ends the return at a time limit, and False bootstraps it from the final "
-        "observation. None means False, except for the gymnax tasks that have a finite horizon.")
+        "observation. None means False, except for Overcooked and the gymnax tasks that have a "
+        "finite horizon.")
     info_keys: tuple[str, ...] = option((), _names,
         "Entries of the environment's info to average into the metrics. Write a/b if nested, and "
         "NAME:sum or NAME:last for each episode's sum or last value.")
@@ -192,7 +193,7 @@ class Fields(BaseConfig):
 
     agent_id: bool | None = option(None, optional(boolean),
         "Agents that act at once also see which of them they are. None means True if their spaces "
-        "differ.")
+        "differ, if they are on opposing sides, or if two of them start with the same observation.")
     central_critic: bool = option(False, boolean,
         "MAPPO in place of IPPO: the critic also sees the state of the world, or if the "
         "environment has none, the observations of all agents.")

@@ -100,8 +100,8 @@ class OfflineTrainer:
             )
             agent, steps = self.agent(state, data), state.learner.steps
             state, metrics = self.algorithm.step(agent, state, batch, key)
-            metrics = join_metrics(metrics, {"learning_rate": agent.hyperparams.learning_rate})
-            metrics = with_schedules(agent, config.schedules, metrics)
+            rate = {"learning_rate": jnp.asarray(agent.hyperparams.learning_rate)}
+            metrics = with_schedules(agent, config.schedules, join_metrics(metrics, rate))
             return state.replace(learner=state.learner.replace(steps=steps.add(1))), metrics
 
         state, each = jax.lax.scan(step, state, (rows, jax.random.split(steps_key, len(rows))))
