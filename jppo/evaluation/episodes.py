@@ -187,7 +187,9 @@ def score(policy: Policy, tally: Tally, limit: int, greedy: bool | None) -> Tall
         return running, after.replace(
             lengths=found.lengths + before.playing,
             finished=~running.playing,
-            sampled=found.sampled | (running.samples if greedy is None else not greedy),
+            sampled=jnp.full_like(
+                before.playing, running.samples if greedy is None else not greedy
+            ),
             costs=found.costs and _with_costs(found, after, step),
         )
 
@@ -216,11 +218,11 @@ def _with_rewards(found: Evaluation, step: Transition) -> Evaluation:
 def _with_costs(before: Evaluation, after: Evaluation, step: Transition) -> dict[str, jax.Array]:
     """A team's is the mean over the agents that took part, and a seat's that of its own moves."""
     assert before.costs is not None
-    counts, were, are = step.playing, 1, 1
+    counts, were, are = step.playing, jnp.ones((), int), jnp.ones((), int)
     if before.seats is not None:
         counts &= step.obs[PLAYER] == before.seats
-    elif before.agent_returns is not None:
-        were, are = (jnp.isfinite(x.agent_returns).sum(axis=1) for x in (before, after))
+    elif before.agent_returns is not None and after.agent_returns is not None:
+        were, are = (jnp.isfinite(x).sum(1) for x in (before.agent_returns, after.agent_returns))
     added = {name: jnp.where(counts, x, 0) for name, x in step.costs.items()}
     return {
         name: (were * x + added[name].reshape(len(x), -1).sum(axis=1)) / jnp.maximum(are, 1)

@@ -79,7 +79,7 @@ class Evaluation(Node):
         """As a run logs it. A game's `eval_score` is its win rate less its loss rate."""
         means = {"return": self.mean_return, "length": self.mean_length}
         means |= {f"return/{name}": x for name, x in self.by_side().items()}
-        means |= {"dropped": self._dropped_part(), "sampled": np.mean(self.sampled, axis=-1)}
+        means |= {"dropped": self._dropped_part(), "sampled": np.asarray(self.sampled).mean(-1)}
         if self.seats is not None:
             means |= self.rates() | {"score": self._score(self.outcomes)}
         if taken := means.keys() & self.mean_costs():

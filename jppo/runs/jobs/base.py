@@ -81,7 +81,7 @@ class Job(abc.ABC):
     @property
     def evaluated_in(self) -> Env | None:
         """The environment of the evaluations. None without any, and in a sweep."""
-        return self._runner and self._runner.env
+        return None if self._runner is None else self._runner.env
 
     @abc.abstractmethod
     def start(self) -> PyTree:
@@ -125,7 +125,7 @@ class Job(abc.ABC):
             raise InputError(f"eval_metric must be one of {', '.join(known)}; got {metric!r}.")
         self._chosen_goal = metric
 
-    def goal(self, metrics: Mapping[str, np.ndarray]) -> str | None:
+    def goal(self, metrics: Mapping[str, Any]) -> str | None:
         """The metric that says how good a run is, if there is one."""
         env = self.model.env
         default = goal_of(metrics, in_turns=env.in_turns, has_sides=bool(sides_of(env)))
@@ -135,7 +135,8 @@ class Job(abc.ABC):
         """The limit of each cost as it will be at the end of the run, named as in the log."""
         if not self.model.costs:
             return {}
-        hyperparams = scheduled(exported.learner.hyperparams, self.config.schedules, 1.0)
+        end = jax.numpy.ones(())
+        hyperparams = scheduled(exported.learner.hyperparams, self.config.schedules, end)
         return jax.device_get(limit_metrics(self.trainer.algorithm, hyperparams))
 
     def open_evaluation(self, env: Any, episodes: int, conditions: Conditions) -> None:
