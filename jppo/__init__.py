@@ -21,9 +21,9 @@ from jppo.runs.plots import plot
 from jppo.runs.policies import evaluate, export, record, save_gif, save_video
 from jppo.runs.process import setup
 from jppo.runs.ratings import rate
+from jppo.runs.summaries import summarize
 from jppo.sweeps.plans import grid, plan_sweep, random_search
 from jppo.sweeps.population import Population
-from jppo.sweeps.summary import summarize
 from jppo.sweeps.sweep import make_sweep
 from jppo.train.agent import Agent
 from jppo.train.algorithm import Algorithm, Stream

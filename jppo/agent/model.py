@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +13,7 @@ from jppo.agent.parts import Parts
 from jppo.config.base import unused_error
 from jppo.config.model import ModelConfig
 from jppo.core.errors import InputError
-from jppo.core.fingerprints import fingerprint
+from jppo.core.miscompilation import avoid_miscompilation
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs.agents import as_seen
 from jppo.envs.base import Env
@@ -36,10 +34,7 @@ from jppo.networks.tuning import Tuning
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Model:
-    """Made by `make_model`. It can be static under `jit`.
-
-    Two models are equal if they are known to trace alike, which takes that none of the user's code
-    is in them.
+    """Made by `make_model`. It is compared by identity, so that it can be static under `jit`.
 
     Attributes:
         config: With the environment's privileged entries in `critic_keys`, and with
@@ -61,25 +56,6 @@ class Model:
     parts: tuple[str, ...]
     unused: dict[str, str]
     costs: tuple[tuple[str, str], ...] = ()
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Model) and self._key == other._key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @functools.cached_property
-    def _key(self) -> Hashable:
-        return fingerprint(self.config, self.facts) or id(self)
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash(self._key)
-
-    @property
-    def facts(self) -> Any:
-        """What `fingerprint` can compare it by, besides its config."""
-        return self.env.facts, self.architecture, self.tuning, self.parts, self.costs
 
     @property
     def has_memory(self) -> bool:
@@ -130,6 +106,7 @@ def make_model(
 
     `first_actions` is the action space that the network was made for, if the bounds have moved.
     """
+    avoid_miscompilation()
     own = {
         name: as_functions(part, name)
         for name in ("network", "encoder", "policy_head")

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jppo.core import devices
 from jppo.core.errors import InputError
 
 _OVERRIDE = "JPPO_MEMORY_GB"
@@ -66,11 +67,11 @@ def _inner_jaxprs(eqn: Any) -> list[Any]:
 
 def device_bytes(num_devices: int) -> int | None:
     """The memory of each of `num_devices`, if it can be found. CPU devices share their host's."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    limit = (devices.default().memory_stats() or {}).get("bytes_limit")
     if limit:
         return _override() or int(limit)
     memory = host_bytes()
-    return memory and memory // min(num_devices, jax.local_device_count())
+    return memory and memory // min(num_devices, jax.local_device_count(devices.default().platform))
 
 
 def host_bytes() -> int | None:
@@ -83,7 +84,7 @@ def host_bytes() -> int | None:
 
 def check_fits(needed: int, num_devices: int, advice: str, *, on_host: int = 0) -> None:
     """Raise unless each of `num_devices` has `needed` bytes, and the main memory `on_host` more."""
-    if jax.default_backend() == "cpu":
+    if devices.are_cpus():
         needed, on_host = needed + on_host, 0
     each = f" on each of {num_devices} devices" if num_devices > 1 else ""
     for size, memory, what in (

@@ -18,8 +18,15 @@ def as_key(key_data: jax.Array) -> jax.Array:
 
 
 def key_of_seed(seed: int) -> jax.Array:
-    """`jax.random.key(seed)`, for a seed below 2**32."""
-    return jax.random.key(np.uint32(seed))
+    """The threefry key for `jax.random.key(seed)`, for a seed below 2**32."""
+    return check_key(jax.random.key(np.uint32(seed)))
+
+
+def legacy_key(key: jax.Array) -> jax.Array:
+    """For suites that take keys as `jax.random.PRNGKey` makes them, under any default generator."""
+    like = jax.eval_shape(jax.random.PRNGKey, 0)
+    data = jax.random.key_data(key)
+    return data if data.shape == like.shape else jax.random.bits(key, like.shape, like.dtype)
 
 
 def next_key(key_data: jax.Array) -> jax.Array:
@@ -44,7 +51,8 @@ def check_key(key: jax.Array) -> jax.Array:
             f"key must be one random key, such as jax.random.key(0); got {dtype or type(key)} of "
             f"shape {shape}. For several seeds, use make_sweep."
         )
-    key = key if is_typed_key(key) else jax.random.wrap_key_data(key)
+    if not is_typed_key(key):
+        key = as_key(key) if shape == (2,) else jax.random.wrap_key_data(key)
     if jax.random.key_impl(key) == "threefry2x32":
         return key
     return as_key(jax.random.bits(key, (2,), jnp.uint32))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 
+from jppo.core import devices
 from jppo.kernels.build import FOLDER, INSTRUCTION_SETS, library_name
 
 TARGET = "jppo_layers"
@@ -40,7 +41,7 @@ def switch(on: bool) -> None:
 
 def chosen() -> str | None:
     """The instruction set of the kernel, or None for plain XLA."""
-    return _chosen if _chosen and jax.default_backend() == "cpu" else None
+    return _chosen if _chosen and devices.are_cpus() else None
 
 
 def why_off() -> str:

@@ -14,10 +14,12 @@ import jax
 from jaxlib import xla_client
 
 from jppo.config.parsers import boolean, parse_argument, whole
+from jppo.core import devices
 from jppo.core.paths import local_path
 from jppo.kernels import library
 
 # XLA ends the process on a flag that it doesn't know, so only releases that were tried get them.
+# pyproject.toml admits no others.
 _TRIED_JAXLIB = ("0.10.", "0.11.")
 _CPU_FLAGS = {
     # Handing small operations, or parts of them, between threads costs more than it gains.
@@ -59,19 +61,22 @@ def setup(
     if _is_tried_jaxlib():
         _set_compiler_flags()
         _keep_a_spare_thread()
+        _drop_broken_cache_entries()
     _set_cache(compilation_cache)
     library.switch(kernels)
 
 
-@functools.cache
 def inline_device() -> Any:
     """On a CPU, a device of jppo's own that runs programs on the thread that calls them.
 
     Waking another thread takes longer than a small policy's step. JAX's own switch for this would
     last for the whole process, in which Ctrl-C could then not interrupt a long call.
     """
-    if jax.default_backend() != "cpu" or not _is_tried_jaxlib():
-        return None
+    return _make_inline_device() if devices.are_cpus() and _is_tried_jaxlib() else None
+
+
+@functools.cache
+def _make_inline_device() -> Any:
     client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     return client.devices()[0]
 
@@ -88,6 +93,7 @@ def environment_variable(name: str, value: str) -> Iterator[None]:
             os.environ[name] = before
 
 
+@functools.cache
 def _is_tried_jaxlib() -> bool:
     return version("jaxlib").startswith(_TRIED_JAXLIB)
 
@@ -111,14 +117,33 @@ def _keep_a_spare_thread() -> None:
     from jax.extend.backend import register_backend_factory
 
     def make() -> Any:
-        devices = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
-        if devices < max(2, _cores()) or {"PJRT_NPROC", "NPROC"} & os.environ.keys():
+        count = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
+        if count < max(2, _cores()) or {"PJRT_NPROC", "NPROC"} & os.environ.keys():
             return make_cpu_client()
-        with environment_variable("PJRT_NPROC", str(devices + 1)):
+        with environment_variable("PJRT_NPROC", str(count + 1)):
             return make_cpu_client()
 
     with contextlib.suppress(RuntimeError):  # it has started, as `_set_cpu_devices` has said
         register_backend_factory("cpu", make, priority=0, fail_quietly=False)
+
+
+@functools.cache
+def _drop_broken_cache_entries() -> None:
+    """Delete an entry that can't be read, as a kill or a full disk leaves it. JAX never would."""
+    from jax._src import compilation_cache
+
+    plain = compilation_cache.get_executable_and_time
+
+    def read(key: str, *args: Any) -> Any:
+        try:
+            return plain(key, *args)
+        except OSError:  # such as a lock that is held, which says nothing of the entry
+            raise
+        except Exception:
+            Path(jax.config.jax_compilation_cache_dir, f"{key}-cache").unlink()  # type: ignore[attr-defined]
+            return None, None
+
+    compilation_cache.get_executable_and_time = read  # type: ignore[assignment]
 
 
 def _set_cpu_devices(count: int | None) -> None:

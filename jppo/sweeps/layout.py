@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jppo.core import footprint
+from jppo.core import devices, footprint
 from jppo.core.errors import InputError
 from jppo.core.trees import merge_leading, split_leading, take
 from jppo.core.types import PyTree
@@ -69,7 +69,7 @@ def lay_out(
 
 def _fastest(state: int, per_device: int) -> int:
     """The size of a batch, for speed. It is less than all runs only if that needs no padding."""
-    most = max(_FEWEST_RUNS, _CACHE_BYTES // state) if jax.default_backend() == "cpu" else 0
+    most = max(_FEWEST_RUNS, _CACHE_BYTES // state) if devices.are_cpus() else 0
     sizes = (n for n in range(_FEWEST_RUNS, most + 1) if per_device % n == 0)
     return max(sizes, default=per_device) if most < per_device else per_device
 

@@ -16,6 +16,7 @@ from jppo.config.parsers import optional, parse_argument, whole
 from jppo.core import footprint
 from jppo.core.errors import InputError
 from jppo.core.keys import is_typed_key
+from jppo.core.programs import Jit, forget_traces
 from jppo.core.types import PyTree
 from jppo.envs.parameters import check_env_params
 from jppo.sweeps.layout import Layout, lay_out
@@ -23,7 +24,7 @@ from jppo.train import sharding
 from jppo.train.program import CAPACITY, Functions, Program, can_run_now
 from jppo.train.result import Result
 from jppo.train.trainer import Trainer, make_trainer
-from jppo.train.whole_runs import as_result, functions_of, whole_run
+from jppo.train.whole_runs import as_result, check_length, functions_of, whole_run
 
 
 @takes(PARTS)
@@ -46,22 +47,21 @@ def make_sweep(
     (3, 2)
     """
     runs = Sweep(Config.of(config), Parts.of(parts, PARTS), runs_per_batch)
+    trainer, updates = runs.trainer, runs.trainer.config.num_updates
+    check_length(trainer)
 
-    trainer, train = runs.trainer, whole_run(runs.trainer)
-    updates = trainer.config.num_updates
-
-    @jax.jit
     def train_all(arguments: Arguments) -> Result:
-        layout = runs.lay_out(arguments, updates)
+        layout, train = runs.lay_out(arguments, updates), whole_run(trainer)
         run_all = layout.spread(lambda row: train(*arguments.of_run(row)))
         return layout.cut(run_all(layout.pad(arguments.rows)))
 
     def sweep(
         keys: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
     ) -> Result:
+        runs.trace_anew()
         arguments = split_arguments(trainer, keys, hyperparams, env_params)
         if not can_run_now(arguments):
-            return train_all(arguments)
+            return Jit(train_all)(arguments)
         layout = runs.lay_out(arguments, updates)
         program, padded = runs.program(arguments, layout)
         state, metrics = program.advance_all(program.init(padded), updates, trainer.length)
@@ -90,6 +90,11 @@ class Sweep:
         self._num_devices = config.num_devices
         self._runs_per_batch = parse_argument("runs_per_batch", optional(whole()), runs_per_batch)
         self.trainer = make_trainer(config._with_choices(num_devices=1), parts)
+        self._one = functions_of(self.trainer)
+
+    def trace_anew(self) -> None:
+        """Whatever is laid out from now on sees the code as it then is."""
+        forget_traces()
         self._one = functions_of(self.trainer)
 
     def lay_out(self, arguments: Arguments, updates: int) -> Layout:
@@ -123,7 +128,7 @@ class Sweep:
         def init(arguments: Arguments) -> PyTree:
             return layout.spread(lambda row: one.init(*arguments.of_run(row)))(arguments.rows)
 
-        return one.variants.get(layout, lambda: Functions(init, layout.spread(one.chunk)))
+        return Functions(init, layout.spread(one.chunk))
 
 
 @functools.partial(jax.jit, static_argnums=1)

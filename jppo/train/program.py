@@ -1,18 +1,17 @@
-"""Any number of updates as one compiled program, which later runs of the same shape reuse."""
+"""Any number of updates as one compiled program, whose length is an argument."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding
 
 from jppo.core import footprint
 from jppo.core.collectives import fetch, place
-from jppo.core.fingerprints import Recent
+from jppo.core.programs import Jit, is_transformed
 from jppo.core.types import PyTree
 from jppo.train import sharding
 
@@ -21,15 +20,10 @@ CAPACITY = 256
 
 @dataclass(frozen=True)
 class Functions:
-    """`init(*arguments) -> state`, and a `chunk` as `repeat` makes it.
-
-    JAX keeps what it has traced and compiled for as long as these very objects live. A sweep keeps
-    those of its layouts among the `variants` of one run's.
-    """
+    """`init(*arguments) -> state`, and a `chunk` as `repeat` makes it."""
 
     init: Callable[..., PyTree]
     chunk: Callable[..., PyTree]
-    variants: "Recent[Functions]" = field(default_factory=lambda: Recent(4))
 
 
 def repeat(step: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -68,16 +62,18 @@ class Program:
         state, metrics, same = jax.tree.map(
             lambda s: NamedSharding(mesh, s), (*specs, sharding.SAME)
         )
-        self._init = jax.jit(functions.init, out_shardings=state)
-        self.like = self._init.eval_shape(*arguments)
+        of_init: dict[str, Any] = {"out_shardings": state}
+        of_chunk = {
+            "in_shardings": (state, same, *(same for _ in shared)),
+            "out_shardings": (state, metrics),
+        }
+        if num_devices == 1:  # so that the results are free to move, as those of a plain `jit` are
+            of_init, of_chunk = {}, {}
+        self._init = Jit(functions.init, **of_init)
+        self._chunk = Jit(functions.chunk, donate_argnums=0, **of_chunk)
+        self.like = self._init.jitted.eval_shape(*arguments)
         self._shardings = jax.tree.broadcast(state, self.like)
-        chunk = jax.jit(
-            functions.chunk,
-            in_shardings=(state, same, *(same for _ in shared)),
-            out_shardings=(state, metrics),
-            donate_argnums=0,
-        )
-        self._traced = chunk.trace(self.like, np.int32(1), *shared)
+        self._traced = self._chunk.jitted.trace(self.like, np.int32(1), *shared)
         self._compiled: Any = None
         self.metric_names = list(self._traced.out_info[1])
         self._shared, self._num_devices = shared, num_devices
@@ -115,7 +111,7 @@ class Program:
 
     def compile(self) -> Any:
         if self._compiled is None:
-            self._compiled = self._traced.lower().compile()
+            self._compiled = self._chunk.compile(self.like, np.int32(1), *self._shared)
         return self._compiled
 
 
@@ -124,20 +120,9 @@ def can_run_now(*arguments: PyTree) -> bool:
 
     Under `jit`, `vmap` or `grad` it can't, nor where the caller has chosen the devices.
     """
-    with jax.core.eval_context():
-        untransformed = get_opaque_trace_state()
-    if get_opaque_trace_state() != untransformed:
+    if is_transformed() or any(getattr(x, "committed", False) for x in jax.tree.leaves(arguments)):
         return False
-    if any(getattr(x, "committed", False) for x in jax.tree.leaves(arguments)):
-        return False
-    is_set = jax.config.jax_default_device or jax.config.jax_disable_jit  # type: ignore[attr-defined]
-    return jax.process_count() == 1 and jax.sharding.get_abstract_mesh().empty and not is_set
-
-
-def uncommitted(tree: PyTree) -> PyTree:
-    """`tree` free to move to any device, as the results of a plain `jit` on one device are."""
-    is_split = any(len(x.devices()) > 1 for x in jax.tree.leaves(tree))
-    return tree if is_split else jax.device_put(fetch(tree))
+    return jax.process_count() == 1 and jax.sharding.get_abstract_mesh().empty
 
 
 def _shard_of(x: jax.ShapeDtypeStruct, where: NamedSharding) -> jax.ShapeDtypeStruct:

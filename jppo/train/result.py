@@ -1,13 +1,14 @@
 """`Result`, and the scan over a whole run's updates that makes one."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 from flax import struct
+from jax.extend.core import Jaxpr, Literal, subjaxprs
 
 from jppo.agent.learner import Learner
 from jppo.agent.model import Model
@@ -15,24 +16,30 @@ from jppo.agent.policy import Policy
 from jppo.agent.view import Metrics
 from jppo.config.plain import to_json
 from jppo.core.errors import InputError
+from jppo.core.keys import as_key, is_typed_key
 from jppo.core.nodes import Node, describe
+from jppo.core.trees import checksum as checksum_of
 from jppo.core.types import PyTree
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Origin:
     """How a result's learner becomes a policy.
 
-    All origins are equal, so that the results of different configs can be stacked with
-    `jax.tree.map`. JAX may therefore hand one result the origin of another. The `checksum`, which
-    the result also holds as an array, shows when it has.
+    Origins are equal, so that the results of different configs can be stacked with `jax.tree.map`.
+    JAX may therefore hand one result the origin of another. The `checksum`, which the result also
+    holds as an array, shows when it has. A traced one shows nothing, so an origin that `is_traced`
+    into a program equals only those of its checksum, and `jit` traces again for any other.
     """
 
     policy_of: Callable[[Learner], Policy] | None = None
     checksum: int = 0
+    is_traced: bool = False
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Origin)
+        if not isinstance(other, _Origin):
+            return False
+        return self.checksum == other.checksum or not (self.is_traced or other.is_traced)
 
     def __hash__(self) -> int:
         return 0
@@ -47,13 +54,14 @@ class Result(Node):
     state: Any
     metrics: dict[str, jax.Array]
     _checksum: jax.Array | None = None
-    _origin: _Origin = struct.field(pytree_node=False, default=_Origin())
+    _origin: _Origin = struct.field(pytree_node=False, default_factory=_Origin)
 
     @property
     def policy(self) -> Policy:
         """The policy of the final state."""
         origin, checksum = self._origin, self._checksum
         is_known = checksum is not None and not isinstance(checksum, jax.core.Tracer)
+        origin.is_traced |= not is_known
         if origin.policy_of is None or (is_known and np.any(checksum != origin.checksum)):
             raise InputError(
                 "This result no longer knows its network, since it was pickled, or was transformed "
@@ -92,11 +100,38 @@ def result_of(
     policy_of: Callable[[Learner], Policy],
     *runs: int,
 ) -> Result:
-    # Short enough to survive a conversion to floats.
-    checksum = zlib.crc32(to_json([vars(model.config), model.env.name, model.parts]).encode()) >> 12
+    checksum = _checksum(model) >> 12  # short enough to survive a conversion to floats
     return Result(
         state=state,
         metrics=metrics,
         _checksum=jax.device_put(np.full(runs, checksum, np.int32)),
         _origin=_Origin(policy_of, checksum),
     )
+
+
+def _checksum(model: Model) -> int:
+    """Of the config, and of what the user's own network and environment compute."""
+    env, network = model.env, model.network
+
+    def own_parts(key_data: jax.Array) -> None:
+        key = as_key(key_data)
+        if model.parts or model.config.memory == "custom":
+            inputs = model.architecture.example_inputs(1)
+            network.apply(network.init(key, 1.0), network.initial_carry(1), inputs)
+        if model.config.env is None and not env.is_detached:
+            first = env.reset(key, env.params)[1]
+            env.step(key, first, env.example_action(), env.params)
+
+    traced = jax.make_jaxpr(own_parts)(np.zeros(2, np.uint32))
+    arrays = [x for x in traced.consts if not (isinstance(x, jax.core.Tracer) or is_typed_key(x))]
+    described = [vars(model.config), env.name, checksum_of(arrays), *_operations(traced.jaxpr)]
+    return zlib.crc32(to_json(described).encode())
+
+
+def _operations(jaxpr: Jaxpr) -> Iterator[str]:
+    for eqn in jaxpr.eqns:
+        yield eqn.primitive.name
+        yield from (str(x.val) for x in eqn.invars if isinstance(x, Literal))
+        yield from (str(x) for x in eqn.params.values() if isinstance(x, int | float))
+    for inner in subjaxprs(jaxpr):
+        yield from _operations(inner)

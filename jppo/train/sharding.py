@@ -10,6 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jppo.config.config import Config
 from jppo.config.sizes import Sizes
+from jppo.core import devices
 from jppo.core.collectives import check_hosts_alike
 from jppo.core.errors import InputError
 from jppo.core.types import AxisName
@@ -58,15 +59,20 @@ def choose_devices(config: Config, axis_name: AxisName, actors: int = 1) -> Devi
 def _fastest_count(config: Config, actors: int) -> int:
     if jax.process_count() > 1:
         return jax.device_count()
-    least = _CPU_SAMPLES if jax.default_backend() == "cpu" else _ACCELERATOR_SAMPLES
+    least = _CPU_SAMPLES if devices.are_cpus() else _ACCELERATOR_SAMPLES
     chunk = sizes_on(config, 1).chunk_length
     counts = range(most_devices(actors * config.minibatch_size // least), 1, -1)
     return next((n for n in counts if sizes_on(config, n, chunk).divide()), 1)
 
 
 def most_devices(parts: int) -> int:
-    """How many devices `parts` pieces of work keep busy. Several hosts use all of theirs."""
-    return jax.device_count() if jax.process_count() > 1 else min(jax.device_count(), parts)
+    """How many devices `parts` pieces of work keep busy.
+
+    Several hosts use all of theirs, and a user who names a default device gets just that one.
+    """
+    if jax.process_count() > 1:
+        return jax.device_count()
+    return 1 if devices.is_named() else min(len(devices.of_platform()), parts)
 
 
 def check_exist(num_devices: int | None) -> None:
@@ -76,7 +82,7 @@ def check_exist(num_devices: int | None) -> None:
     check_hosts_alike()
     if num_devices is None:
         return
-    available, backend = jax.device_count(), jax.default_backend()
+    available, backend = len(devices.of_platform()), devices.default().platform
     if num_devices > available:
         advice = "Lower it"
         if backend == "cpu":
@@ -109,10 +115,9 @@ def inside_shard_map() -> bool:
 
 
 def mesh_of(num_devices: int) -> Mesh:
-    """The first `num_devices` of all hosts, or for 1 this host's first."""
-    return Mesh(
-        np.array((jax.devices() if num_devices > 1 else jax.local_devices())[:num_devices]), (AXIS,)
-    )
+    """The first `num_devices` of all hosts, or for 1 this host's default device."""
+    chosen = devices.of_platform()[:num_devices] if num_devices > 1 else [devices.default()]
+    return Mesh(np.array(chosen), (AXIS,))
 
 
 def shard(

@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -16,10 +16,10 @@ from jppo.agent.optimizer import Optimizer
 from jppo.agent.parts import Function, Parts
 from jppo.agent.policy import Policy
 from jppo.config.config import Config
-from jppo.config.hyperparams import HYPERPARAMS, Hyperparams, scheduled
+from jppo.config.hyperparams import Hyperparams, scheduled
 from jppo.config.schedules import with_annealing
 from jppo.core.errors import InputError
-from jppo.core.fingerprints import Recent, fingerprint
+from jppo.core.programs import Jit
 from jppo.core.types import AxisName, Scalar, float_dtype
 from jppo.envs.base import Env
 from jppo.envs.info import check_info
@@ -33,10 +33,6 @@ from jppo.train.algorithm import Algorithm, as_algorithm, costs_of, info_needs
 from jppo.train.arguments import check_hyperparams, check_schedules, default_hyperparams
 from jppo.train.references import check_references
 from jppo.train.sharding import Devices, choose_devices, sizes_on
-
-T = TypeVar("T")
-# For each of the last few fingerprints, what `Trainer.reused` has made.
-_REUSED = Recent[dict[Hashable, Any]](8)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -71,20 +67,6 @@ class Trainer:
     def info_keys(self) -> tuple[str, ...]:
         return info_keys(self.config, self.algorithm, self.model.env.reward_terms)
 
-    @functools.cached_property
-    def fingerprint(self) -> Hashable | None:
-        """Equal for trainers that differ only in their length and their hyperparameters' values.
-
-        It is None if any of the user's code is in the trainer, or the weights of another policy.
-        """
-        if self.algorithm.references:
-            return None
-        traced = {name: getattr(self.config, name) is None for name in HYPERPARAMS}
-        config = vars(self.config) | traced | {"total_timesteps": None}
-        algorithm = vars(self.algorithm) | {"hyperparams": list(self.algorithm.hyperparams)}
-        parts = self.optimizer, self.extra_loss, self.randomize
-        return fingerprint(config, self.model.facts, algorithm, parts, self.devices)
-
     @property
     def length(self) -> np.ndarray:
         """The run's length as a compiled program takes it, and hands it to `with_length`."""
@@ -93,19 +75,9 @@ class Trainer:
     def with_length(self, length: jax.Array) -> "Trainer":
         return dataclasses.replace(self, progress_per_step=length)
 
-    def reused(self, name: Hashable, make: Callable[[], T]) -> T:
-        """`make()`, or what it gave under that `name` for a trainer of the same fingerprint."""
-        made = _REUSED.get(self.fingerprint, dict)
-        if name not in made:
-            made[name] = make()
-        return made[name]
-
-    def jit(self, function: Callable[..., Any]) -> Any:
-        """`function(trainer, *args)`, compiled as `(length, *args)`, and reused."""
-        return self.reused(
-            function,
-            lambda: jax.jit(lambda length, *args: function(self.with_length(length), *args)),
-        )
+    def jit(self, function: Callable[..., Any]) -> Jit:
+        """`function(trainer, *args)` as `(length, *args)`, so that one program serves all runs."""
+        return Jit(lambda length, *args: function(self.with_length(length), *args))
 
     def on_one_device(self) -> "Trainer":
         return dataclasses.replace(self, devices=Devices(count=1, axis_name=None))

@@ -10,11 +10,12 @@ from jppo.config.config import Config
 from jppo.config.hyperparams import Hyperparams
 from jppo.config.limits import check_scan_length
 from jppo.core.keys import check_key
+from jppo.core.programs import forget_traces
 from jppo.core.types import PyTree
 from jppo.envs.parameters import check_env_params
 from jppo.train import sharding
 from jppo.train.entry import PPO
-from jppo.train.program import Functions, Program, can_run_now, repeat, uncommitted
+from jppo.train.program import Functions, Program, can_run_now, repeat
 from jppo.train.result import Result, result_of, scan_updates
 from jppo.train.trainer import Trainer, make_trainer
 
@@ -30,14 +31,15 @@ def make_train(config: Config | Mapping[str, Any], **parts: Any) -> Callable[...
     (2,)
     """
     trainer = make_trainer(Config.of(config), Parts.of(parts, PARTS))
-    scanned, functions = whole_run(trainer), functions_of(trainer)
+    check_length(trainer)
 
     def train(
         key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
     ) -> Result:
+        forget_traces()
         if not can_run_now(key, hyperparams, env_params):
-            return scanned(key, hyperparams, env_params)
-        program, arguments = program_of(trainer, functions, key, hyperparams, env_params)
+            return whole_run(trainer)(key, hyperparams, env_params)
+        program, arguments = program_of(trainer, key, hyperparams, env_params)
         state, metrics = program.advance_all(
             program.init(*arguments), trainer.config.num_updates, trainer.length
         )
@@ -46,10 +48,14 @@ def make_train(config: Config | Mapping[str, Any], **parts: Any) -> Callable[...
     return train
 
 
+def check_length(trainer: Trainer) -> None:
+    config = trainer.config
+    check_scan_length("total_timesteps", config.total_timesteps, config.num_updates, "run")
+
+
 def whole_run(trainer: Trainer) -> Callable[..., Result]:
     """`init`, and then `train_step` for every update of the run, in one `scan`."""
     functions, length = PPO(trainer), trainer.config.num_updates
-    check_scan_length("total_timesteps", trainer.config.total_timesteps, length, "run")
 
     def train(
         key: jax.Array, hyperparams: Hyperparams | None = None, env_params: PyTree = None
@@ -67,26 +73,19 @@ def whole_run(trainer: Trainer) -> Callable[..., Result]:
 
 def as_result(trainer: Trainer, state: PyTree, metrics: PyTree, *runs: int) -> Result:
     """What a `Program` has ended with, as the same run under `jit` would return it."""
-    state, metrics = uncommitted(state), jax.device_put(metrics)
-    return result_of(state, metrics, trainer.model, trainer.policy, *runs)
+    return result_of(state, jax.device_put(metrics), trainer.model, trainer.policy, *runs)
 
 
 def functions_of(trainer: Trainer) -> Functions:
-    """Those of `trainer`, or of an earlier one that differs only in what they take as arguments."""
-
-    def make() -> Functions:
-        ppo = PPO(trainer)
-        return Functions(
-            init=lambda *arguments: ppo.init(*arguments),
-            chunk=repeat(lambda state, length: PPO(trainer.with_length(length)).train_step(state)),
-        )
-
-    return trainer.reused(Functions, make)
+    """They take the hyperparameters and the length as arguments, so other runs can reuse them."""
+    return Functions(
+        init=PPO(trainer).init,
+        chunk=repeat(lambda state, length: PPO(trainer.with_length(length)).train_step(state)),
+    )
 
 
 def program_of(
     trainer: Trainer,
-    functions: Functions,
     key: jax.Array,
     hyperparams: Hyperparams | None = None,
     env_params: PyTree = None,
@@ -98,7 +97,7 @@ def program_of(
         check_env_params(trainer.model.env, env_params),
     )
     program = Program(
-        functions,
+        functions_of(trainer),
         arguments,
         (trainer.length,),
         num_devices=trainer.config.num_devices or 1,

@@ -5,7 +5,7 @@ A seed's stream may change between releases. All else that a resumed update does
 
 import jax
 
-from jppo.core import fingerprints, shuffle
+from jppo.core import shuffle
 from jppo.core.keys import as_key
 from jppo.envs.spaces import Box
 from jppo.networks.actions import noise_shape
@@ -36,4 +36,3 @@ def install(monkeypatch):
     monkeypatch.setattr("jppo.train.collect.draw_rollout", draw_rollout)
     monkeypatch.setattr("jppo.runs.jobs.collector.draw_rollout", draw_rollout)
     monkeypatch.setattr("jppo.train.minibatches.random_groups", random_groups)
-    monkeypatch.setattr(fingerprints.Recent, "get", lambda self, key, make: make())  # no reuse

@@ -1,9 +1,12 @@
 """`setup` changes the whole process, so these tests start their own."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -154,3 +157,27 @@ def test_gymnaxs_drawing_libraries_are_imported_only_to_draw():
         assert sys.modules["seaborn"].__file__ and matplotlib.pyplot.get_fignums()
     """
     run(code)
+
+
+def test_a_cache_entry_that_was_cut_short_is_replaced(tmp_path):
+    code = f"""
+        import pathlib, jax, jppo
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jppo.setup(compilation_cache={str(tmp_path)!r})
+        jax.jit(jax.numpy.sin)(1.0)
+        (entry,) = pathlib.Path({str(tmp_path)!r}).glob("*-cache")
+        size = entry.stat().st_size
+        for kept in (size // 2, 0):
+            entry.write_bytes(entry.read_bytes()[:kept])
+            jax.clear_caches()
+            jax.jit(jax.numpy.sin)(1.0)
+            assert entry.stat().st_size > 0.9 * size
+    """
+    assert "Warning" not in run(code).stderr
+
+
+def test_every_jax_that_can_be_installed_is_one_that_setup_knows():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (limits,) = [x for x in project["dependencies"] if x.startswith("jax>")]
+    first, end = map(int, re.fullmatch(r"jax>=0\.(\d+)\.\d+,<0\.(\d+)", limits).groups())
+    assert tuple(f"0.{minor}." for minor in range(first, end)) == process._TRIED_JAXLIB

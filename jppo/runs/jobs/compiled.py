@@ -17,7 +17,7 @@ from jppo.offline.train import OfflineTrainer
 from jppo.runs.jobs.base import Job, Metrics, Past
 from jppo.train.program import CAPACITY, Functions, Program, repeat
 from jppo.train.trainer import make_trainer
-from jppo.train.whole_runs import functions_of, program_of
+from jppo.train.whole_runs import program_of
 
 SMALLER = "Lower num_envs, num_steps or the network's size, or raise num_minibatches."
 
@@ -43,10 +43,10 @@ class AgentJob(CompiledJob):
         self.num_devices, key, env = self.config.num_devices, key_of_seed(seed), self.model.env
         if env_params is not None:
             values = parameters.differing(parameters.given_values(env, env_params), env.params)
-            parameters.warn_if_unread(env, values)
+            parameters.refuse_unread(env, values)
             self.env_values = values
         self._program, self._arguments = program_of(
-            trainer, functions_of(trainer), key, env_params=self.env_values or None
+            trainer, key, env_params=self.env_values or None
         )
         self._program.check_fits(SMALLER)
         self.like = self._program.like

@@ -22,7 +22,7 @@ from jppo.envs.parameters import check_env_params
 from jppo.runs.jobs.base import Job, Metrics, Past
 from jppo.runs.jobs.collector import HostCollector
 from jppo.train import ppo
-from jppo.train.algorithm import as_algorithm
+from jppo.train.algorithm import as_algorithm, info_needs
 from jppo.train.rollout import Rollout
 from jppo.train.rollout_checks import check_rollout
 from jppo.train.state import State
@@ -63,8 +63,8 @@ class HostJob(Job):
                 key_of_seed(seed),
                 self.trainer.check_hyperparams(None),
             )
-            self.like = self._init.eval_shape(*self._arguments)
-            if parts.algorithm is not None and self.trainer.fingerprint is None:
+            self.like = self._init.jitted.eval_shape(*self._arguments)
+            if parts.algorithm is not None:
                 _check_stages(self.trainer, self.like)
             obs = footprint.total_bytes(jax.tree.leaves(self.like.collector.obs))
             rollout, held = (
@@ -110,6 +110,8 @@ def _learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, PyT
 
 def _check_stages(trainer: Trainer, like: State) -> None:
     """Trace an update in a stand-in environment, so that a faulty stage raises before any step."""
+    if info_needs(trainer.algorithm):  # only a step shows which of those entries are integers
+        return
     env, zero = trainer.model.env, jnp.zeros(trainer.model.env.actors)
 
     def step(key: jax.Array, *_: object) -> Step:

@@ -1,0 +1,27 @@
+"""The devices that jppo may use. Like all of JAX, it follows `jax.default_device`."""
+
+from typing import Any
+
+import jax
+
+
+def default() -> Any:
+    """The device of this host on which new arrays and programs go."""
+    named = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return named if is_named() else jax.local_devices(backend=named)[0]
+
+
+def is_named() -> bool:
+    """Whether the user has made one device the default, and not just a platform or nothing."""
+    return not isinstance(jax.config.jax_default_device, str | None)  # type: ignore[attr-defined]
+
+
+def are_cpus() -> bool:
+    return default().platform == "cpu"
+
+
+def of_platform() -> list[Any]:
+    """All hosts' devices of the default's platform. On one host, the default comes first."""
+    found = jax.devices(default().platform)
+    first = found.index(default()) if jax.process_count() == 1 else 0
+    return found[first:] + found[:first]
