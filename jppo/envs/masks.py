@@ -16,7 +16,7 @@ from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.arrange import as_containers
 from jppo.envs.base import Env, Step
-from jppo.envs.spaces import ACTION_MASK, Box, Leaf, MultiBinary, MultiDiscrete
+from jppo.envs.spaces import ACTION_MASK, Box, Discrete, Leaf, MultiBinary, MultiDiscrete
 
 # Gymnasium's mask of a MultiBinary has 0 for off and 1 for on.
 _FREE = 2
@@ -49,6 +49,9 @@ class MaskForm:
 
     def read(self, mask: Any, xp: ModuleType = np) -> PyTree:
         """`mask` as a value of `space`. Where it is None, every action is legal."""
+        is_plain = type(mask) is np.ndarray and mask.dtype.kind in "biu"
+        if is_plain and isinstance(self.actions, Discrete) and mask.shape == self.space.shape:
+            return (mask != 0).astype(np.int32)  # the full checks take longer than a cheap step
 
         def read(leaf: Leaf, declared: PyTree, mask: Any) -> PyTree:
             if isinstance(leaf, Box):

@@ -56,8 +56,9 @@ def randomized(env: Env, draw: Callable[[jax.Array, PyTree], PyTree]) -> Env:
 
     def step(key: jax.Array, state: Drawn, action: PyTree, params: PyTree) -> Step:
         params = parameters.with_values(params, state.params)
-        if spaces.has_box(env.action_space):  # the policy keeps to the nominal bounds
-            action = spaces.clip(env.action_space_for(params), jax.tree.map(jnp.asarray, action))
+        bounds = env.action_space_for(params) if spaces.has_box(env.action_space) else None
+        if bounds is not None and bounds is not env.action_space:  # a draw may have narrowed them
+            action = spaces.clip(bounds, jax.tree.map(jnp.asarray, action))
         inner = env.step(key, state.state, action, params)
         # An environment that resets itself would keep its parameters, so jppo resets it again.
         return inner.replace(state=state.replace(state=inner.state), reset_obs=None)

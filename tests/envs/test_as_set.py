@@ -13,6 +13,7 @@ from jppo.agent.parts import Parts
 from jppo.envs.arguments import as_meant
 from jppo.envs.host.make import open_envs
 from jppo.envs.make import make_env
+from jppo.envs.randomization import randomized
 from jppo.runs.jobs.hosted import HostJob
 from tests.host_toys import HostWalk
 from tests.toys import Dial, Toy, tiny
@@ -152,3 +153,14 @@ def test_an_entry_that_is_an_integer_in_only_one_environment_keeps_its_fractions
     envs.reset(0)
     assert envs.step(np.zeros(2, int), False).info["seed"].tolist() == [0, 0.5]
     assert not envs.entries.whole
+
+
+def test_unclipped_actions_stay_so_under_randomization():
+    class Pushed(Dial):
+        action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+        def step(self, key, state, action, params):
+            return jnp.zeros(2), state, action[0], False, False, {}
+
+    env = randomized(make_env(None, {}, Pushed()), lambda key, params: params | {"gain": 2.0})
+    assert env.step(KEY, env.reset(KEY, env.params)[1], jnp.full(1, 3.0), env.params).reward == 3

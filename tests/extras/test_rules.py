@@ -143,6 +143,25 @@ def test_envpools_board_game_has_its_mask_and_its_flags_may_be_quoted():
         assert envs.spec.observation_space.shape == (12, 84, 84)
 
 
+def first_end(name, kwargs):
+    """The step at which legal moves at random end a task of EnvPool, and whether it is cut."""
+    rng = np.random.default_rng(0)
+    with contextlib.closing(open_envs(f"envpool/{name}", kwargs, None, 1)) as envs:
+        obs, count = envs.reset(0), 1
+        while True:
+            step = envs.step(rng.choice(np.flatnonzero(obs["action_mask"]), 1), False)
+            if step.game_over:
+                return count, step.terminated.item(), step.truncated.item()
+            obs, count = step.obs, count + 1
+
+
+def test_envpools_ports_tell_a_time_limit_from_an_end_by_the_rules():
+    assert first_end("SlidingTilePuzzle-v0", {}) == (500, False, True)
+    assert first_end("GraphColoring-v1", {}) == (20, True, False)
+    with pytest.raises(ValueError, match="ignores max_episode_steps=3"):
+        first_end("Maze-v0", {"max_episode_steps": 3})
+
+
 def test_a_vector_env_of_atari_games_reports_their_scores():
     vector = gymnasium.vector.SyncVectorEnv([lambda: invaders(wrapped=True)])
     assert first_game(None, {}, vector) == first_game(None, {"wrapped": True}, invaders)

@@ -18,6 +18,10 @@ from jppo.envs.spaces import privileged_keys
 from jppo.envs.suites.parts import SEVERAL_PLAYERS, multi_player, refuse_kwargs
 
 _MASK = "legal_action_mask"  # in the info of its board games
+_LIMIT = "max_episode_steps"
+# Of its ports of Jumanji's tasks, these call their time limit a termination, and this one has no
+# limit but calls a late end a truncation.
+_END_AT_LIMIT, _NEVER_CUT = ("Maze", "PacMan", "SlidingTilePuzzle", "Snake"), "Game2048"
 
 
 def names() -> list[str]:
@@ -52,7 +56,7 @@ def by_name(name: str, kwargs: Mapping[str, Any], count: int, info_keys: Sequenc
         return envpool.make(name, env_type="gymnasium", num_envs=count, seed=seed, **kwargs)
 
     try:
-        return _Pool(f"envpool/{name}", make(0), info_keys, make)
+        return _Pool(f"envpool/{name}", make(0), info_keys, make, has_limit=_LIMIT in kwargs)
     except ImportError as error:
         raise InputError(f"Environment envpool/{name} could not be made: {error}") from error
     except (TypeError, AssertionError, RuntimeError) as error:
@@ -76,13 +80,20 @@ def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[s
 
 class _Pool(HostEnvs):
     def __init__(
-        self, name: str, pool: Any, info_keys: Sequence[str], remake: Callable[[int], Any] | None
+        self,
+        name: str,
+        pool: Any,
+        info_keys: Sequence[str],
+        remake: Callable[[int], Any] | None,
+        *,
+        has_limit: bool = False,
     ) -> None:
         if pool.config["max_num_players"] > 1:
             raise multi_player(name, pool.config["max_num_players"])
         if pool.config["batch_size"] != pool.config["num_envs"]:
             raise InputError(f"{name} must step all its envs together. Leave batch_size out.")
-        self._remake = remake
+        self._remake, self._has_limit, self._limit = remake, has_limit, pool.config[_LIMIT]
+        self._task = type(pool).__name__.removesuffix("GymnasiumEnvPool")
         super().__init__(name, pool, info_keys, is_ours=remake is not None)
 
     def inspect(self, conventions: int) -> None:
@@ -99,6 +110,17 @@ class _Pool(HostEnvs):
         self._lives = info.get("lives")
         self.has_games = "episodic_life" in self._envs.config and self._lives is not None
         return raw, info
+
+    def _step(self, action: Any) -> tuple[Any, Any, Any, Any, Info]:
+        raw, reward, terminated, truncated, info = self._envs.step(action)
+        steps, ended = info["elapsed_step"], terminated | truncated
+        if self._has_limit and (~ended & (steps > self._limit)).any():
+            raise InputError(f"it ignores {_LIMIT}={self._limit}. Leave that out.")
+        if self._task in _END_AT_LIMIT:
+            truncated = ended & (steps == self._limit)
+        elif self._task == _NEVER_CUT:
+            truncated = self._none
+        return raw, reward, ended & ~truncated, truncated, info
 
     def _reset_some(self, which: np.ndarray) -> tuple[Any, Info, np.ndarray]:
         rows = np.maximum(np.cumsum(which) - 1, 0)  # it returns only those that it resets

@@ -100,11 +100,6 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def read_one(info: Any, name: str) -> float:
-    """An entry of one agent's info as a number, or NaN if it has none."""
-    return _mean(_find(info, split_key(name)[0])[0])
-
-
 def _find(info: Any, name: str) -> tuple[Any, Any]:
     """The entry `name`, which may be `outer/inner`, and the flags of the rows that count."""
     if not isinstance(info, Mapping):

@@ -103,7 +103,7 @@ class HostEnvs:
         """`allows_inf` says whether the policy can take infinite observations."""
         with self._reporting():
             own = as_declared(self._declared_actions, action, clip=True)
-            raw, reward, terminated, truncated, info = self._envs.step(own)
+            raw, reward, terminated, truncated, info = self._step(own)
             reward = self._column("reward", reward, float)
             terminated = self._column("terminated", terminated, bool)
             truncated, valid = self._column("truncated", truncated, bool), ~self._is_due
@@ -160,6 +160,9 @@ class HostEnvs:
     def _reset(self, seed: int) -> tuple[Any, Info]:
         return self._envs.reset(seed=seed)
 
+    def _step(self, action: PyTree) -> tuple[Any, Any, Any, Any, Info]:
+        return self._envs.step(action)
+
     def _reset_some(self, which: np.ndarray) -> tuple[Any, Info, np.ndarray]:
         """Reset at least `which`. Returns a row for every environment, and those that did reset."""
         raw, info = self._envs.reset()
@@ -196,11 +199,11 @@ class HostEnvs:
             return masks.with_mask(
                 obs, jax.tree.map(lambda *x: np.array(x), *map(form.read, given))
             )
-        is_late = self._refuses_masks and ACTION_MASK in info and not is_final
+        is_late = self._refuses_masks and not is_final
         if is_late and any(mask is not None for mask in self._masks(info)):
             raise InputError(
-                f"its info has an {ACTION_MASK} now, but had none at the start, so the policy was "
-                "made without one. Give a mask in the info of reset too."
+                f"it has an {ACTION_MASK} now, but had none at the start, so the policy was made "
+                "without one. Give a mask at a reset too."
             )
         return obs
 
