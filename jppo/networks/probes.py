@@ -29,14 +29,17 @@ def random_values(space: PyTree, leading: tuple[int, ...], rng: np.random.Genera
         if not isinstance(leaf, Box):
             sizes = np.reshape(spaces.choices(leaf), leaf.shape) if spaces.choices(leaf) else 2
             return rng.integers(sizes, size=shape).astype(dtype)
+        # Some members are darker than others, or all large ones would have the same statistics.
+        part = rng.random(shape) ** np.exp(rng.uniform(-2, 2, leading + (1,) * len(leaf.shape)))
         if any(isinstance(bound, jax.core.Tracer) for bound in (leaf.low, leaf.high)):
-            return rng.random(shape).astype(dtype)
+            return part.astype(dtype)
         low, high = np.broadcast_arrays(np.asarray(leaf.low, float), np.asarray(leaf.high, float))
         if jnp.issubdtype(dtype, jnp.floating):
-            return rng.uniform(*_within(low, high, -2, 2), shape).astype(dtype)
+            low, high = _within(low, high, -2, 2)
+            return (low + part * (high - low)).astype(dtype)
         # Integers may be indices, so without real bounds only the first two are safe.
         low, high = np.where(high - low < 2**16, (low, high), _within(low, high, 0, 1))
-        return np.round(rng.uniform(low, high, shape)).astype(dtype)
+        return np.round(low + part * (high - low)).astype(dtype)
 
     return jax.tree.map(draw, space)
 

@@ -83,7 +83,7 @@ class _Trial:
         )
         with np.errstate(invalid="ignore"):
             size, noise = np.abs(self._expected), np.abs(shaken - self._expected)
-            self._slack = _TOLERANCE * (size + np.median(size)) + 10 * noise.mean(axis=(0, 1))
+            self._slack = _TOLERANCE * (size + np.median(size)) + 3 * noise.mean(axis=(0, 1))
 
     def differs(self, outputs: np.ndarray, where: Any = ()) -> bool:
         with np.errstate(invalid="ignore"):
