@@ -3,7 +3,6 @@
 Each episode has an environment of its own, so short ones get no more weight than long ones.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from jppo.agent.acting import decide
 from jppo.agent.batching import batching_of
 from jppo.agent.history import History, first_history
 from jppo.agent.policy import Policy
+from jppo.core import programs
 from jppo.core.collectives import fetch
 from jppo.core.errors import InputError
 from jppo.core.nodes import Node
@@ -78,7 +78,7 @@ Pieces = Iterator[Evaluation | None]
 STEPS_PER_PIECE = 100
 
 
-@functools.partial(jax.jit, static_argnames="count")
+@programs.jit("count")
 def start(policy: Policy, key: jax.Array, count: int, opponent: Policy | None = None) -> Episodes:
     """In a game of turns the policy takes each seat in turn, and the `opponent` all others."""
     model, keys = policy.model, jax.random.split(key, count + 1)
@@ -100,7 +100,7 @@ def start(policy: Policy, key: jax.Array, count: int, opponent: Policy | None = 
     )
 
 
-@functools.partial(jax.jit, static_argnames="greedy")
+@programs.jit("greedy")
 def advance(policy: Policy, running: Episodes, greedy: bool | None) -> tuple[Episodes, Transition]:
     model, keys = policy.model, jax.random.split(running.key, len(running.playing) + 2)
     agents, obs = batching_of(model), running.obs
@@ -155,7 +155,7 @@ def _cost(info: PyTree, key: str, count: int) -> jax.Array:
         return jnp.full(count, jnp.nan, float_dtype())
 
 
-@functools.partial(jax.jit, static_argnames="count")
+@programs.jit("count")
 def start_tally(
     policy: Policy, key: jax.Array, count: int, opponent: Policy | None = None
 ) -> Tally:
@@ -174,7 +174,7 @@ def start_tally(
     )
 
 
-@functools.partial(jax.jit, static_argnames="greedy")
+@programs.jit("greedy")
 def score(policy: Policy, tally: Tally, limit: int, greedy: bool | None) -> Tally:
     """Play the episodes on to their ends, or until they are `limit` steps long."""
 

@@ -15,6 +15,7 @@ from jppo.agent.model import Model
 from jppo.agent.policy import Policy
 from jppo.config.plain import Unstored
 from jppo.core.errors import InputError
+from jppo.core.programs import forget_traces
 from jppo.core.trees import take
 from jppo.core.types import PyTree
 from jppo.envs import catalog, spaces
@@ -218,6 +219,7 @@ def open_runner(
     conditions: Conditions = NOMINAL,
 ) -> EpisodeRunner:
     """A runner in `env`, which is an object or a name, or for None where `model` was trained."""
+    forget_traces()
     runner = _open(model, env, count, trained_in, drawn, conditions)
     try:
         _check_spaces("policy", model.env, runner.env)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jppo.core import devices
 from jppo.evaluation.results import sides_of
 from jppo.kernels import library
 from jppo.networks.tuning import MOST_KERNEL_WEIGHTS
@@ -51,9 +52,9 @@ class Progress:
             say(*lines)
 
     def introduce(self, resumed_after: int | None) -> None:
-        job, kind = self._job, jax.devices()[0].device_kind
+        job, kind = self._job, devices.default().device_kind
         self.say(f"{job.model.env.name} on {job.num_devices} x {kind}", *job.describe())
-        if jax.default_backend() == "cpu":
+        if devices.are_cpus():
             self.say(f"network    {_path_of(job)}")
         if resumed_after is not None:
             step = resumed_after * self._steps_each

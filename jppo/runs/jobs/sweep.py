@@ -12,6 +12,7 @@ from jppo.agent.parts import Parts
 from jppo.agent.policy import Policy
 from jppo.config.config import Config
 from jppo.config.hyperparams import as_dict, with_values
+from jppo.core import programs
 from jppo.core.collectives import fetch
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
@@ -104,7 +105,7 @@ class SweepJob(CompiledJob):
         ]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
+@programs.jit("layout", "count")
 def _start_all(
     layout: Layout, policies: Policy, count: int, opponent: Policy | None, seed: Any
 ) -> episodes.Tally:
@@ -114,7 +115,7 @@ def _start_all(
     return start(policies, jax.random.key(seed), opponent)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@programs.jit("layout", "greedy")
 def _score_all(
     layout: Layout, greedy: bool | None, policies: Policy, tally: episodes.Tally, limit: int
 ) -> Any:
