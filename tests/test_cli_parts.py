@@ -108,7 +108,7 @@ def test_gymnasium_is_not_made_to_import_what_a_folder_names(command, refusal, t
     with pytest.raises(ValueError, match="never imports code"):
         jppo.evaluate("a")
     assert "mine" not in sys.modules
-    assert "over 2 greedy episodes" in command(f"eval a --env {name} --episodes 2")
+    assert "over 2 greedy episodes" in command(f"eval a --env {name} --episodes 2 --greedy")
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_shipped_names_resume_by_themselves_and_a_sweep_becomes_a_population(com
         "gru",
     )
     assert [len(row["parent"] + row["rnd_bonus"]) for row in log_of(tmp_path / "a")] == [4] * 3
-    assert "greedy episodes" in command("eval a --run 1 --episodes 2 --network gru")
+    assert "greedy episodes" in command("eval a --run 1 --episodes 2 --network gru --greedy")
     assert "algorithm  spo+rnd" in command("train --config a/run.json --out b")
     assert json.loads((tmp_path / "b/run.json").read_text())["algorithm"] == record["algorithm"]
 
