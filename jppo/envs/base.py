@@ -11,14 +11,10 @@ import numpy as np
 from flax import struct
 
 from jppo.core.errors import InputError
-from jppo.core.fingerprints import Token
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.team import Joint, Team
 
-_UNDER_TOKEN = {"reset", "step", "action_space_for", "params", "draw", "randomizer"}
-_UNDER_TOKEN |= {"shortest_episode", "carry_over"}
-_DETACHED = Token()
 # The `steps_per_reset` of an environment that resets itself, unless it blows up.
 RESETS_ITSELF = sys.maxsize
 
@@ -70,7 +66,6 @@ class Env:
         is_stored: It is known from a run's folder, whose names must not lead to an import.
         stored_values: If it is, the parameters that the run had in place of the defaults.
         varied_by: If it is, which of "randomize" and "curriculum" varied them in training.
-        token: Stands for its functions and parameters, if no code of the user's is among them.
     """
 
     name: str
@@ -97,7 +92,6 @@ class Env:
     is_stored: bool = False
     stored_values: Mapping[str, Any] | None = None
     varied_by: tuple[str, ...] = ()
-    token: Token | None = None
 
     @property
     def in_turns(self) -> bool:
@@ -116,16 +110,7 @@ class Env:
     def example_action(self) -> PyTree:
         return spaces.example(self.action_space, self.actors)
 
-    @property
-    def facts(self) -> Any:
-        """What `fingerprint` can compare it by."""
-        if self.token is None:
-            return object()
-        return [x for name, x in vars(self).items() if name not in _UNDER_TOKEN]
-
     def replace(self, **changes: Any) -> "Env":
-        if changes.keys() & _UNDER_TOKEN:
-            changes.setdefault("token", None)
         return dataclasses.replace(self, **changes)
 
 
@@ -153,6 +138,5 @@ def detached(name: str, observation_space: PyTree, action_space: PyTree, **agent
         action_space_for=lambda params: action_space,
         params=None,
         is_detached=True,
-        token=_DETACHED,
         **agents,
     )

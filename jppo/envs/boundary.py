@@ -4,6 +4,7 @@ Everything is found by tracing shapes, so nothing is compiled.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,15 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jppo.core.errors import InputError
+from jppo.core.keys import check_key
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import masks, spaces
 from jppo.envs.arrange import arrange, as_number, same_layout
 from jppo.envs.base import Env, Step
 from jppo.envs.info import numeric
+from jppo.envs.precision import full_precision
 
 
 def conform(env: Env) -> Env:
     """`env`, with outputs of exactly its spaces' structure and shapes, and with stable dtypes."""
+    env = env.replace(reset=_as_traced(env.reset), step=_as_traced(env.step))
     try:
         check_action_space(env.action_space)
         observation_space, state_like, has_mask = _probe(env)
@@ -53,6 +57,16 @@ def conform(env: Env) -> Env:
         )
 
     return env.replace(reset=reset, step=step, observation_space=observation_space)
+
+
+def _as_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It always gets one kind of key, so that a state which holds a key has one type."""
+
+    def call(key: jax.Array, *args: PyTree) -> Any:
+        with full_precision():
+            return function(check_key(key), *args)
+
+    return call
 
 
 def check_action_space(space: PyTree) -> None:

@@ -1,6 +1,5 @@
 """From a name or an object to a checked `Env`."""
 
-import inspect
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -9,15 +8,13 @@ from typing import Any
 import jax
 
 from jppo.core.errors import InputError
-from jppo.core.fingerprints import Recent, Token, fingerprint, jax_state
 from jppo.core.signatures import accepts
 from jppo.envs import catalog
 from jppo.envs.arguments import as_meant
 from jppo.envs.base import Env
 from jppo.envs.boundary import conform, statistics_error
+from jppo.envs.precision import full_precision
 from jppo.envs.suites import own
-
-_STOCK = Recent[Env](16)
 
 
 def make_env(name: str | None, kwargs: Mapping[str, Any], env: Any = None) -> Env:
@@ -31,9 +28,9 @@ def make_env(name: str | None, kwargs: Mapping[str, Any], env: Any = None) -> En
             "time."
         )
     # Constructors and spaces build arrays. Those stay concrete even if the caller is tracing.
-    with jax.core.eval_context():
+    with jax.core.eval_context(), full_precision():
         try:
-            return _named(name, kwargs) if env is None else conform(_adapt(env, kwargs))
+            return conform(_named(name, kwargs) if env is None else _adapt(env, kwargs))
         except (TypeError, AttributeError) as error:
             suite, own_name = catalog.split_name(name or "")
             if env is None and (reason := suite.obstacle(own_name)):
@@ -44,30 +41,11 @@ def make_env(name: str | None, kwargs: Mapping[str, Any], env: Any = None) -> En
 
 
 def _named(full_name: str | None, kwargs: Mapping[str, Any]) -> Env:
-    """One that comes with its suite is made only once, so that its programs can be reused."""
     if full_name is None:
         raise InputError('No environment: set Config(env="CartPole-v1"), or pass env=.')
     suite, name = catalog.split_name(full_name)
     if name not in suite.adapter.names():
         raise catalog.unknown_env(full_name)
-    makers = getattr(suite.adapter, "makers", lambda name: ())(name)
-    is_stock = all(maker.__module__.split(".")[0] == suite.package for maker in makers)
-    if not is_stock or (key := fingerprint(full_name, kwargs)) is None:
-        return conform(_by_name(full_name, kwargs))
-    return _STOCK.get(
-        (key, makers, tuple(map(_methods, makers)), jax_state()),
-        lambda: conform(_by_name(full_name, kwargs)).replace(token=Token()),
-    )
-
-
-def _methods(maker: Any) -> tuple[Any, ...]:
-    """Those of a class and of its bases, which differ once the user has patched one."""
-    members = (x for base in getattr(maker, "__mro__", ()) for x in vars(base).values())
-    return tuple(x for x in members if inspect.isroutine(x) or isinstance(x, property))
-
-
-def _by_name(full_name: str, kwargs: Mapping[str, Any]) -> Env:
-    suite, name = catalog.split_name(full_name)
     makers = getattr(suite.adapter, "makers", lambda name: ())(name)
     try:
         return suite.adapter.by_name(name, as_meant(kwargs, *makers))

@@ -148,10 +148,6 @@ def refuse_unread(env: Env, values: Mapping[str, Any], *, allow_some: bool = Fal
     )
 
 
-# The name by which the runner and the evaluation call it.
-warn_if_unread = refuse_unread
-
-
 def _like(default: Any, value: Any) -> Any:
     """`value` as a number or an array. Whole numbers become floats if the default is one."""
     is_float = jnp.issubdtype(jnp.result_type(default), jnp.floating)

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jppo.core.errors import InputError
+from jppo.core.keys import legacy_key
 from jppo.core.nodes import Node
 from jppo.core.signatures import accepts
 from jppo.core.types import PyTree, Scalar
 from jppo.envs import parameters, spaces
 from jppo.envs.base import RESETS_ITSELF, Env, Step
+from jppo.envs.precision import full_precision
 
 # `(key, params, progress) -> params`
 _Draw = Callable[[jax.Array, PyTree, Scalar], PyTree]
@@ -49,7 +51,8 @@ def randomized(env: Env, draw: Callable[[jax.Array, PyTree], PyTree]) -> Env:
     def reset(key: jax.Array, params: PyTree) -> tuple[PyTree, Drawn]:
         draw_key = jax.random.fold_in(key, _OWN_STREAM)  # the first state is that without a draw
         before = parameters.named(params)
-        after = parameters.named(draw(draw_key, params))
+        with full_precision():
+            after = parameters.named(draw(draw_key, params))
         drawn = {name: _as_array(x) for name, x in after.items() if x is not before[name]}
         obs, state = env.reset(key, parameters.with_values(params, drawn))
         return obs, Drawn(state=state, params=drawn)
@@ -129,7 +132,7 @@ def _in_own_convention(function: Any) -> _Draw:
         )
 
     def for_one(key: jax.Array, params: PyTree, progress: Scalar) -> PyTree:
-        keys = jax.random.key_data(key)[None]
+        keys = legacy_key(key)[None]
         found = function(params, rng=keys) if takes_rng else function(params, keys)
         if not (type(found) is tuple and len(found) == 2):
             raise InputError(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jppo.core.errors import InputError
+from jppo.core.keys import legacy_key
 from jppo.core.types import PyTree
 from jppo.envs.arrange import as_containers
 from jppo.envs.base import Env, Step
@@ -59,7 +60,7 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Env:
 
 def _adapt(name: str, env: Any) -> Env:
     longer, spec = _one_step_longer(env), env.action_spec
-    _, first = jax.eval_shape(env.reset, jax.random.key_data(jax.random.key(0)))
+    _, first = jax.eval_shape(env.reset, legacy_key(jax.random.key(0)))
     if first.reward.size > 1:
         raise multi_player(name, first.reward.size)
     mask = as_containers(first.observation)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jppo.core.errors import InputError
+from jppo.core.keys import legacy_key
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
 from jppo.envs import spaces
@@ -33,12 +34,12 @@ def plain_env(
 
     The functions get keys as `uint32` arrays, since some suites can't store typed ones.
     """
-    obs, _ = jax.eval_shape(reset, jax.random.key_data(jax.random.key(0)))
+    obs, _ = jax.eval_shape(reset, legacy_key(jax.random.key(0)))
     return Env(
         name=name,
         observation_space=unbounded_like(obs),
-        reset=lambda key, _: reset(jax.random.key_data(key)),
-        step=lambda key, state, action, _: step(jax.random.key_data(key), state, action),
+        reset=lambda key, _: reset(legacy_key(key)),
+        step=lambda key, state, action, _: step(legacy_key(key), state, action),
         action_space=action_space,
         action_space_for=lambda _: action_space,
         params=None,

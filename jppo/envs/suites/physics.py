@@ -17,6 +17,8 @@ import numpy as np
 from jppo.core.errors import InputError
 from jppo.core.footprint import count_operations
 from jppo.core.jaxprs import inputs_read
+from jppo.core.keys import legacy_key
+from jppo.core.programs import traced_once
 from jppo.core.types import PyTree
 from jppo.envs.base import Env, Step
 from jppo.envs.spaces import Box, privileged_keys
@@ -99,7 +101,7 @@ def adapt_physics(
 
     nominal = getattr(core, model_attribute, None)
     reset, step = (_taking_model(f, core, model_attribute) for f in (raw_reset, raw_step))
-    key, action = jax.random.key_data(jax.random.key(0)), np.zeros(env.action_size, np.float32)
+    key, action = legacy_key(jax.random.key(0)), np.zeros(env.action_size, np.float32)
     resetting, (obs, state) = jax.make_jaxpr(lambda: reset(nominal, key), return_shape=True)()
     zeros = {k: np.zeros((), jnp.result_type(x)) for k, x in _FROM_WRAPPERS.items()}
     zeros |= {k: np.zeros(x.shape, x.dtype) for k, x in state.info.items() if k in zeros}
@@ -115,7 +117,7 @@ def adapt_physics(
     outlasts = _EPISODES in counted or _PRESERVED in state.info
 
     def reset_with_info(key: jax.Array, model: PyTree) -> tuple[PyTree, PyTree]:
-        obs, state = reset(model, jax.random.key_data(key))
+        obs, state = reset(model, legacy_key(key))
         return obs, state.replace(info=jax.tree.map(jnp.asarray, added) | state.info)
 
     def step_with_info(key: jax.Array, state: Any, action: jax.Array, model: PyTree) -> Step:
@@ -198,11 +200,11 @@ def steps_per_reset(reset_cost: float, limit: int) -> int:
 
 def _taking_model(function: Callable[..., Any], core: Any, attribute: str) -> Callable[..., Any]:
     """`function(*args)` as `(model, *args)`. The suites read their model from the environment."""
-    nominal, traced_once = jax.tree.leaves(getattr(core, attribute, None)), jax.jit(function)
+    nominal, on_nominal = jax.tree.leaves(getattr(core, attribute, None)), traced_once(function)
 
     def call(model: PyTree, *args: Any) -> Any:
         if all(map(operator.is_, jax.tree.leaves(model), nominal)):
-            return traced_once(*args)
+            return on_nominal(*args)
         before = getattr(core, attribute)
         setattr(core, attribute, model)
         try:  # on a copy, since the environments write into the dicts of their state
