@@ -320,7 +320,7 @@ def test_a_stored_policy_acts_in_pettingzoos_own_loop(tmp_path):
         actions, history = policy.act(obs, history)
         obs, rewards, *_ = env.step(actions)
         returns += [rewards[agent] for agent in env.possible_agents]
-    assert_close(jppo.evaluate(policy, 1).agent_returns[0], returns)
+    assert_close(jppo.evaluate(policy, 1, greedy=True).agent_returns[0], returns)
 
 
 def test_a_game_of_turns_in_pettingzoo_is_refused():
