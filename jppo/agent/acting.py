@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jppo.agent.history import History, first_history
 from jppo.agent.model import Model
 from jppo.agent.normalization import normalize_obs
+from jppo.core import programs
+from jppo.core.keys import check_key
 from jppo.core.nodes import Node
 from jppo.core.trees import merge_leading, select, take
 from jppo.core.types import PyTree
@@ -171,13 +173,15 @@ def act(policy: "Policy", obs: PyTree, history: History, noise: PyTree) -> Decis
     )
 
 
-@jax.jit
+@programs.jit()
 def decide(
     policy: "Policy", obs: PyTree, history: History | None, key: jax.Array | None
 ) -> Decision:
     """The decision for B checked observations: sampled with `key`, or without one the likeliest."""
     model, batch = policy.model, len(jax.tree.leaves(obs)[0])
-    noise = None if key is None else jax.vmap(model.draw_noise)(jax.random.split(key, batch))
+    noise = (
+        None if key is None else jax.vmap(model.draw_noise)(jax.random.split(check_key(key), batch))
+    )
     return act(policy, obs, history or first_history(model, batch), noise)
 
 

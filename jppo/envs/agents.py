@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jppo.config.model import ModelConfig
 from jppo.core.errors import InputError
+from jppo.core.programs import Jit
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.arrange import as_number, as_observations
@@ -158,7 +159,7 @@ def _needs_ids(env: Env, team: Team) -> bool:
 
     with jax.core.eval_context():
         keys = jax.random.split(jax.random.key(0), _PROBED_RESETS)
-        joint = jax.device_get(jax.jit(jax.vmap(first))(keys))
+        joint = jax.device_get(Jit(jax.vmap(first))(keys))
     return team.starting_with(joint.obs, joint.present).needs_ids
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jppo.core.errors import InputError
+from jppo.core.keys import legacy_key
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
 from jppo.envs import spaces
@@ -91,7 +92,7 @@ def _package() -> ModuleType:
 
 def _adapt(name: str, env: Any) -> Env:
     agents, task = list(env.agents), _task_of(env)
-    first_obs, first_state = jax.eval_shape(env.reset, jax.random.key_data(jax.random.key(0)))
+    first_obs, first_state = jax.eval_shape(env.reset, legacy_key(jax.random.key(0)))
     actions = {a: _action_space(env.action_space(a)) for a in agents}
     masks_of = _masks_of(env, actions, first_state)
     # FACMAC lists its prey among the agents, but steers them itself and discards their actions.

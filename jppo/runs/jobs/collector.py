@@ -9,6 +9,7 @@ import numpy as np
 from jppo.agent import acting
 from jppo.agent.history import History, first_history
 from jppo.core.errors import InputError
+from jppo.core.programs import Jit
 from jppo.core.trees import take, zero_where
 from jppo.core.types import PyTree, float_dtype
 from jppo.envs import spaces
@@ -32,7 +33,8 @@ class HostCollector:
     def __init__(self, trainer: Trainer, envs: HostEnvs) -> None:
         self._trainer, self._envs = trainer, envs
         self._draw = trainer.jit(_draw)
-        self._values = jax.jit(acting.values_of)
+        self._values = Jit(acting.values_of)
+        self._act: Any = None
         self._make_rollout = trainer.jit(make_rollout)
         self._has_valued = False
         # For Atari: the score and the length of each game under way, and of those that have ended.
@@ -52,7 +54,10 @@ class HostCollector:
         rows, steps = list[PyTree](), list[HostStep]()
         for noise in zip(*noises, strict=True):
             memory = history if has_memory else None
-            outputs, memory = _act((layout, noise_layout), weights, obs, memory, noise)
+            if self._act is None:
+                act = Jit(functools.partial(_act, (layout, noise_layout)))
+                self._act = act.compile(weights, obs, memory, noise)
+            outputs, memory = self._act(weights, obs, memory, noise)
             action, env_action, estimates = map(_as_numpy, outputs)
             step = self._step(action if env_action is None else env_action)
             finals = zeros
@@ -155,7 +160,6 @@ def _draw(trainer: Trainer, key_data: jax.Array) -> tuple[jax.Array, PyTree]:
 
 
 # This call's overhead bounds the speed of cheap environments, so it takes and gives little.
-@functools.partial(jax.jit, static_argnums=0)
 def _act(
     layouts: Any, weights: PyTree, obs: PyTree, history: History | None, noise: PyTree
 ) -> PyTree:
