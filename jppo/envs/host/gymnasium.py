@@ -67,8 +67,8 @@ def _arguments(name: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     if (spec := gymnasium.registry.get(name)) is None or spec.entry_point is None:
         return as_meant(arguments, gymnasium.make)
     with _explaining(name, arguments):
-        maker = spec.entry_point
-        maker = load_env_creator(maker) if isinstance(maker, str) else maker
+        entry = spec.entry_point
+        maker = load_env_creator(entry) if isinstance(entry, str) else entry
     return as_meant(arguments, gymnasium.make, maker)
 
 
@@ -100,7 +100,10 @@ def reward_terms(name: str, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
 def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
     if isinstance(env, VectorEnv | gymnasium.Env):
         refuse_kwargs(kwargs)
-        name, singles = type(env.unwrapped).__name__, [env] * isinstance(env, gymnasium.Env)
+        name, singles = (
+            type(env.unwrapped).__name__,
+            [env] if isinstance(env, gymnasium.Env) else [],
+        )
         if type(env) is SyncVectorEnv and all(map(hides_score, env.envs)):
             singles = env.envs  # which jppo steps itself, to see their scores
         if singles:
@@ -235,7 +238,7 @@ class _Envs(HostEnvs):
 
 def _changes_score(envs: Any) -> str | None:
     """The first layer of a vector env of Atari games that is not known to leave scores alone."""
-    names, inner = [], envs.unwrapped
+    names, inner = list[str](), envs.unwrapped
     while isinstance(envs, VectorWrapper):
         names, envs = [*names, type(envs).__name__], envs.env
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
