@@ -26,7 +26,7 @@ def test_a_sweep_without_labels_is_told_apart_by_what_varies_and_compiles_once(c
         for rate in (1e-2, 1e-3, 0.10001):
             rates = config.hyperparams.replace(learning_rate=[0.1, 0.1, rate, rate])
             result = sweep(keys, rates, params)
-    assert caplog.text.count("Compiling jit(init)") == 1
+    assert caplog.text.count("Finished XLA compilation of jit(init)") == 1
 
     assert [text.get_text() for text in jppo.plot(result).legends[0].get_texts()] == [
         "learning_rate=0.1, env.scale=1 (2 seeds)",
