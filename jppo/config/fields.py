@@ -149,7 +149,8 @@ class Fields(BaseConfig):
         "Parameters, memories, heads and losses stay as they are.")
     matmul_precision: str | None = option(None, optional(choice(PRECISIONS)),
         "The precision of float32 products in the networks and in a JAX environment: default, high "
-        "or highest. Only highest keeps a GPU from TF32 and a TPU from bfloat16. None follows JAX.")
+        "or highest. Only highest keeps a GPU from TF32 and a TPU from bfloat16. None follows JAX "
+        "in the networks, and is highest in the environment.")
     shared_torso: bool = option(False, boolean,
         "The actor and the critic share one encoder, memory and MLP.")
     critic_keys: tuple[str, ...] = option((), _names,

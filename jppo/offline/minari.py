@@ -5,6 +5,7 @@ links to other files, and lets a frame choose its decoder, which for PostScript 
 So jppo reads a folder by itself where any of these could happen.
 """
 
+import importlib
 import io
 import json
 import os
@@ -40,9 +41,8 @@ def find_folder(path: Path) -> Path:
 def open_folder(folder: Path) -> Any:
     """What `spaces_of` and `columns_of` need of a `MinariDataset`. A space may be None."""
     minari = require("minari", "Reading Minari datasets", "offline")
-    from minari.dataset.minari_storage import is_image_space
-    from minari.serialization import deserialize_space
-
+    is_image_space = importlib.import_module("minari.dataset.minari_storage").is_image_space
+    deserialize_space = importlib.import_module("minari.serialization").deserialize_space
     about = json.loads((folder / "metadata.json").read_bytes())
     if (version := about["minari_version"]) not in minari.supported_dataset_versions:
         raise InputError(

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jppo.core import footprint
+from jppo.core.devices import are_cpus
 from jppo.core.errors import InputError
 from jppo.core.paths import local_path
 from jppo.envs import spaces
@@ -184,7 +185,7 @@ def _read_file(path: Path) -> Source:
 def _check_fits(source: object, headers: Iterable[tuple[tuple[int, ...], np.dtype]]) -> None:
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers)
     # The file's arrays and the dataset made of them, and on a CPU also the copy that JAX takes.
-    needed = size * (3 if jax.default_backend() == "cpu" else 2)
+    needed = size * (3 if are_cpus() else 2)
     if (memory := footprint.host_bytes()) is not None and needed > memory:
         raise InputError(
             f"{source} holds {size / 1e9:,.1f} GB, and loading it takes about "

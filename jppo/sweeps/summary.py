@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jppo.config.parsers import parse_argument, real
-from jppo.core.collectives import fetch
 from jppo.core.errors import InputError
 from jppo.core.names import unknown
-from jppo.sweeps.labels import Labels, as_text, labels_of
-from jppo.sweeps.scores import LIMIT, is_mean_over_episodes, learned_nothing, recent_scores
+from jppo.sweeps.labels import Labels, as_text
+from jppo.sweeps.scores import LIMIT, learned_nothing, recent_scores
 
 _RESAMPLES = 2000
 _COLUMNS = ("iqm", "low", "high", "seeds", "diverged")
@@ -146,32 +145,3 @@ def iqm_with_interval(scores: np.ndarray) -> tuple[float, float, float]:
     resampled = iqm(np.random.default_rng(0).choice(scores, (_RESAMPLES, len(scores))))
     low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
     return float(iqm(scores)), float(low), float(high)
-
-
-def weights_of(
-    metric: str, values: np.ndarray, episodes: np.ndarray, skipped: np.ndarray
-) -> np.ndarray:
-    """Each update's weight in a mean of `metric`. It is 0 where the metric was not measured.
-
-    A NaN in an update that skipped steps comes from divergence, and is not left out.
-    """
-    if is_mean_over_episodes(metric, values, episodes):
-        return episodes
-    is_diverged = (skipped > 0) & (not metric.startswith("eval_"))
-    return (~np.isnan(values) | is_diverged).astype(int)
-
-
-def recent_mean(values: np.ndarray, weights: np.ndarray, window: int) -> float:
-    """The mean over the last `window`. If that has no value, the last one before it is used."""
-    start = max(0, len(values) - window)
-    recent = start + np.flatnonzero(weights[start:])
-    if not len(recent) and not len(recent := np.flatnonzero(weights)[-1:]):
-        return math.nan
-    return float(np.average(values[recent].astype(float), weights=weights[recent]))
-
-
-def summarize(
-    result: Any, labels: Any = None, *, metric: Any = None, last: float = 0.05
-) -> Summary:
-    scored = score_runs(fetch(result.metrics), metric or "episode_return", last)
-    return rank_settings(labels or labels_of(result), [scored])

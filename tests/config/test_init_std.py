@@ -77,9 +77,11 @@ def head(mean, std):
 
 
 def test_an_own_head_is_refused_only_if_it_starts_outside_its_bounds():
-    with pytest.raises(ValueError, match="bounds 16 and 26.* 100% of its samples would be clipped"):
+    with pytest.raises(
+        ValueError, match=r"bounds 16 and 26.* 100% of its samples would be clipped"
+    ):
         made(16, 26, head(0, 1.0))
-    with pytest.raises(ValueError, match="bounds -0.01 and 0.01"):
+    with pytest.raises(ValueError, match=r"bounds -0\.01 and 0\.01"):
         jax.eval_shape(lambda: made(-0.01, 0.01, head(0, 1.0)).init(KEY))
     assert made(16, 26, head(21, 1.0)).config.scale_actions is False
     assert made(16, 26, head(0, 1.0), scale_actions=False).config.scale_actions is False

@@ -5,7 +5,6 @@ import json
 import pytest
 
 import jppo
-from jppo.runs.summaries import summarize
 from tests.runs.test_plots import folder_with
 
 
@@ -33,7 +32,7 @@ def test_each_environment_has_its_own_panel(tmp_path):
     assert drawn({"ppo": [*first, other]}) == (panels, ["ppo (1 to 2 seeds)"])
     assert drawn(first[0], other)[1] == ["0"]
     with pytest.raises(ValueError, match=r"different environments.+CartPole-v1, Acrobot-v1"):
-        summarize([*first, other])
+        jppo.summarize([*first, other])
 
 
 def test_environments_of_the_users_own_are_told_apart_by_their_names(tmp_path):
@@ -47,7 +46,10 @@ def test_environments_of_the_users_own_are_told_apart_by_their_names(tmp_path):
 def test_other_arguments_of_an_environment_are_no_seeds(tmp_path):
     folders = [folder(tmp_path / str(g), [g], env_kwargs={"g": g}) for g in (1, 9)]
     assert drawn({"ppo": folders}) == ({"episode_return": [1, 9]}, ["ppo: g=1", "ppo: g=9"])
-    assert [row["source"] for row in summarize({"ppo": folders}).rows] == ["ppo: g=9", "ppo: g=1"]
+    assert [row["source"] for row in jppo.summarize({"ppo": folders}).rows] == [
+        "ppo: g=9",
+        "ppo: g=1",
+    ]
 
 
 def test_folders_of_one_name_are_called_by_where_they_lie(tmp_path):
@@ -58,9 +60,9 @@ def test_folders_of_one_name_are_called_by_where_they_lie(tmp_path):
 def test_folders_are_ranked_with_their_seeds_together(tmp_path):
     seeds = [folder(tmp_path / f"s{i}", [0, 0, x], i) for i, x in enumerate((2, 4))]
     other = folder(tmp_path / "other", [7], gamma=0.5)
-    rows = summarize([*seeds, other]).rows
+    rows = jppo.summarize([*seeds, other]).rows
     assert [(x["source"], x["iqm"], x["seeds"]) for x in rows] == [
         ("other", 7, 1),
         ("s0 to s1", 3, 2),
     ]
-    assert summarize(str(other)).scores.tolist() == [7]
+    assert jppo.summarize(str(other)).scores.tolist() == [7]
