@@ -71,6 +71,18 @@ class Maze(Base):
     def render(self):
         return "#"
 
+CONFIG = jppo.Config(total_timesteps=10**6)
+
+class Hands:
+    def __init__(self, settings):
+        self.settings = settings
+
+    def __call__(self, *args):
+        return self.settings["read"] * other(self) * CONFIG.batch_size
+
+def other(hands):
+    return hands.settings["by_others"]
+
 class Script:
     def __init__(self):
         self.scale, self.steps = 2, 100
@@ -86,6 +98,7 @@ PARTS = {
     "network": Net(SETTINGS),
     "env": lambda: Maze(ARGS.size, Rules()),
     "optimizer": functools.partial(optax.adam, b1=0.9),
+    "extra_loss": Hands({"read": 1, "by_others": 5}),
     "randomize": Script().randomize,
     "schedules": {"gamma": lambda x: 1 - x, "clip_eps": lambda x: x / 2},
 }
@@ -94,6 +107,7 @@ HARMLESS = [
     ('"""The loss."""', '"""Another\n    docstring."""\n\n    # and a comment'),
     ("agent and batch or now else", "(agent\n and\n batch\n or\n now) else"),
     ("def bonus(x, weight=0.5):", "def bonus(\n    x: jax.Array,\n    weight: float = 0.5,\n):"),
+    ("total_timesteps=10**6", "total_timesteps=10**7"),
     ("resume=False", "resume=True"),
     ('"total_timesteps": 100', '"total_timesteps": 200'),
     ("self.steps = 2, 100", "self.steps = 2, 200"),
@@ -119,6 +133,7 @@ CHANGES = [
     ("b1=0.9", "b1=0.8", "optimizer", "(b1) was 0.9, and is 0.8"),
     ("optax.adam,", "optax.adamw,", "optimizer", "was adam, and is adamw"),
     ("= 2, 100", "= 3, 100", "randomize", "scale was 2, and is 3"),
+    ('"by_others": 5', '"by_others": 6', "extra_loss", "was 5, and is 6"),
     ("x / 2", "x / 3", "schedules", "['clip_eps'] differs"),
 ]
 _FOLDERS = itertools.count()

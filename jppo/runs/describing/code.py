@@ -202,6 +202,10 @@ def _chain(steps: list[dis.Instruction]) -> Chain:
     is_subscript = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
     if first.opname in _CONSTANTS and is_subscript:
         return Key(first.argval), *_chain(steps[2:])
+    if first.opname == "COPY":  # as in `x.count += 1`
+        return _chain(steps[1:])[:1]
+    if first.opname in ("STORE_ATTR", "LOAD_SUPER_ATTR"):
+        return (first.argval,)
     if first.opname not in _ATTRIBUTES:
         return ()
     if first.argval == "get" and second.opname in _CONSTANTS:

@@ -15,7 +15,8 @@ from jppo.config.plain import to_plain
 from jppo.envs import catalog, spaces
 from jppo.envs.base import Env
 from jppo.runs.describing.code import digest, is_library
-from jppo.runs.describing.objects import Entries, alike, describe
+from jppo.runs.describing.objects import Entries, describe
+from jppo.runs.describing.values import alike
 from jppo.runs.storage.record import Record
 
 DESCRIBED = (*PARTS, "env_kwargs", "schedules", "eval_env", "eval_opponent")
