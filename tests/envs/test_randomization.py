@@ -167,13 +167,13 @@ def test_a_sweep_can_be_evaluated_under_its_randomizer():
     assert (drawn > 6).all()
 
 
-def test_a_parameter_that_is_never_read_gets_a_warning():
+def test_a_parameter_that_is_never_read_is_refused():
     def useless(key, params, progress):
         return params | {"unread": jax.random.uniform(key)}
 
-    with pytest.warns(UserWarning, match="never reads unread"):
+    with pytest.raises(ValueError, match="never reads unread"):
         jax.eval_shape(jppo.make_ppo(CONFIG, env=Dial(), randomize=useless).init, KEY)
-    with pytest.warns(UserWarning, match="never reads unread"):
+    with pytest.raises(ValueError, match="never reads unread"):
         jppo.run(CONFIG, env_params={"unread": 1}, **QUIET)
 
 
