@@ -18,7 +18,7 @@ from jppo.core.nodes import describe
 from jppo.core.trees import select, take
 from jppo.core.types import PyTree, float_dtype
 from jppo.train.agent import Agent
-from jppo.train.algorithm import Algorithm, limit_metrics
+from jppo.train.algorithm import Algorithm, costs_of, limit_metrics
 from jppo.train.minibatches import Minibatch
 from jppo.train.rollout import Rollout, erase_padding
 from jppo.train.rollout_checks import check_steps
@@ -235,6 +235,12 @@ def _pooled(agent: Agent, name: str, x: Any) -> jax.Array:
 
 
 def _with_streams(algorithm: Algorithm, rollout: Rollout) -> Rollout:
+    for name, _ in costs_of(algorithm):
+        if f"eval_{name}" in _RESERVED:
+            raise InputError(
+                f"A stream with a limit can't be called {name!r}, since evaluations already report "
+                f"a metric eval_{name}. Rename it."
+            )
     if rollout.stream_rewards.keys() != algorithm.streams.keys():
         raise InputError(
             f"The algorithm has the streams {list(algorithm.streams)}, so the stage prepare must "

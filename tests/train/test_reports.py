@@ -18,8 +18,8 @@ SMALL = tiny(hidden_sizes=(), num_devices=1, num_epochs=1)
 
 
 def names_of(config=SMALL, **parts):
-    ppo = jppo.make_ppo(config, **{"env": Toy()} | parts)
-    return jax.eval_shape(lambda: ppo.learn(ppo.init(KEY), random_rollout(8, 4)))[1].keys()
+    ppo = jppo.make_ppo(config, env=Toy(info=lambda state, action: {"x": 0.0}), **parts)
+    return jax.eval_shape(lambda: ppo.train_step(ppo.init(KEY)))[1].keys()
 
 
 def test_the_critics_metrics_follow_prepare_and_the_environments_do_not():
@@ -68,6 +68,7 @@ def minimizing(agent, rollout, key):
         (reporting(step=1), "a metric 'step', but"),
         (reporting(empty_masks=1), "a metric 'empty_masks', but"),
         (reporting(nan_extras=1), "a metric 'nan_extras', but"),
+        (Algorithm(streams={"score": jppo.Stream(limit=1, info_key="x")}), "a metric eval_score"),
         (Algorithm(prepare=minimizing), "returns a metric 'grad_norm', but minimize"),
         (jppo.combine(storing("w"), Algorithm(), storing("w")), "both set rollout.extras['w']"),
     ],
