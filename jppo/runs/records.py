@@ -10,6 +10,7 @@ import numpy as np
 from jppo.agent.parts import Parts
 from jppo.config.plain import to_plain
 from jppo.config.stored import upgraded
+from jppo.core import devices
 from jppo.core.errors import InputError
 from jppo.core.trees import checksum
 from jppo.envs import spaces
@@ -93,7 +94,8 @@ def inherit(config: Any, stored: Record) -> Any:
             changes["chunk_length"] = stored.config["chunk_length"]
     if getattr(config, "num_devices", 0) is None and jax.process_count() == 1:
         before = stored.config.get("num_devices") or 1
-        if before <= jax.device_count() and config.num_envs == stored.config.get("num_envs"):
+        usable = 1 if devices.is_named() else len(devices.of_platform())
+        if before <= usable and config.num_envs == stored.config.get("num_envs"):
             changes["num_devices"] = before
     if getattr(config, "log_reward_terms", False) is None:
         changes["log_reward_terms"] = stored.config.get("log_reward_terms")

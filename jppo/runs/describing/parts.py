@@ -42,7 +42,9 @@ def registered(name: str | None) -> Any:
     """What the user may have registered with a suite as `name`, once that has been made."""
     suite, own = catalog.split_name(name) if name else (None, "")
     if suite is catalog.GYMNASIUM:
-        if (spec := sys.modules["gymnasium"].registry.get(own.rpartition(":")[2])) is None:
+        import gymnasium
+
+        if (spec := gymnasium.registry.get(own.rpartition(":")[2])) is None:
             return None
         maker, given = spec.entry_point, [spec.kwargs, spec.max_episode_steps]
         if isinstance(maker, str):
