@@ -55,6 +55,15 @@ class Net(nn.Module):
 class Rules:
     pay: float = 1.0
 
+@dataclasses.dataclass
+class Options:
+    noise: float = 0.01
+    run_name: str = "first"
+
+    @property
+    def doubled(self):
+        return 2 * self.noise
+
 class Base(gymnasium.Env):
     def reward(self):
         return 7
@@ -62,8 +71,8 @@ class Base(gymnasium.Env):
 class Maze(Base):
     slip = 0.1
 
-    def __init__(self, size, rules):
-        self.size, self.rules, self.where = size, rules, (HERE, STARTED, NAME, TOKEN)
+    def __init__(self, args, rules):
+        self.size, self.rules, self.where = args.size, rules, (HERE, STARTED, NAME, TOKEN)
 
     def step(self, action):
         return [x for x in KINDS if x in {"wall", "lava"}], f"{self.reward():>{self.size}}"
@@ -96,8 +105,9 @@ class Script:
 PARTS = {
     "algorithm": jppo.combine(jppo.algorithms.rnd(steps=4), jppo.Algorithm(policy_loss=loss)),
     "network": Net(SETTINGS),
-    "env": lambda: Maze(ARGS.size, Rules()),
+    "env": lambda: Maze(ARGS, Rules()),
     "optimizer": functools.partial(optax.adam, b1=0.9),
+    "encoder": functools.partial(lambda options, x: options.doubled * x, Options()),
     "extra_loss": Hands({"read": 1, "by_others": 5}),
     "randomize": Script().randomize,
     "schedules": {"gamma": lambda x: 1 - x, "clip_eps": lambda x: x / 2},
@@ -108,6 +118,7 @@ HARMLESS = [
     ("agent and batch or now else", "(agent\n and\n batch\n or\n now) else"),
     ("def bonus(x, weight=0.5):", "def bonus(\n    x: jax.Array,\n    weight: float = 0.5,\n):"),
     ("total_timesteps=10**6", "total_timesteps=10**7"),
+    ('"first"', '"second"'),
     ("resume=False", "resume=True"),
     ('"total_timesteps": 100', '"total_timesteps": 200'),
     ("self.steps = 2, 100", "self.steps = 2, 200"),
@@ -123,7 +134,7 @@ CHANGES = [
     ("steps=4", "steps=1", "algorithm", "steps was 4, and is 1"),
     ("np.linspace(0, 1, 1000)", "np.linspace(0, 1, 1000)[::-1]", "algorithm", "TABLE differs"),
     ("= nn.relu", "= nn.tanh", "network", "activation was relu, and is tanh"),
-    ('"width": 8', '"width": 9', "network", "settings['width'] was 8, and is 9"),
+    ('"width": 8', '"width": 9', "network", "settings.width was 8, and is 9"),
     ("self.activation(nn", "-self.activation(nn", "network", "__call__ differs"),
     ("size=3", "size=4", "env", "ARGS.size was 3, and is 4"),
     ("slip = 0.1", "slip = 0.2", "env", "Maze.slip was 0.1, and is 0.2"),
@@ -134,6 +145,7 @@ CHANGES = [
     ("optax.adam,", "optax.adamw,", "optimizer", "was adam, and is adamw"),
     ("= 2, 100", "= 3, 100", "randomize", "scale was 2, and is 3"),
     ('"by_others": 5', '"by_others": 6', "extra_loss", "was 5, and is 6"),
+    ("= 0.01", "= 0.02", "encoder", "noise was 0.01, and is 0.02"),
     ("x / 2", "x / 3", "schedules", "['clip_eps'] differs"),
 ]
 _FOLDERS = itertools.count()

@@ -42,12 +42,14 @@ class Uses(NamedTuple):
         imports: The modules that it imports, each with the names that it takes from them.
         outer_writes: The global and nonlocal variables that it assigns to.
         attribute_writes: The attributes that it assigns to.
+        words: All its names and its constant text.
     """
 
     reads: dict[tuple[str, bool], dict[Chain, None]]  # by the name, and whether it is a global
     imports: list[tuple[str, tuple[str, ...]]]
     outer_writes: set[str]
     attribute_writes: set[str]
+    words: set[str]
 
 
 def digest(text: object) -> str:
@@ -170,10 +172,13 @@ def _within(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(1024)
 def uses(code: CodeType) -> Uses:
-    found = Uses({}, [], set(), set())
+    found = Uses({}, [], set(), set(), set())
     for inner in _within(code):
         steps = [x for x in dis.get_instructions(inner) if x.opname not in _INCIDENTAL]
         cells = inner.co_cellvars + inner.co_freevars
+        constants = (x for c in inner.co_consts for x in (c if isinstance(c, tuple) else (c,)))
+        found.words.update(inner.co_names, (x for x in constants if isinstance(x, str)))
+        found.words.update(inner.co_varnames[: inner.co_argcount + inner.co_kwonlyargcount])
         for i, step in enumerate(steps):
             kind, name = step.opname, step.argval
             if kind in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
@@ -204,7 +209,7 @@ def _chain(steps: list[dis.Instruction]) -> Chain:
         return Key(first.argval), *_chain(steps[2:])
     if first.opname == "COPY":  # as in `x.count += 1`
         return _chain(steps[1:])[:1]
-    if first.opname in ("STORE_ATTR", "LOAD_SUPER_ATTR"):
+    if first.opname == "STORE_ATTR":
         return (first.argval,)
     if first.opname not in _ATTRIBUTES:
         return ()

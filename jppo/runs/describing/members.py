@@ -13,43 +13,34 @@ from jppo.runs.describing.code import Chain, Key, is_library, uses
 from jppo.runs.describing.values import label
 
 NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
-WITHOUT_EFFECT = re.compile(r"render|close|__repr__|__str__|__del__|_*np_random.*|_abc_impl")
-# jppo reads all of these, whatever an environment's own methods do.
-_DECLARED = re.compile(r"default_params|\w*agents|\w+_spaces?")
+WITHOUT_EFFECT = re.compile(
+    r"render|close|__(repr|str|del)__|_*np_random.*|(low|high)_repr|_abc_impl"
+)
+# Whatever has such an entry holds the settings of a whole script, and not just those of one part.
+_OF_A_LAUNCH = re.compile(
+    r"resume.*|total_?timesteps|(run|exp|experiment)_name|job_id|wandb.*"
+    r"|(out|output|log|save|checkpoint|ckpt)_?(dir|path)",
+    re.IGNORECASE,
+)
 
 
-def settings_of(x: Any) -> tuple[dict[str, Any], dict[str, list[Chain]]]:
-    """The attributes of the user's object that are no state of an episode.
-
-    For those that are settings of which it reads only some, also the chains by which it does.
-    """
-    attributes, chains = attributes_of(x), collections.defaultdict(list)
-    theirs: set[str] = set()
-    for base in type(x).__mro__:
-        if is_library(base.__module__):
-            functions = filter(
-                inspect.isfunction, (getattr(f, "fget", f) for f in vars(base).values())
-            )
-            theirs.update(name for function in functions for name in function.__code__.co_names)
-            continue
-        for name, method in methods(base).items():
-            used, first = uses(method.__code__), "".join(method.__code__.co_varnames[:1])
-            for written in used.attribute_writes if name in ("reset", "step") else ():
-                attributes.pop(written, None)
-            for chain in used.reads.get((first, False), ()) if name != "__init__" else ():
-                chains[chain[:1]].append(chain[1:])
-    if () in chains:  # it hands itself on, to code that may read anything
-        return attributes, {}
-    return attributes, {
-        name: chains[name,]
-        for name, value in attributes.items()
-        if (name,) in chains and name not in theirs and not _DECLARED.fullmatch(name)
-        if is_mapping(value) or isinstance(value, (*NAMESPACES, list)) or _is_plain_record(value)
-    }
+def script_settings(x: Any) -> dict[str, Any] | None:
+    """The entries of `x`, if it is a script's arguments or its config."""
+    if isinstance(x, argparse.Namespace):
+        return vars(x)
+    is_record = dataclasses.is_dataclass(type(x)) and not (callable(x) or hasattr(x, "step"))
+    if is_mapping(x) and any(_OF_A_LAUNCH.fullmatch(str(key)) for key in x.keys()):  # noqa: SIM118
+        return {str(key): value for key, value in x.items()}
+    if is_record or isinstance(x, types.SimpleNamespace):
+        return found if any(map(_OF_A_LAUNCH.fullmatch, found := attributes_of(x))) else None
+    return None
 
 
-def _is_plain_record(x: Any) -> bool:
-    return dataclasses.is_dataclass(x) and not callable(x)
+def episode_state(kind: type) -> set[str]:
+    """The attributes that an environment's `reset` and `step` assign to."""
+    bases = (base for base in kind.__mro__ if not is_library(base.__module__))
+    moves = (x for base in bases for name, x in methods(base).items() if name in ("reset", "step"))
+    return {name for method in moves for name in uses(method.__code__).attribute_writes}
 
 
 def follow(path: str, x: Any, chain: Chain) -> tuple[str, Any] | None:

@@ -64,10 +64,14 @@ class _Walk:
         # A path, what is there, and whether the user's code has put it there.
         self._waiting: collections.deque[tuple[str, Any, bool]] = collections.deque()
         self._seen: dict[Any, tuple[str, Any]] = {}
+        self._settings: dict[str, tuple[str, Any]] = {}
+        self._words: set[str] = set()
 
     def through(self, part: Any) -> Entries:
         self._waiting.append(("", part, True))
         for _ in range(_MOST_OBJECTS):
+            if not self._waiting:
+                self._take_up_settings()
             if not self._waiting:
                 break
             path, x, is_chosen = self._waiting.popleft()
@@ -76,6 +80,13 @@ class _Walk:
             except Exception:  # any object may be met here, and none may keep a run from starting
                 _add(self._found.names, path, type(x).__name__)
         return self._found
+
+    def _take_up_settings(self) -> None:
+        """Of a script's settings only those count that the part's code has a word for."""
+        for path, (name, value) in list(self._settings.items()):
+            if name in self._words:
+                del self._settings[path]
+                self._put(path, value)
 
     def _visit(self, path: str, x: Any, is_chosen: bool) -> None:
         found, kind = self._found, type(x)
@@ -99,6 +110,9 @@ class _Walk:
             self._put(path, next(filter(None, inner)), is_chosen)
         elif not self._is_new(path, x):
             return
+        elif is_chosen and (settings := members.script_settings(x)) is not None:
+            settings = settings | ({} if is_library(kind.__module__) else members.methods(kind))
+            self._settings |= {f"{path}.{k}": (k, settings[k]) for k in sorted(settings)}
         elif isinstance(x, list | set | collections.deque) or members.is_mapping(x):
             self._items(path, x, is_chosen)
             if not is_library(kind.__module__):
@@ -159,6 +173,7 @@ class _Walk:
     def _function(self, path: str, function: Any, owner: Any) -> None:
         code, used = function.__code__, uses(function.__code__)
         _add(self._found.code, path, digests(code))
+        self._words |= used.words
         local = members.captured(function)
         if owner is not None and code.co_argcount:
             local[code.co_varnames[0]] = owner
@@ -196,9 +211,8 @@ class _Walk:
 
     def _instance(self, path: str, x: Any) -> None:
         self._class(path, type(x))
-        attributes, chains = members.settings_of(x)
-        for name in sorted(chains):
-            self._read(f"{path}.{name}", attributes.pop(name), chains[name])
+        state = members.episode_state(type(x))
+        attributes = {k: value for k, value in members.attributes_of(x).items() if k not in state}
         self._attributes(path, attributes, True)
 
     def _of_library(self, path: str, x: Any, is_chosen: bool) -> None:

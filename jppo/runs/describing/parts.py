@@ -102,7 +102,7 @@ class Watch:
     def _entries(self, name: str) -> Entries:
         part = self._objects[name]
         leaves = jax.tree.leaves(part) if name in NETWORK_PARTS else ()
-        return describe(part, leaves)
+        return describe(part, [x for x in leaves if "float" in str(getattr(x, "dtype", ""))])
 
 
 def carried_on(stored: Description | None, now: Description) -> Description:
