@@ -2,7 +2,6 @@
 
 import itertools
 
-import jax
 import jax.numpy as jnp
 import pytest
 from gymnasium.spaces import Box
@@ -89,7 +88,7 @@ def test_slurms_limit_counts_and_the_user_has_the_last_word(machine, monkeypatch
 
 
 def test_copies_on_the_host_are_not_charged_to_an_accelerator(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(footprint.devices, "are_cpus", lambda: False)
     monkeypatch.setattr(footprint, "device_bytes", lambda count: 10**9)
     monkeypatch.setattr(footprint, "host_bytes", lambda: 4 * 10**9)
     footprint.check_fits(10**9, 1, "", on_host=2 * 10**9)

@@ -22,7 +22,8 @@ def test_each_of_braxs_arguments_is_known_with_its_default():
 
     network = defaults(make_ppo_networks)
     del network["preprocess_observations_fn"]  # train sets it
-    least = {"num_timesteps": 10**6, "progress_fn": None, "policy_params_fn": None}
+    least = {"num_timesteps": 10**6, "action_repeat": 1}
+    least |= {"progress_fn": None, "policy_params_fn": None}  # whose defaults do nothing
     for factory in (make_ppo_networks, functools.partial(make_ppo_networks, **network)):
         spelled_out = defaults(train) | least | {"network_factory": factory}
         assert jppo.Config.from_brax(spelled_out) == jppo.Config.from_brax(least)
