@@ -10,6 +10,13 @@ from tests.released import cases
 from tests.toys import assert_close, log_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+_OF_ACTING = ("episode_length", "episodes", "learning_rate", "value_mean")
+# The release learned wrongly in these runs. What that fault has no bearing on is still compared.
+_UNAFFECTED = {
+    # Its ratio and its entropy had the elements of the Box that an agent lacks.
+    "team": (*_OF_ACTING, "episode_return", "explained_variance"),
+    "smax": _OF_ACTING,  # its dead units lost their pay
+}
 
 
 def expected_of(release):
@@ -27,7 +34,8 @@ def check_stored(release, name, scratch):
     assert_close(np.array(actions), np.array(expected["actions"]))
 
     metrics = cases.next_update(name, folder, FIXTURES / release / "dataset.npz")
-    assert_close(
-        {key: metrics[key] for key in expected["next_update"]}, expected["next_update"], 1e-4
-    )
+    compared = {
+        key: expected["next_update"][key] for key in _UNAFFECTED.get(name, expected["next_update"])
+    }
+    assert_close({key: metrics[key] for key in compared}, compared, 1e-4)
     assert log_of(folder)[:-1] == log

@@ -1,4 +1,7 @@
-"""Every call and every flag that a release offered is still accepted, with the same defaults."""
+"""Every call and every flag that a release offered is still accepted, with the same defaults.
+
+A default may change only with an entry in the changelog.
+"""
 
 import json
 from pathlib import Path
@@ -12,6 +15,14 @@ RELEASED = {
     for path in sorted(Path(__file__).parents[1].glob("fixtures/*/interface.json"))
 }
 NOW = interface()
+# The defaults that have changed, by function and parameter, as they are now.
+CHANGED = {
+    ("Config", "init_std"): "None",
+    ("evaluate", "greedy"): "None",
+    ("save_gif", "greedy"): "None",
+    ("save_video", "greedy"): "None",
+    ("summarize", "metric"): "None",
+}
 
 
 def each(kind):
@@ -21,11 +32,18 @@ def each(kind):
 @pytest.mark.parametrize(("release", "name"), each("signatures"))
 def test_a_signature_only_gains_optional_parameters(release, name):
     before, now = RELEASED[release]["signatures"][name], NOW["signatures"][name]
+    before = [[x, kind, CHANGED.get((name, x), old)] for x, kind, old in before if x[0] != "_"]
     assert [parameter for parameter in before if parameter not in now] == []
     positional = [parameter for parameter in before if "POSITIONAL" in parameter[1]]
     assert now[: len(positional)] == positional
     added = [parameter for parameter in now if parameter not in before]
     assert [name for name, kind, default in added if default is None and "VAR" not in kind] == []
+
+
+@pytest.mark.parametrize(("name", "parameter"), CHANGED)
+def test_the_changelog_names_each_changed_default(name, parameter):
+    entries = (Path(__file__).parents[2] / "CHANGELOG.md").read_text().splitlines()
+    assert any(f"`{name}" in entry and f"`{parameter}" in entry for entry in entries)
 
 
 @pytest.mark.parametrize(("release", "command"), each("flags"))

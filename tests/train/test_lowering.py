@@ -125,11 +125,20 @@ def test_the_precision_reaches_every_product(precision):
     toy = Toy(reward=lambda s, action: jnp.full(3, s.secret) @ jnp.arange(3.0))
     ppo = jppo.make_ppo(config, env=toy, algorithm=jppo.algorithms.rnd(sizes=(4,)))
     state = jax.eval_shape(ppo.init, jax.random.key(0))
-    for function in (ppo.train_step, lambda state: ppo.policy(state).act(state.collector.obs)):
+
+    def precisions(function):
         text = jax.jit(function).trace(state).lower(lowering_platforms=("cuda",)).as_text()
         found = re.findall(r"dot_general.*precision = \[(\w+)", text)
-        assert set(found) == {(precision or "default").upper()}
         assert len(found) == text.count("stablehlo.dot_general")
+        return found
+
+    with jax.default_matmul_precision(None):
+        training = precisions(ppo.train_step)
+        acting = precisions(lambda state: ppo.policy(state).act(state.collector.obs))
+    assert set(acting) == {(precision or "default").upper()}
+    if precision is None:  # the environment's one product alone
+        training.remove("HIGHEST")
+    assert set(training) == set(acting)
 
 
 def test_the_runner_gives_its_state_away():
