@@ -18,7 +18,7 @@ from benchmarks.options import make_parser, spread
 from benchmarks.workers import ROOT, Worker
 from benchmarks.workloads import WORKLOADS, Workload
 
-RELEASE = "ea2e56c"
+RELEASE = "aabaea9"
 
 
 @contextlib.contextmanager
