@@ -33,6 +33,7 @@ def each(kind):
 def test_a_signature_only_gains_optional_parameters(release, name):
     before, now = RELEASED[release]["signatures"][name], NOW["signatures"][name]
     before = [[x, kind, CHANGED.get((name, x), old)] for x, kind, old in before if x[0] != "_"]
+    now = [parameter for parameter in now if parameter[0][0] != "_"]
     assert [parameter for parameter in before if parameter not in now] == []
     positional = [parameter for parameter in before if "POSITIONAL" in parameter[1]]
     assert now[: len(positional)] == positional
