@@ -69,7 +69,8 @@ def sweep(args: Namespace) -> None:
     options = {"runs_per_batch": args.runs_per_batch, "population": population, **run_options(args)}
     result = run_sweep(config, settings, seeds=seeds, **own, **options)
     record = stored_record(args.out)
-    metric, team = record and record.options.get("eval_metric"), result.policy.model.env.team
+    metric = record.options.get("eval_metric") if record else None
+    team = result.policy.model.env.team
     if metric is None and team and team.sides:  # no one table ranks rivals
         for name in (f"episode_return/{side}" for side in team.sides):
             say("", f"By {name}:", str(summarize(result, metric=name)))
