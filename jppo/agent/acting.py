@@ -179,9 +179,8 @@ def decide(
 ) -> Decision:
     """The decision for B checked observations: sampled with `key`, or without one the likeliest."""
     model, batch = policy.model, len(jax.tree.leaves(obs)[0])
-    noise = (
-        None if key is None else jax.vmap(model.draw_noise)(jax.random.split(check_key(key), batch))
-    )
+    keys = None if key is None else jax.random.split(check_key(key), batch)
+    noise = None if keys is None else jax.vmap(model.draw_noise)(keys)
     return act(policy, obs, history or first_history(model, batch), noise)
 
 

@@ -113,17 +113,16 @@ def _anew(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compile(lowered: jax.stages.Lowered, context: Hashable) -> Callable[..., Any]:
-    text = lowered.as_text()
-    if not _says_all(text, lowered.in_tree.num_leaves):
+    text, trees = lowered.as_text(), cast(Any, (lowered.in_tree, lowered.out_tree))
+    if not _says_all(text, trees[0].num_leaves):
         return lowered.compile()
-    program = _COMPILED.get((hashlib.sha256(text.encode()).digest(), context), lowered.compile)
-    ins, outs = lowered.in_tree, lowered.out_tree
-    if (program.in_tree, program.out_tree) == (ins, outs):
+    program: Any = _COMPILED.get((hashlib.sha256(text.encode()).digest(), context), lowered.compile)
+    if (program.in_tree, program.out_tree) == trees:
         return program
 
     def call(*args: PyTree) -> Any:  # the same arrays, with other objects in their static fields
         args, _ = program.in_tree.unflatten(jax.tree.leaves(args))
-        return outs.unflatten(jax.tree.leaves(program(*args)))
+        return trees[1].unflatten(jax.tree.leaves(program(*args)))
 
     return call
 

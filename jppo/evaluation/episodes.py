@@ -110,6 +110,7 @@ def advance(policy: Policy, running: Episodes, greedy: bool | None) -> tuple[Epi
         decision = select(running.samples, decision, decide(policy, obs, own, None))
     action = decision.env_action
     if theirs is not None:
+        assert running.opponent is not None
         reply = decide(running.opponent, obs, agents.history_of(theirs, obs), keys[1])
         action = select(obs[PLAYER] == running.seats, action, reply.env_action)
     with model.precision():

@@ -139,7 +139,7 @@ class _HostRunner(EpisodeRunner):
             obs, history = self._envs.reset(int(rng.integers(2**30))), None
             is_active, lengths = left > 0, np.zeros_like(left)
             while is_active.any():
-                key = None if greedy else rng.integers(2**32, size=2, dtype=np.uint32)
+                key: Any = None if greedy else rng.integers(2**32, size=2, dtype=np.uint32)
                 scene = self._envs.draw() if draw_every and lengths[0] % draw_every == 0 else None
                 decision = decide(policy, obs, history, key)
                 action = spaces.clip(self.env.action_space, jax.device_get(decision.env_action))

@@ -119,9 +119,8 @@ def _start_all(
 def _score_all(
     layout: Layout, greedy: bool | None, policies: Policy, tally: episodes.Tally, limit: int
 ) -> Any:
-    return layout.spread(lambda row, limit: episodes.score(*row, limit, greedy))(
-        (policies, tally), limit
-    )
+    score = layout.spread(lambda row, limit: episodes.score(row[0], row[1], limit, greedy))
+    return score((policies, tally), limit)
 
 
 class PopulationJob(SweepJob):
