@@ -11,6 +11,7 @@ import pytest
 
 import jppo
 from jppo import cli
+from tests.agent_toys import Nim
 from tests.host_toys import HostWalk, vector
 from tests.runs.test_folder import edit
 from tests.runs.test_resume import contents
@@ -210,3 +211,14 @@ def test_a_population_is_not_ranked_by_a_log_that_lacks_rows(tmp_path):
     with pytest.warns(UserWarning, match="will have a gap"):
         result = jppo.run_sweep(config, population=population, allow_changes="log", **options)
     assert jax.device_get(result.state.learner.steps.low).tolist() == [96, 96]
+
+
+@pytest.mark.slow
+def test_an_opponent_is_known_by_its_weights(tmp_path):
+    options = {"env": Nim(), "eval_episodes": 2, "resume": True}
+    opponent = run(CONFIG, tmp_path / "opponent", **options).policy
+    run(CONFIG, tmp_path / "a", eval_opponent=tmp_path / "opponent", **options)
+    run(CONFIG, tmp_path / "a", eval_opponent=opponent, **options)
+    other = opponent.replace(params=jax.tree.map(lambda x: -x, opponent.params))
+    with pytest.raises(ValueError, match="another eval_opponent: eval_opponent was the weights"):
+        run(CONFIG, tmp_path / "a", eval_opponent=other, **options)
