@@ -70,6 +70,23 @@ def check_env_params(env: Env, env_params: PyTree) -> PyTree:
     return env_params
 
 
+def effective_params(env: Env, env_params: PyTree) -> PyTree:
+    """`check_env_params`, which also refuses a value that is known to differ and has no effect.
+
+    In a sweep, the values may have a leading axis of runs.
+    """
+    params, defaults, changed = check_env_params(env, env_params), named(env.params), {}
+    for name, x in named(params).items():
+        default = defaults.get(name, x)
+        if x is default or any(isinstance(y, jax.core.Tracer) for y in (x, default)):
+            continue
+        fits, dtype = np.shape(default) in (np.shape(x), np.shape(x)[1:]), jnp.result_type(x)
+        if fits and np.any(np.asarray(x, dtype) != np.asarray(default, dtype)):
+            changed[name] = np.reshape(x, (-1, *np.shape(default)))[0]
+    refuse_unread(env, changed)
+    return params
+
+
 def given_values(env: Env, env_params: PyTree) -> dict[str, Any]:
     """The argument `env_params` as the values that it sets, each in the shape of its default."""
     params, defaults = check_env_params(env, env_params), named(env.params)

@@ -18,7 +18,7 @@ from jppo.core.errors import InputError
 from jppo.core.keys import is_typed_key
 from jppo.core.programs import Jit, forget_traces
 from jppo.core.types import PyTree
-from jppo.envs.parameters import check_env_params
+from jppo.envs.parameters import effective_params
 from jppo.sweeps.layout import Layout, lay_out
 from jppo.train import sharding
 from jppo.train.program import CAPACITY, Functions, Program, can_run_now
@@ -146,7 +146,7 @@ def split_arguments(
             f"jax.random.split(jax.random.key(0), 8); got shape {getattr(keys, 'shape', ())}."
         )
     hyperparams = trainer.check_hyperparams(hyperparams, runs=len(keys))
-    env_params = check_env_params(trainer.model.env, env_params)
+    env_params = effective_params(trainer.model.env, env_params)
     leaves, tree = jax.tree.flatten((keys, hyperparams, env_params))
     differs = [True, *(x.ndim == 1 for x in jax.tree.leaves(hyperparams))]
     if env_params is not None:

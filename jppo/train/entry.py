@@ -18,7 +18,7 @@ from jppo.core.collectives import axis_size
 from jppo.core.errors import InputError
 from jppo.core.keys import check_key
 from jppo.core.types import AxisName, PyTree
-from jppo.envs.parameters import check_env_params
+from jppo.envs.parameters import effective_params
 from jppo.train import ppo, sharding
 from jppo.train.arguments import default_hyperparams
 from jppo.train.collect import collect
@@ -67,7 +67,7 @@ class PPO:
         args = (
             check_key(key),
             trainer.check_hyperparams(hyperparams),
-            check_env_params(trainer.model.env, env_params),
+            effective_params(trainer.model.env, env_params),
         )
         if trainer.axis_name not in (None, sharding.AXIS) and self._callers_devices() is None:
             return self._init_unsplit(*args)  # the whole state, for the caller to split

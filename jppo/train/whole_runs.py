@@ -12,7 +12,7 @@ from jppo.config.limits import check_scan_length
 from jppo.core.keys import check_key
 from jppo.core.programs import forget_traces
 from jppo.core.types import PyTree
-from jppo.envs.parameters import check_env_params
+from jppo.envs.parameters import effective_params
 from jppo.train import sharding
 from jppo.train.entry import PPO
 from jppo.train.program import Functions, Program, can_run_now, repeat
@@ -94,7 +94,7 @@ def program_of(
     arguments = (
         check_key(key),
         trainer.check_hyperparams(hyperparams),
-        check_env_params(trainer.model.env, env_params),
+        effective_params(trainer.model.env, env_params),
     )
     program = Program(
         functions_of(trainer),

@@ -167,6 +167,18 @@ def test_a_sweep_can_be_evaluated_under_its_randomizer():
     assert (drawn > 6).all()
 
 
+def test_the_pure_functions_refuse_a_parameter_that_is_never_read():
+    keys, each = jax.random.split(KEY), {"unread": np.float32([0, 1])}
+    with pytest.raises(ValueError, match="never reads unread"):
+        jppo.make_train(CONFIG, env=Dial())(KEY, env_params={"unread": 1.0})
+    with pytest.raises(ValueError, match="never reads unread"):
+        jppo.make_ppo(CONFIG, env=Dial()).init(KEY, env_params=Dial.default_params | {"unread": 1})
+    with pytest.raises(ValueError, match="never reads unread"):
+        jppo.make_sweep(CONFIG, env=Dial())(keys, env_params=each)
+    init, read = jppo.make_ppo(CONFIG, env=Dial()).init, Dial.default_params | {"gain": 2.0}
+    assert init(KEY, env_params=read).collector.obs[0, 0] == 2
+
+
 def test_a_parameter_that_is_never_read_is_refused():
     def useless(key, params, progress):
         return params | {"unread": jax.random.uniform(key)}

@@ -42,12 +42,9 @@ class AgentJob(CompiledJob):
         self.use(trainer := make_trainer(config, parts))
         self.num_devices, key, env = self.config.num_devices, key_of_seed(seed), self.model.env
         if env_params is not None:
-            values = parameters.differing(parameters.given_values(env, env_params), env.params)
-            parameters.refuse_unread(env, values)
-            self.env_values = values
-        self._program, self._arguments = program_of(
-            trainer, key, env_params=self.env_values or None
-        )
+            given = parameters.given_values(env, env_params)
+            self.env_values = parameters.differing(given, env.params)
+        self._program, self._arguments = program_of(trainer, key, None, self.env_values or None)
         self._program.check_fits(SMALLER)
         self.like = self._program.like
 
