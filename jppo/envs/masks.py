@@ -115,8 +115,9 @@ def masked(
         return value if by_agent else {None: value}
 
     observed, actions = each(env.observation_space), each(env.action_space)
-    names = [a for a in observed if a in actions and can_mask(actions[a])]
-    names = [a for a in names if not has_mask(observed[a])]
+    if observed.keys() != actions.keys():  # it can't be stepped, and its team will say why
+        return env
+    names = [a for a in observed if can_mask(actions[a]) and not has_mask(observed[a])]
     forms: dict[Any, MaskForm] = {}
 
     def masks(state: PyTree, info: Any, params: PyTree) -> dict[Any, Any]:
