@@ -22,6 +22,7 @@ if version("jaxlib").startswith("0.10."):  # XLA ends the process on a flag that
 
 # Other conftest files start JAX before pytest has read its options.
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # which takes a tenth off each lowering
 if "--accelerator" in sys.argv:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start processes
     jax.config.update("jax_default_matmul_precision", "highest")  # the tolerances are float32's

@@ -136,6 +136,7 @@ def test_help_explains_every_field(capsys):
     assert all("".join(field.metadata["help"].split()) in shown for field in FIELDS.values())
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_its_settings_and_saves_the_table(capsys, tmp_path):
     out = tmp_path / "new folder"
     varied = ["--vary", "env.max_steps_in_episode=2,4", "--vary", "learning-rate=1e-3"]

@@ -103,6 +103,7 @@ def test_a_central_critic_prefers_the_state_of_the_world():
     assert collected(Mapped())[2].obs.shape == (8, 12, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["gru", "transformer"])
 def test_each_agent_has_a_memory_of_its_own(memory):
     fields = {"memory": memory, "memory_size": 4, "memory_feedback": True, "num_steps": 6}

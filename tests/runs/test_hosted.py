@@ -37,6 +37,7 @@ def test_the_host_gathers_the_rollout_that_jax_does(fields):
         assert_close(ours.collector, state.collector.replace(env_state=()))
 
 
+@pytest.mark.slow
 def test_the_step_that_only_resets_counts_for_nothing():
     config = tiny(num_steps=32, num_minibatches=1, num_epochs=1, clip_eps=1e-5, **MEMORY)
     late = vector("NextStep")

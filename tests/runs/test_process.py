@@ -146,6 +146,7 @@ def test_the_cache_has_a_size_limit_and_drops_what_an_earlier_release_left(tmp_p
     assert [path.name.split("-")[0] for path in tmp_path.glob("*-cache")] == ["jit_sin"]
 
 
+@pytest.mark.slow
 def test_gymnaxs_drawing_libraries_are_imported_only_to_draw():
     code = """
         import sys, jax, jppo

@@ -57,6 +57,7 @@ def test_a_copy_takes_the_learner_and_keeps_its_own_key_and_environment():
     assert found == {(rate, eps) for rate in (0.008, 0.011) for eps in (0.16, 0.25)}
 
 
+@pytest.mark.slow
 def test_a_population_logs_its_lineage_and_resumes_exactly(tmp_path):
     toy = Toy(terminated=lambda s: True, reward=lambda s, a: a == (s.secret > 0))
     config = tiny(total_timesteps=32 * 12, hidden_sizes=(4,), anneal_lr=False, num_devices=2)

@@ -153,6 +153,7 @@ def test_arrays_that_jax_passes_by_itself_are_not_an_earlier_programs():
     assert [reading(1), reading(2)] == [2, 3]
 
 
+@pytest.mark.slow
 def test_evaluating_a_folder_again_compiles_nothing_and_holds_on_to_nothing(tmp_path):
     by_run(FIRST, 0, out=tmp_path)
     jppo.evaluate(tmp_path, 4)
@@ -205,6 +206,7 @@ def test_any_other_change_gets_its_own_program(change):
     assert differ(before.state.learner.params, after.state.learner.params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [by_make_train, by_make_sweep])
 def test_the_users_code_may_hold_what_an_outer_transformation_traces(train):
     def norm(weight):
