@@ -24,7 +24,8 @@ def key_of_seed(seed: int) -> jax.Array:
 
 def legacy_key(key: jax.Array) -> jax.Array:
     """For suites that take keys as `jax.random.PRNGKey` makes them, under any default generator."""
-    like = jax.eval_shape(jax.random.PRNGKey, 0)
+    # A new function each time, since JAX would reuse a trace from under another generator.
+    like = jax.eval_shape(lambda: jax.random.PRNGKey(0))
     data = jax.random.key_data(key)
     return data if data.shape == like.shape else jax.random.bits(key, like.shape, like.dtype)
 

@@ -32,3 +32,10 @@ def test_a_suite_takes_keys_of_another_generator_and_computes_in_full_float32(na
         text = jax.jit(play).trace(key).lower(lowering_platforms=("cuda",)).as_text()
     found = set(re.findall(r"dot_general.*precision = \[(\w+).*f32>$", text, re.M))
     assert found == {"HIGHEST"} if name in NAMES[:2] else found <= {"HIGHEST"}
+
+
+def test_the_generator_can_change_within_a_process():
+    for generator in ("rbg", "threefry2x32", "rbg"):
+        with jax.default_prng_impl(generator):
+            ppo = jppo.make_ppo(tiny(env="pgx/kuhn_poker", num_devices=1))
+            assert jax.eval_shape(ppo.init, jax.random.key(0)).collector.key.shape == (4, 2)
