@@ -10,12 +10,13 @@ from tests.released import cases
 from tests.toys import assert_close, log_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-_OF_ACTING = ("episode_length", "episodes", "learning_rate", "value_mean")
+_OF_ACTING = ("episode_length", "episodes", "learning_rate")
 # The release learned wrongly in these runs. What that fault has no bearing on is still compared.
 _UNAFFECTED = {
     # Its ratio and its entropy had the elements of the Box that an agent lacks.
-    "team": (*_OF_ACTING, "episode_return", "explained_variance"),
-    "smax": _OF_ACTING,  # its dead units lost their pay
+    "team": (*_OF_ACTING, "episode_return", "explained_variance", "value_mean"),
+    # Its dead units lost their pay, for which their last steps now wait.
+    "smax": _OF_ACTING,
 }
 
 
