@@ -10,6 +10,8 @@ import jppo
 from tests.agent_toys import TWO, VECTOR, Alone, Crew, Unlike
 from tests.toys import Walk, assert_close, assert_same, differ, shaken, tiny
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 # Over an episode of `Crew`, for each of its agents.
 PRESENT = np.array([[1, 0, 1], [1, 1, 1], [0, 1, 1], [0, 1, 1]], bool)
@@ -103,7 +105,6 @@ def test_a_central_critic_prefers_the_state_of_the_world():
     assert collected(Mapped())[2].obs.shape == (8, 12, 2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["gru", "transformer"])
 def test_each_agent_has_a_memory_of_its_own(memory):
     fields = {"memory": memory, "memory_size": 4, "memory_feedback": True, "num_steps": 6}

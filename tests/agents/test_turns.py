@@ -11,6 +11,8 @@ from jppo.train.minibatches import minibatch_order
 from tests.agent_toys import Nim, Scripted, random_scripts
 from tests.toys import assert_close, assert_same, differ, shaken, tiny, with_learner
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 THREE_MOVES = [(0, [0, 0]), (1, [0, 0]), (0, [1, -1])]
 
@@ -113,7 +115,6 @@ def test_each_epoch_has_every_step_once_and_little_padding(fields):
             assert set(real) <= set(epoch)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pool", [{}, {"opponent_pool": 3}])
 def test_each_seat_has_a_memory_of_its_own_moves_and_rewards(pool):
     fields = {"memory": "gru", "memory_size": 4, "memory_feedback": True, "chunk_length": 2}
@@ -145,7 +146,6 @@ def test_a_fault_drops_the_game_for_every_seat():
     assert (metrics["skipped_updates"], metrics["episode_return"]) == (0, 0)
 
 
-@pytest.mark.slow
 def test_self_play_solves_nim_even_with_one_move_for_each_rollout():
     config = tiny(num_envs=64, num_steps=1, total_timesteps=20_000, learning_rate=3e-3)
     found = jppo.evaluate(jppo.make_train(config, env=Nim())(KEY), 200)

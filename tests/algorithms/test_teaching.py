@@ -15,6 +15,8 @@ from jppo.core.trees import take
 from tests.host_toys import HostWalk
 from tests.toys import BOX, Toy, Walk, assert_close, assert_same, differ, shaken, tiny, with_learner
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 CONFIG = tiny(hidden_sizes=(4,), num_minibatches=1, num_devices=1, learning_rate=0.01)
 MEMORY = {"memory": "gru", "memory_size": 4, "memory_feedback": True}
@@ -61,7 +63,6 @@ def test_the_loss_is_the_kl_from_the_teacher_to_the_student():
     assert_close(ppo.train_step(state)[1]["policy_loss"], 0.143841)
 
 
-@pytest.mark.slow
 def test_a_student_with_a_memory_learns_what_only_the_teacher_sees(tmp_path):
     """The secret shows in the first element only at the start, and always in the second."""
     env = Toy(
@@ -81,7 +82,6 @@ def test_a_student_with_a_memory_learns_what_only_the_teacher_sees(tmp_path):
     assert score() < 2.9  # 2.5 by chance
 
 
-@pytest.mark.slow
 def test_it_is_the_same_on_two_devices_on_a_host_in_a_sweep_and_resumed(tmp_path):
     teacher = some_policy(CONFIG.replace(normalize_obs=True, **MEMORY), Walk())
     parts = {"env": Walk(), "algorithm": distill(teacher), "progress": False}

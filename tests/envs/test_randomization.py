@@ -14,6 +14,8 @@ from jppo.envs.parameters import with_values
 from tests.host_toys import HostWalk
 from tests.toys import Dial, Toy, Walk, any_gain, assert_close, assert_same, differ, log_of, tiny
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 CONFIG = tiny(hidden_sizes=(4,), num_minibatches=1, num_devices=1)
 QUIET = {"env": Dial(), "progress": False}
@@ -86,7 +88,6 @@ def test_a_curriculum_follows_the_results_and_comes_before_the_draw():
     assert result.metrics["episode_return"].tolist() == [6, 6, 12, 18, 24, 30]
 
 
-@pytest.mark.slow
 def test_it_resumes_exactly_and_is_the_same_on_two_devices_and_in_a_sweep(tmp_path):
     def windy(key, params, progress):
         return params | {"wind": {"speed": jax.random.uniform(key) + progress}}
@@ -158,7 +159,6 @@ def test_evaluation_is_nominal_unless_it_is_told_otherwise(tmp_path):
     assert len(np.unique(drawn.returns)) == 8
 
 
-@pytest.mark.slow
 def test_a_sweep_can_be_evaluated_under_its_randomizer():
     options = {"seeds": 2, "randomize": any_gain, "eval_every": 128, **QUIET}
     nominal = jppo.run_sweep(CONFIG, **options).metrics["eval_return"][:, -1]

@@ -9,6 +9,8 @@ from gymnax.environments import spaces
 import jppo
 from tests.toys import Toy, assert_close, assert_same, differ, shaken, tiny
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 RANGE = spaces.Box(-2.0, 3.0, (2,))
 SENSORS = spaces.Dict({"joints": spaces.Box(-9, 9, (3,)), "terrain": spaces.Box(-9, 9, (2,))})

@@ -16,6 +16,8 @@ import jppo
 from tests.offline.data import columns, short
 from tests.toys import BOX, Toy, assert_close, assert_same, differ, shaken, tiny
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 
 

@@ -59,7 +59,16 @@ def on_a_host(config, seed, **parts):
     return by_run(config.replace(env="gymnasium/CartPole-v1", total_timesteps=steps), seed, **parts)
 
 
-@pytest.mark.parametrize("train", [by_run, by_make_train, by_make_sweep, by_run_sweep, on_a_host])
+@pytest.mark.parametrize(
+    "train",
+    [
+        by_run,
+        by_make_train,
+        by_make_sweep,
+        pytest.param(by_run_sweep, marks=pytest.mark.slow),
+        on_a_host,
+    ],
+)
 def test_another_seed_length_and_hyperparameters_compile_nothing(train):
     jax.clear_caches()
     with compilations() as names:
@@ -82,7 +91,7 @@ def test_the_users_own_code_is_reused_if_it_traces_alike():
     assert result.metrics["eval_return"][-1] == 8
 
 
-@pytest.mark.parametrize("num_devices", [1, 2])
+@pytest.mark.parametrize("num_devices", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_without_jit_the_result_is_that_with_it(num_devices):
     train, key = jppo.make_train(SECOND.replace(num_devices=num_devices)), jax.random.key(3)
     plain, jitted = train(key), jax.jit(train)(key)
