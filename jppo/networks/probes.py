@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import subjaxprs
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from jppo.core.jaxprs import inputs_read
 from jppo.core.types import PyTree
 from jppo.envs import spaces
 from jppo.envs.spaces import Box, Leaf
@@ -16,8 +16,7 @@ from jppo.envs.spaces import Box, Leaf
 
 def reads(function: Callable[..., PyTree], argument: PyTree, *others: PyTree) -> bool:
     """Whether `function(argument, *others)` depends on `argument`. Nothing is computed."""
-    jaxpr = jax.make_jaxpr(function)(argument, *others).jaxpr
-    _, is_used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    is_used = inputs_read(jax.make_jaxpr(function)(argument, *others))
     return any(is_used[: len(jax.tree.leaves(argument))])
 
 

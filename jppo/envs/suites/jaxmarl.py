@@ -12,9 +12,9 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from jppo.core.errors import InputError
+from jppo.core.jaxprs import inputs_read
 from jppo.core.keys import legacy_key
 from jppo.core.names import unknown
 from jppo.core.types import PyTree
@@ -183,8 +183,7 @@ def _masks_of(env: Any, actions: Mapping[Any, PyTree], like: Any) -> Any:
         return None
     if all(masks[a].size == _num_flags(space) for a, space in actions.items()):
         return function
-    traced = jax.make_jaxpr(function)(like).jaxpr
-    if any(dce_jaxpr(traced, [True] * len(traced.outvars))[1]):  # the inputs that it reads
+    if any(inputs_read(jax.make_jaxpr(function)(like))):
         return function
     blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
     return None if all(np.all(x) for x in function(blank).values()) else function
