@@ -24,13 +24,15 @@ def distill(teacher: Any) -> jppo.Algorithm:
     if isinstance(teacher, str | os.PathLike):
         teacher = jppo.load_policy(teacher)
     policy = teacher.policy if isinstance(teacher, jppo.Result) else teacher
-    return jppo.Algorithm(name="distill", references={"teacher": policy}, policy_loss=policy_loss)
+    return jppo.Algorithm(
+        name="distill",
+        references={"teacher": policy},
+        policy_loss=policy_loss,
+        entropy_bonus=lambda *_: 0.0,
+    )
 
 
 def policy_loss(
     agent: jppo.Agent, minibatch: jppo.Minibatch, predictions: jppo.Predictions
 ) -> jax.Array:
-    # This is 0, and its gradient cancels that of the entropy bonus.
-    entropy = predictions.entropy - jax.lax.stop_gradient(predictions.entropy)
-    kl = minibatch.references["teacher"].kl(predictions.distribution)
-    return kl + agent.hyperparams.entropy_coef * entropy
+    return minibatch.references["teacher"].kl(predictions.distribution)

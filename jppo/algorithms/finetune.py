@@ -27,6 +27,7 @@ def finetune(critic_warmup: float = 0.1) -> jppo.Algorithm:
         init=lambda agent, key: {"was_warming": agent.hyperparams.critic_warmup > 0},
         reset_optimizer=lambda agent: agent.extras["was_warming"] & ~is_warming(agent),
         policy_loss=policy_loss,
+        entropy_bonus=lambda agent, _, now: jnp.where(is_warming(agent), 0, now.entropy),
         finish=lambda agent, metrics: {"was_warming": is_warming(agent)},
     )
 
@@ -41,12 +42,10 @@ def policy_loss(
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     clipped = jppo.algorithms.ppo().policy_loss
     assert clipped is not None
-    # This is 0, and its gradient cancels that of the entropy bonus.
-    entropy = predictions.entropy - jax.lax.stop_gradient(predictions.entropy)
-    waiting = agent.hyperparams.entropy_coef * entropy
+    waiting = jnp.zeros_like(minibatch.log_probs)
     if agent.config.shared_torso:  # the critic's steps move the policy too, so a KL holds it
         log_ratio = predictions.log_probs - minibatch.log_probs
-        waiting = waiting + jnp.expm1(log_ratio) - log_ratio
+        waiting = jnp.expm1(log_ratio) - log_ratio
     loss = jnp.where(
         is_warming(agent), waiting, jnp.asarray(clipped(agent, minibatch, predictions))
     )

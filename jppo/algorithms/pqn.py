@@ -49,6 +49,7 @@ def pqn(
         values=values,  # with the largest Q as the value, GAE's targets are those of Q(lambda)
         policy_loss=policy_loss,
         value_loss=value_loss,
+        entropy_bonus=lambda *_: 0.0,
     )
 
 
@@ -91,9 +92,7 @@ def policy_loss(agent: jppo.Agent, minibatch: jppo.Minibatch, predictions: jppo.
         raise jppo.InputError("pqn's greedy policy has no KL. Leave target_kl and adaptive_kl out.")
     if hasattr(hp, "mirror_coef"):
         raise jppo.InputError("symmetry can't learn from pqn's greedy policy. Use one of the two.")
-    # This is 0, and its gradient cancels that of the entropy bonus.
-    entropy = predictions.entropy - jax.lax.stop_gradient(predictions.entropy)
-    return hp.entropy_coef * entropy, {"epsilon": epsilon_of(agent)}
+    return jnp.zeros_like(minibatch.targets), {"epsilon": epsilon_of(agent)}
 
 
 def value_loss(agent: jppo.Agent, minibatch: jppo.Minibatch, predictions: jppo.Predictions) -> Any:

@@ -17,7 +17,6 @@ from jppo.checks.states import as_arrays, as_columns, like_before
 from jppo.math.trees import shapes_of, take
 from jppo.policy.acting import Predictions
 from jppo.policy.view import Metrics, split_metrics
-from jppo.ppo import stages as ppo
 from jppo.ppo.agent import Agent
 from jppo.ppo.metrics import RESERVED, join_metrics, name_taken
 from jppo.ppo.minibatches import Minibatch
@@ -26,6 +25,7 @@ from jppo.ppo.rollout import Rollout
 if TYPE_CHECKING:
     from jppo.extending.algorithm import Algorithm
 
+_LOSSES = ("policy_loss", "value_loss", "entropy_bonus", "extra_loss")
 _TRIAL_AXIS = "jppo_trial"
 _DIFFERENCES = {
     "prepare": "extras that differ from device to device, since each has its own part of the "
@@ -54,7 +54,7 @@ def checked(algorithm: "Algorithm") -> "Algorithm":
 
         return run
 
-    own = {n: x for n in _CHECKS if (x := getattr(algorithm, n)) not in (None, vars(ppo).get(n))}
+    own = {name: stage for name in _CHECKS if (stage := getattr(algorithm, name))}
     return algorithm.replace(**{name: with_check(name, stage) for name, stage in own.items()})
 
 
@@ -131,8 +131,8 @@ def _advantages(found: Any, _: Any, rollout: Rollout) -> PyTree:
 
 def _loss(stage: str, found: Any, _: Any, minibatch: Minibatch, __: Any) -> PyTree:
     (each, metrics), like = split_metrics(found), minibatch.targets
-    if stage == "extra_loss":
-        each = _per_sample("extra_loss", each, like)
+    if stage in ("entropy_bonus", "extra_loss"):
+        each = _per_sample(stage, each, like)
     if _shape(each) != like.shape:
         expected = (
             f"a loss for each sample, of the shape [N] = {list(like.shape)}, or a pair (loss, "
@@ -178,7 +178,7 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "values": _values,
     "prepare": _prepare,
     "advantages": _advantages,
-    **{x: functools.partial(_loss, x) for x in ("policy_loss", "value_loss", "extra_loss")},
+    **{x: functools.partial(_loss, x) for x in _LOSSES},
     "update": _update,
     "finish": _finish,
     "eval_params": _eval_params,

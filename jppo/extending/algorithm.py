@@ -28,7 +28,8 @@ from jppo.ppo.stages import Advantages, Loss
 
 STAGES = (
     *("init", "init_local", "curriculum", "act", "values", "reset_optimizer", "prepare"),
-    *("advantages", "policy_loss", "value_loss", "extra_loss", "update", "finish", "eval_params"),
+    *("advantages", "policy_loss", "value_loss", "entropy_bonus", "extra_loss"),
+    *("update", "finish", "eval_params"),
 )
 _INFO = "info/"
 # The runner reads these before it knows the algorithm.
@@ -148,6 +149,8 @@ class Algorithm:
             `finite_horizon` and padding, and `next_values` is 0 where `terminated` is set.
         policy_loss: `(agent, minibatch, predictions) -> loss[N]`, or `(loss[N], metrics)`.
         value_loss: The same for the critic. It runs again for each stream.
+        entropy_bonus: The same for what `entropy_coef` weighs, which by default is the policy's
+            entropy. It may also be one number, such as 0 for a method that has no such bonus.
         extra_loss: The same for a term that is added to the loss. It may also be one number.
         update: `(agent, rollout, key) -> (agent, metrics)`. Runs after the epochs, and returns
             `agent.replace(params=, opt_state=, extras=, local=)`. The key is the same on every
@@ -179,6 +182,7 @@ class Algorithm:
     advantages: Advantages | None = None
     policy_loss: Loss | None = None
     value_loss: Loss | None = None
+    entropy_bonus: Loss | None = None
     extra_loss: Loss | None = None
     update: Callable[[Agent, Rollout, jax.Array], tuple[Agent, Metrics]] | None = None
     finish: Callable[[Agent, Metrics], PyTree] | None = None

@@ -23,7 +23,7 @@ from jppo.ppo.rollout import Rollout
 _GRAD_NORM = re.compile(r"^(prepare|update)/grad_norm(?=/|$)")
 _EXCLUSIVE = (
     *("act", "values", "reset_optimizer", "advantages"),
-    *("policy_loss", "value_loss", "eval_params"),
+    *("policy_loss", "value_loss", "entropy_bonus", "eval_params"),
 )
 
 
@@ -47,10 +47,10 @@ def combine(*algorithms: Algorithm) -> Algorithm:
 
     def each(name: str) -> dict[int, Callable[..., Any]]:
         """That stage of each member that has one of its own, by the member's index."""
-        found = {i: getattr(member, name) for i, member in enumerate(members)}
-        return {
-            i: _as_member(x, i) for i, x in found.items() if x not in (None, vars(ppo).get(name))
-        }
+        own = (
+            i for i, x in enumerate(given) if getattr(x, name) not in (None, vars(ppo).get(name))
+        )
+        return {i: _as_member(getattr(members[i], name), i) for i in own}
 
     def first(name: str, agent: Agent, key: jax.Array) -> PyTree:
         stages, keys = each(name), jax.random.split(key, len(members))

@@ -46,6 +46,7 @@ def stages_of(algorithm: Algorithm) -> Stages:
         estimate=functools.partial(ppo.estimate, advantages),
         policy_loss=own.policy_loss or stages.policy_loss,
         value_loss=functools.partial(_value_loss, own.value_loss or stages.value_loss),
+        entropy_bonus=own.entropy_bonus or stages.entropy_bonus,
         extra_loss=own.extra_loss,
         finish=functools.partial(_finish, own),
         in_full=True,

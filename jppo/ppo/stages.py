@@ -77,7 +77,8 @@ def total_loss(
     stages, hp = agent._stages, agent.hyperparams
     policy, policy_terms = split_metrics(stages.policy_loss(agent, minibatch, predictions))
     value, value_terms = split_metrics(stages.value_loss(agent, minibatch, predictions))
-    total = policy + hp.value_coef * value - hp.entropy_coef * predictions.entropy
+    bonus, bonus_terms = split_metrics(stages.entropy_bonus(agent, minibatch, predictions))
+    total = policy + hp.value_coef * value - hp.entropy_coef * bonus
 
     log_ratio = predictions.log_probs - minibatch.log_probs
     terms = {
@@ -90,7 +91,7 @@ def total_loss(
     if stages.extra_loss is not None:
         extra, extra_terms = split_metrics(stages.extra_loss(agent, minibatch, predictions))
         total, terms = total + extra, join_metrics(terms, {"extra_loss": extra}, extra_terms)
-    return total, join_metrics(terms, policy_terms, value_terms)
+    return total, join_metrics(terms, policy_terms, value_terms, bonus_terms)
 
 
 def estimate(stage: Advantages, agent: Agent, rollout: Rollout) -> Rollout:
@@ -131,6 +132,7 @@ class Stages:
     estimate: Callable[[Agent, Rollout], Rollout] = _with_gae
     policy_loss: Loss = policy_loss
     value_loss: Loss = value_loss
+    entropy_bonus: Loss = lambda agent, minibatch, predictions: predictions.entropy
     extra_loss: Loss | None = None
     finish: Callable[..., tuple[State, Metrics]] = lambda _, state, __, metrics: (state, metrics)
     needs: frozenset[str] = frozenset()

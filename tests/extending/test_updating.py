@@ -1,4 +1,4 @@
-"""The stages around the gradient steps: `extra_loss`, `update` and `eval_params`."""
+"""The stages around the gradient steps: the loss's terms, `update` and `eval_params`."""
 
 import re
 
@@ -28,6 +28,38 @@ def test_extra_losses_add_up_with_each_other_and_with_the_part():
     assert_close(ours.state.learner.params, plain.state.learner.params)
     assert_close(ours.metrics["extra_loss"], -0.6 * plain.metrics["entropy"])
     assert_close(ours.metrics["second"], np.full(4, 0.2))
+
+
+def test_the_entropy_bonus_is_what_its_coefficient_weighs():
+    tripled = Algorithm(entropy_bonus=lambda agent, _, now: 3 * now.entropy)
+    tripled = jppo.combine(jppo.algorithms.ppo(), tripled)
+    ours = jppo.make_train(tiny(entropy_coef=0.2), env=Walk(), algorithm=tripled)(KEY)
+    plain = jppo.make_train(tiny(entropy_coef=0.6), env=Walk())(KEY)
+    assert_close(ours.state.learner.params, plain.state.learner.params)
+    assert_close(ours.metrics["entropy"], plain.metrics["entropy"])
+
+
+@pytest.mark.parametrize("env", [Walk(), pytest.param(HostWalk, marks=pytest.mark.slow)])
+def test_every_stage_sees_the_scheduled_value_of_its_own_update(env):
+    def act(agent, now, key):
+        actions = now.distribution.sample(key)
+        seen = jnp.full(len(actions), agent.hyperparams.dial)
+        return actions, now.distribution.log_prob(actions), agent.local, seen
+
+    def update(agent, rollout, key):
+        seen = {"in_act": rollout.extras, "in_values": rollout.values}
+        return agent, seen | {"in_update": agent.hyperparams.dial}
+
+    algorithm = Algorithm(
+        hyperparams={"dial": 2.0},
+        act=act,
+        values=lambda agent, now: 0 * now.values + agent.hyperparams.dial,
+        extra_loss=lambda agent, *_: agent.hyperparams.dial,
+        update=update,
+    )
+    metrics = train(env, {"schedules": {"dial": "linear"}}, algorithm).metrics
+    for name in ("in_act", "in_values", "extra_loss", "in_update"):
+        assert_close(metrics[name], np.array([2, 1.5, 1, 0.5]))
 
 
 def test_a_loss_can_apply_the_network_to_other_observations_and_has_keys_and_features():
