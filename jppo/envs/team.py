@@ -193,25 +193,28 @@ class Team:
         return spaces.with_entries(self.stacked_space, more)
 
     def stack(self, observations: Sequence[PyTree], xp: ModuleType = jnp) -> PyTree:
-        """One observation of each agent's own space, as `[A, ...]`.
-
-        If the spaces differ, each is flattened, and padded with zeros to the longest.
-        """
-        shared, rows = self.stacked_space, []
-        for obs, space, actions in zip(
-            observations, self.observation_spaces, self.action_spaces, strict=True
-        ):
-            row, mask = without_mask(obs), mask_in(obs)
-            if not self.sees_alike:
-                (width,) = jax.tree.leaves(without_mask(shared))[0].shape
-                row = _pad(_flatten(without_mask(space), row, (), xp), width, xp)
-            if mask_in(shared) and isinstance(actions, Discrete):
-                legal = xp.ones(actions.n, bool) if mask is None else _flags(mask, actions.n)
-                mask = _pad(legal.astype(np.int32), self.action_space.n, xp)
-            rows.append(with_mask(row, mask))
+        """One observation of each agent's own space, as `[A, ...]`."""
         return jax.tree.map(
-            lambda leaf, *column: xp.stack(column).astype(spaces.dtype(leaf)), shared, *rows
+            lambda leaf, *column: xp.stack(column).astype(spaces.dtype(leaf)),
+            self.stacked_space,
+            *(self.row(i, obs, xp) for i, obs in enumerate(observations)),
         )
+
+    def row(self, agent: int, obs: PyTree, xp: ModuleType = jnp) -> PyTree:
+        """An observation of the agent's own space, in the shapes of `stacked_space`.
+
+        If the spaces differ, it is flattened, and padded with zeros to the longest.
+        """
+        shared, actions = self.stacked_space, self.action_spaces[agent]
+        row, mask = without_mask(obs), mask_in(obs)
+        if not self.sees_alike:
+            (width,) = jax.tree.leaves(without_mask(shared))[0].shape
+            flat = _flatten(without_mask(self.observation_spaces[agent]), row, (), xp)
+            row = _pad(flat, width, xp)
+        if mask_in(shared) and isinstance(actions, Discrete):
+            legal = xp.ones(actions.n, bool) if mask is None else _flags(mask, actions.n)
+            mask = _pad(legal.astype(np.int32), self.action_space.n, xp)
+        return with_mask(row, mask)
 
     def view(self, joint: Joint, visible: Any, xp: ModuleType = jnp) -> PyTree:
         """The policy's observations `[B, A, ...]`. An agent that is not `visible` sees zeros."""
