@@ -23,6 +23,19 @@ _widths = sequence(
 )
 
 
+def _max_items(value: Any) -> int | Mapping[str, int]:
+    most = whole(1, limits.MOST_ITEMS)
+    try:
+        if not (isinstance(value, Mapping) or str(value).lstrip().startswith("{")):
+            return most(value)
+        return parsers.FrozenMapping({k: most(x) for k, x in parsers.mapping(value).items()})
+    except ValueError:
+        raise ValueError(
+            f"must be a whole number from 1 to {limits.MOST_ITEMS:,}, or a mapping to such "
+            'numbers, such as {"jobs": 20}'
+        ) from None
+
+
 def option(default: Any, parser: parsers.Parser, help: str) -> Any:
     """A dataclass field that knows how to read its value, and how to explain itself."""
     return dataclasses.field(default=default, metadata={"parser": parser, "help": help})
@@ -51,12 +64,15 @@ class NetworkFields(EnvFields):
         "Clip normalized observations to plus or minus this.")
 
     encoder: str = option("auto", choice(ENCODERS),
-        "mlp flattens every observation. cnn puts observations with two to four axes through "
-        "convolutions, and auto only those that look like images.")
+        "mlp flattens every observation, even a Sequence. cnn puts observations with two to "
+        "four axes through convolutions, and auto only those that look like images.")
     prefer_channels_last: bool | None = option(None, optional(boolean),
         "True reads an image as [height, width, channels], unless at most 4 channels come before "
         "sides of 16 or more, and flattens an observation with four axes. None means False, or "
         "what the run had that is resumed or started from.")
+    ordered_items: bool = option(True, boolean,
+        "Actions may refer to the items of a Sequence by their places, as in 'run job 3'. False "
+        "makes the policy ignore their order, as the encoder for sets does.")
     hidden_sizes: tuple[int, ...] = option((64, 64), _widths,
         "The widths of the MLP's layers.")
     critic_hidden_sizes: tuple[int, ...] | None = option(None, optional(_widths),
@@ -104,6 +120,10 @@ class ModelConfig(NetworkFields):
     """
 
     # fmt: off
+    max_items: int | Mapping[str, int] | None = option(None, optional(_max_items),
+        "The most items that a Sequence in a Python environment's observation can hold: one "
+        'number, or one for each entry, as in {"jobs": 20, "machines": 4}. None means what the run '
+        "had that is resumed or started from.")
     critic_obs: tuple[str, ...] = option((), _sensors,
         "All that the critic sees, written like actor_obs. By default, the whole observation.")
     hide_privileged: bool | None = option(None, optional(boolean),
@@ -141,6 +161,7 @@ MODEL_FIELDS = ModelConfig.__dataclass_fields__
 _WITHOUT_EFFECT_ON_WEIGHTS = (
     "env",
     "env_kwargs",
+    "max_items",  # weights that depend on it have other shapes
     "hide_privileged",  # a model's critic_keys say what came of it
     "compute_dtype",
     "matmul_precision",

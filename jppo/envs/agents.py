@@ -14,7 +14,7 @@ from jppo.envs import spaces
 from jppo.envs.arrange import as_number, as_observations
 from jppo.envs.base import Env, Step
 from jppo.envs.boundary import numeric
-from jppo.envs.spaces import OBSERVATION, PLAYER, Discrete
+from jppo.envs.spaces import OBSERVATION, PLAYER, Discrete, is_padded
 from jppo.envs.team import WORLD_STATE, Joint, Team
 
 # The resets in which two agents may show that they get the same observation.
@@ -112,7 +112,7 @@ def in_turns(env: Env, players: int, seat_to_move: Callable[[PyTree], Any]) -> E
         )
 
     def with_seat(obs: PyTree, seat: Any) -> PyTree:
-        is_flat = isinstance(space, dict) and isinstance(obs, Mapping)
+        is_flat = isinstance(space, dict) and not is_padded(space) and isinstance(obs, Mapping)
         return {**(obs if is_flat else {OBSERVATION: obs}), PLAYER: seat}
 
     def reset(key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from jppo.base.errors import InputError
 from jppo.base.types import PyTree
 from jppo.envs import spaces
+from jppo.envs.spaces import IS_ITEM, ITEMS
 
 
 def arrange(
@@ -23,6 +24,8 @@ def arrange(
     Its arrays are those of `xp`, which is JAX's NumPy or the real one.
     """
     parts = _named_parts(value)
+    if spaces.is_padded(space) and (parts is None or IS_ITEM not in parts):
+        return _padded(value, space, what, leading, xp)
     if isinstance(space, dict):
         if parts is None or set(parts) != set(space):
             found = f"the keys {list(parts)}" if parts else f"the type {type(value).__name__}"
@@ -35,27 +38,100 @@ def arrange(
     if parts is not None:
         raise InputError(f"{what} is a {type(value).__name__}, but its space is one array.")
 
-    try:
-        array = xp.asarray(value)
-    except (TypeError, ValueError):
-        array = None
-    if array is None or array.dtype.kind in "OSU":
-        raise InputError(f"{what} must be an array of numbers; got {value!r:.100}.")
+    array = _as_array(value, what, xp)
     batch, own = array.shape[: len(leading)], array.shape[len(leading) :]
     if batch != leading or not same_layout(own, space.shape):
         after = f" after the batch axes {leading}" if leading else ""
         raise InputError(
             f"{what} has shape {array.shape}, but its space says {space.shape}{after}."
         )
+    return _of_kind(array, space, what).reshape(leading + space.shape)
+
+
+def _as_array(value: Any, what: str, xp: ModuleType) -> Any:
+    try:
+        array = xp.asarray(value)
+    except (TypeError, ValueError):
+        array = None
+    if array is None or array.dtype.kind in "OSU":
+        raise InputError(f"{what} must be an array of numbers; got {value!r:.100}.")
+    return array
+
+
+def _of_kind(array: Any, space: spaces.Leaf, what: str) -> Any:
     is_index = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-    if is_index and jnp.issubdtype(array.dtype, jnp.floating):
+    if is_index and array.dtype.kind not in "biu":
         raise InputError(
             f"{what} is {array.dtype}, but its space is {type(space).__name__}, which holds "
             "integers."
         )
-    if isinstance(space, spaces.MultiBinary):
-        array = array.astype(spaces.dtype(space))
-    return array.reshape(leading + space.shape)
+    return array.astype(spaces.dtype(space)) if isinstance(space, spaces.MultiBinary) else array
+
+
+def _padded(
+    value: Any, space: PyTree, what: str, leading: tuple[int, ...], xp: ModuleType
+) -> PyTree:
+    """A value of a Sequence as a padded list. A batch of them is a tuple, as in a vector env."""
+    if leading:
+        if not isinstance(value, tuple | list) or len(value) != leading[0]:
+            raise InputError(
+                f"{what} must be a tuple with a list for each of {leading[0]} observations, or a "
+                f"dict of the padded {ITEMS!r} and {IS_ITEM!r}; got {value!r:.100}."
+            )
+        each = (arrange(x, space, f"{what}[{i}]", leading[1:], xp) for i, x in enumerate(value))
+        return jax.tree.map(lambda *rows: xp.stack(rows), *each)
+    (most,), counts = space[IS_ITEM].shape, set()
+    # Only the space can tell a tuple of arrays from a list of tuples.
+    is_stacked = isinstance(value, Mapping)
+    if not isinstance(space[ITEMS], dict):
+        is_stacked = bool(getattr(space[IS_ITEM], "stacked", None))
+
+    def pad(rows: Any, part: PyTree, where: str) -> PyTree:
+        if not isinstance(rows, Collection) or getattr(rows, "ndim", 1) == 0:
+            raise InputError(f"{where} must be a list of items; got {rows!r:.100}.")
+        if isinstance(part, dict | tuple):
+            columns = _columns(rows, part, where, is_stacked)
+            padded = {k: pad(x, part[k], f"{where}[{k!r}]") for k, x in columns.items()}
+            return padded if isinstance(part, dict) else tuple(padded.values())
+        counts.add(count := len(rows))
+        if count > most:
+            raise InputError(
+                f"{what} has {count} items, but max_items allows it {most}. Train with a larger "
+                "max_items, or have the environment show fewer."
+            )
+        if not count:
+            return xp.zeros(part.shape, spaces.dtype(part))
+        array = _as_array(rows if hasattr(rows, "shape") else list(rows), where, xp)
+        own, shape = array.shape[1:], part.shape[1:]
+        if own != shape and (len(own) > len(shape) or not same_layout(own, shape)):
+            raise InputError(f"{where} has items of shape {own}, but its space says {shape}.")
+        array = _of_kind(array, part, where).reshape(count, *shape)
+        return xp.concatenate([array, xp.zeros((most - count, *shape), array.dtype)])
+
+    items = pad(value, space[ITEMS], what)
+    if len(counts) != 1:
+        raise InputError(f"The parts of {what} must have one length, but have {sorted(counts)}.")
+    return {ITEMS: items, IS_ITEM: (xp.arange(most) < min(counts)).astype(np.int32)}
+
+
+def _columns(rows: Any, item: PyTree, what: str, is_stacked: bool) -> dict[Any, Any]:
+    """For each part of an `item` that is a dict or a tuple, its values in all the `rows`."""
+    names = item.keys() if isinstance(item, dict) else range(len(item))
+
+    def parts_of(row: Any) -> Any:
+        if isinstance(item, dict):
+            if (parts := _named_parts(row)) is not None and parts.keys() == names:
+                return parts
+        elif isinstance(row, tuple | list | np.ndarray) and len(row) == len(item):
+            return row
+        expected = f"the keys {list(names)}" if isinstance(item, dict) else f"{len(item)} parts"
+        raise InputError(f"The items of {what} must have {expected}; got {row!r:.100}.")
+
+    if is_stacked and len(rows):
+        parts = parts_of(rows)
+        return {name: parts[name] for name in names}
+    each = [*map(parts_of, rows)]
+    return {name: [parts[name] for parts in each] for name in names}
 
 
 def as_observations(
@@ -65,7 +141,7 @@ def as_observations(
 
     def cast(path: Any, leaf: spaces.Leaf, x: jax.Array) -> jax.Array:
         dtype = spaces.dtype(leaf)
-        rounds = jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer)
+        rounds = x.dtype.kind not in "biu" and dtype.kind in "iu"
         if rounds and not isinstance(x, jax.core.Tracer) and not np.isfinite(x).all():
             raise InputError(f"{what}{jax.tree_util.keystr(path)} holds NaN or an infinity.")
         if rounds and not isinstance(x, jax.core.Tracer) and (np.asarray(x) % 1 > 0).any():

@@ -23,6 +23,8 @@ ACTION_MASK = "action_mask"
 PLAYER = "player"
 # The entry that holds an observation which is no dict, once others are put beside it.
 OBSERVATION = "observation"
+# The two entries of a padded list: its items, and a flag for each place that holds one.
+ITEMS, IS_ITEM = "items", "is_item"
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,10 @@ class MultiDiscrete:
 
 @dataclass(frozen=True)
 class MultiBinary:
-    """An array of zeros and ones."""
+    """An array of zeros and ones. `stacked` marks the flags of a `Sequence(..., stack=True)`."""
 
     shape: tuple[int, ...]
+    stacked: bool | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -100,9 +103,15 @@ def unbounded_like(arrays: PyTree) -> PyTree:
     return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape, x.dtype), arrays)
 
 
+def is_padded(tree: PyTree) -> bool:
+    """Whether this is a padded list, or the space of one. `sequences.py` describes them."""
+    return isinstance(tree, dict) and len(tree) == 2 and IS_ITEM in tree and ITEMS in tree
+
+
 def with_entries(obs: PyTree, entries: dict[str, PyTree]) -> PyTree:
     """An observation or its space, as a dict that also has the `entries`, if there are any."""
-    return (obs if isinstance(obs, dict) else {OBSERVATION: obs}) | entries if entries else obs
+    has_entries = isinstance(obs, dict) and not is_padded(obs)
+    return (obs if has_entries else {OBSERVATION: obs}) | entries if entries else obs
 
 
 def has_box(space: PyTree) -> bool:
@@ -164,6 +173,12 @@ def from_gym(space: Any) -> PyTree:
     if hasattr(space, "low") and hasattr(space, "high"):
         declared = jax.dtypes.canonicalize_dtype(getattr(space, "dtype", np.float32))
         return Box(space.low, space.high, _shape(space.shape), declared)
+    if hasattr(space, "feature_space"):
+        raise InputError(
+            f"The space {space!r} is not supported here. A Sequence must be in the observation of "
+            "an environment that Python steps, and not inside another Sequence. In JAX, declare "
+            f"and return it padded, as a Dict of {ITEMS!r} and the flags {IS_ITEM!r}."
+        )
     raise InputError(
         f"The space {space!r} is not supported. Use Discrete, MultiDiscrete, MultiBinary or Box, "
         "or a Dict or Tuple of them."
@@ -227,7 +242,7 @@ def from_plain(plain: Mapping[str, Any]) -> PyTree:
                 _whole(plain["sizes"]), _whole(plain["shape"]), plain.get("narrow")
             )
         case "MultiBinary":
-            return MultiBinary(_whole(plain["shape"]))
+            return MultiBinary(_whole(plain["shape"]), plain.get("stacked"))
         case "Box":  # one that was stored in x64 mode may be float64
             low, high = np.asarray(plain["low"], float), np.asarray(plain["high"], float)
             stored = jax.dtypes.canonicalize_dtype(jnp.dtype(plain["dtype"]))

@@ -1,5 +1,6 @@
 """`make_offline`: preprocess once, and then scan a learner's step."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from jppo.config.offline import OfflineConfig
 from jppo.config.schedules import with_annealing
 from jppo.envs import spaces
 from jppo.envs.base import detached
+from jppo.envs.sequences import item_flags
 from jppo.math.derivatives import one_seed_at_a_time
 from jppo.math.randomness import as_key, check_key
 from jppo.math.statistics import Moments, moments
@@ -133,18 +135,20 @@ class OfflineTrainer:
             _first_rows=data.first_rows,
         )
 
-    def _obs_moments(self, x: jax.Array, empty: Moments | None) -> Moments | None:
+    def _obs_moments(
+        self, x: jax.Array, empty: Moments | None, is_item: jax.Array | None
+    ) -> Moments | None:
         if empty is None:
             return None
-        kept = without_glitches(x, empty, lambda x: x.mean(axis=0), self.model.allows_inf)
-        return moments(kept, sample_axes=1)
+        over = functools.partial(moments, sample_axes=x.ndim - empty.mean.ndim, mask=is_item)
+        return over(without_glitches(x, empty, lambda x: over(x).mean, self.model.allows_inf))
 
     def _statistics(self, dataset: Dataset) -> Statistics:
         """What PPO's normalizers would hold after these steps, so that it can go on from them."""
         obs = returns = None
         if self.model.config.normalize_obs:
             empty = empty_obs_moments(self.model.env.observation_space)
-            obs = jax.tree.map(self._obs_moments, dataset.obs, empty)
+            obs = jax.tree.map(self._obs_moments, dataset.obs, empty, item_flags(dataset.obs))
         if self.config.algorithm == "awr":
             starts = starts_of(dataset.ended)[::-1]
             so_far = look_ahead(dataset.rewards[::-1], starts, starts, self.config.gamma)

@@ -15,9 +15,11 @@ from jppo.compile.kernels import library
 from jppo.compile.miscompilation import avoid_miscompilation
 from jppo.config.base import unused_error
 from jppo.config.model import ModelConfig
+from jppo.config.parsers import FrozenMapping
 from jppo.envs.agents import as_seen
 from jppo.envs.base import Env
 from jppo.envs.masks import check_masks, has_mask
+from jppo.envs.sequences import check_padded, maxima
 from jppo.envs.spaces import Box, has_box
 from jppo.policy.networks import actions
 from jppo.policy.networks.architecture import Architecture
@@ -145,6 +147,9 @@ def make_model(
     if env.team:
         config = config.replace(agent_id=env.team.agent_id)
     check_masks(env.action_space, env.observation_space)
+    check_padded(env.observation_space)
+    if config.max_items is None and (lengths := maxima(env.observation_space)):
+        config = config.replace(max_items=FrozenMapping(lengths))  # as a dataset has them
     config = _hide_privileged(config, env)
     if is_recurrent:
         config = config.replace(memory="custom")
@@ -275,6 +280,12 @@ def _unused_fields(
         unused["encoder"] = "the built-in encoder"
     if not has_box(env.action_space):
         unused |= dict.fromkeys((*of_head, "squash_actions", "clip_actions"), "Box actions")
+    lengths = maxima(env.observation_space)
+    if not lengths or "encoder" in own or config.encoder == "mlp":
+        unused["ordered_items"] = "a Sequence in the observation, and the built-in encoder for sets"
+    of_agents = env.team and maxima((env.team.observation_spaces, env.team.world_space))
+    if not (lengths or of_agents) or not (env.is_detached or config.max_items == lengths):
+        unused["max_items"] = "a Sequence in the observation of an environment that Python steps"
     if not can_normalize(env.observation_space):
         unused["normalize_obs"] = "an observation with a Box in it"
     if "network" in own:
@@ -282,8 +293,9 @@ def _unused_fields(
         if config.memory != "stack" or config.memory_layers == 1:
             names += ["activation"]
         if own["network"].initial_carry is not None:
-            names += ["encoder", "shared_torso", "memory_size", "memory_layers", "memory_feedback"]
+            names += ["encoder", "ordered_items", "shared_torso"]
+            names += ["memory_size", "memory_layers", "memory_feedback"]
         elif config.memory == "none" and "encoder" not in own:
-            names += ["encoder", "shared_torso"]
+            names += ["encoder", "ordered_items", "shared_torso"]
         unused |= dict.fromkeys(names, "the built-in network")
     return unused

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jppo.base.nodes import Node
 from jppo.base.types import PyTree, Scalar, as_float, float_dtype
-from jppo.envs.spaces import ACTION_MASK, Box
+from jppo.envs.sequences import cleared, item_space, map_padded
+from jppo.envs.spaces import ACTION_MASK, IS_ITEM, ITEMS, Box, Leaf
 from jppo.math.derivatives import safe_sqrt
 from jppo.math.statistics import Moments
 
@@ -30,11 +31,21 @@ class Statistics(Node):
 
 
 def empty_obs_moments(space: PyTree) -> PyTree:
-    """Moments for each Box of an observation, and None for its other parts and its mask."""
+    """Moments for each Box of an observation, and None for its other parts and its mask.
+
+    Those of a padded list are of one item, and hold for every place.
+    """
     if isinstance(space, dict) and ACTION_MASK in space:
         rest = empty_obs_moments({k: v for k, v in space.items() if k != ACTION_MASK})
         return rest | {ACTION_MASK: jax.tree.map(lambda _: None, space[ACTION_MASK])}
-    return jax.tree.map(lambda s: Moments.empty(s.shape) if isinstance(s, Box) else None, space)
+
+    def of_leaf(leaf: Leaf) -> Moments | None:
+        return Moments.empty(leaf.shape) if isinstance(leaf, Box) else None
+
+    def of_list(padded: PyTree) -> PyTree:
+        return {ITEMS: jax.tree.map(lambda x: of_leaf(item_space(x)), padded[ITEMS]), IS_ITEM: None}
+
+    return map_padded(of_list, of_leaf, space)
 
 
 def can_normalize(observation_space: PyTree) -> bool:
@@ -43,7 +54,7 @@ def can_normalize(observation_space: PyTree) -> bool:
 
 
 def normalize_obs(obs: PyTree, obs_moments: PyTree, limit: Scalar | None) -> PyTree:
-    """`obs` standardized and clipped to `limit`, or as it is if there are no moments."""
+    """`obs` standardized and clipped to `limit`, if there are moments. Padding becomes zeros."""
 
     def normalize(x: jax.Array, seen: Moments | None) -> jax.Array:
         if seen is None:
@@ -52,7 +63,7 @@ def normalize_obs(obs: PyTree, obs_moments: PyTree, limit: Scalar | None) -> PyT
         x = (x.astype(float_dtype()) - mean) * jax.lax.rsqrt(var + _OBS_EPS)
         return x if limit is None else jnp.clip(x, -limit, limit)
 
-    return obs if obs_moments is None else jax.tree.map(normalize, obs, obs_moments)
+    return cleared(obs if obs_moments is None else jax.tree.map(normalize, obs, obs_moments))
 
 
 def without_glitches(

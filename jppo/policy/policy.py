@@ -1,5 +1,6 @@
 """`Policy`: a trained agent, apart from its training."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -81,8 +82,9 @@ class Policy(Node):
         its mask allows nothing.
 
         Args:
-            obs: One raw observation, or a batch of them `[B, ...]`. For agents that act at once,
-                also a dict of each one's own observation, which gives a dict of their actions.
+            obs: One raw observation, or a batch of them `[B, ...]`. A Sequence may be as the
+                environment gives it, or padded. For agents that act at once, also a dict of each
+                one's own observation, which gives a dict of their actions.
             history: What the step before returned, or None at the start of an episode. With
                 `memory_feedback`, or when only some episodes of a batch end, first call its
                 `observe(reward=..., ended=...)`.
@@ -143,15 +145,14 @@ class Policy(Node):
         return actions, after.replace(episode_start=after.episode_start | ~present)
 
     def _batch_shape(self, obs: PyTree) -> tuple[int, ...]:
-        space = self.model.env.observation_space
-        while isinstance(space, dict | tuple):
-            name = next(iter(space)) if isinstance(space, dict) else 0
-            try:
-                obs = getattr(obs, str(name)) if hasattr(obs, "_fields") else obs[name]
-            except (AttributeError, IndexError, KeyError, TypeError):
-                return ()  # `as_observations` says what is wrong with it
-            space = space[name]
-        return np.shape(obs)[:1] if np.ndim(obs) > len(space.shape) else ()
+        """Any array tells it, but no list that has yet to be padded."""
+        for path, space in jax.tree.leaves_with_path(self.model.env.observation_space):
+            x, names = obs, [key.key if hasattr(key, "key") else key.idx for key in path]
+            with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+                for name in names:  # `as_observations` says what is wrong with it
+                    x = getattr(x, name) if hasattr(x, "_fields") and name in x._fields else x[name]
+                return np.shape(x)[:1] if np.ndim(x) > len(space.shape) else ()
+        return ()
 
 
 def checked_obs(model: Model, obs: PyTree, leading: tuple[int, ...]) -> PyTree:

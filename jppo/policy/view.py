@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from jppo.base.errors import InputError
 from jppo.base.types import AxisName, PyTree, Scalar, as_float
 from jppo.config.hyperparams import Hyperparams
 from jppo.envs import spaces
+from jppo.envs.sequences import cleared
 from jppo.math.collectives import axis_size, psum, varying
-from jppo.math.statistics import Moments, moments, part_of_mean
+from jppo.math.statistics import Moments, count_samples, moments, part_of_mean
 from jppo.policy.networks.actions import as_samples
 from jppo.policy.networks.torsos import as_vector
 from jppo.policy.optimizer import Optimizer
@@ -66,7 +67,7 @@ class BaseAgent:
             leading = x.shape[: x.ndim - len(space.shape)]
             return as_vector(space, x.reshape(-1, *space.shape)).reshape(*leading, -1)
 
-        seen = (spec.seen_by("critic", tree) for tree in (spec.observation_space, obs))
+        seen = (spec.seen_by("critic", tree) for tree in (spec.observation_space, cleared(obs)))
         return jnp.concatenate(jax.tree.leaves(jax.tree.map(flatten, *seen)), axis=-1)
 
     def mean(self, x: jax.Array) -> jax.Array:
@@ -144,6 +145,14 @@ class BaseAgent:
         return moments(
             x, sample_axes=axes, mask=self._valid, axis_name=axis_name, count=self._count
         )
+
+    def _over_items(self, is_item: jax.Array | None) -> Self:
+        """With the flags of a padded list, a view whose means are over the valid steps' items."""
+        if is_item is None:
+            return self
+        valid = is_item if self._valid is None else is_item & self._valid[..., None]
+        count = count_samples(valid.shape, valid, self._axis_name)
+        return dataclasses.replace(self, _shape=valid.shape, _valid=valid, _count=count)
 
     def _part_of_mean(self, x: jax.Array) -> jax.Array:
         """Summed over the devices, this gives the mean of `x`, and so does its gradient."""

@@ -12,6 +12,7 @@ from jppo.compile import devices
 from jppo.config.plain import to_plain
 from jppo.envs import spaces
 from jppo.envs.parameters import with_defaults
+from jppo.envs.sequences import maxima
 from jppo.extending.algorithm import Algorithm, costs_of
 from jppo.math.trees import checksum
 from jppo.offline.dataset import Spaces
@@ -30,6 +31,7 @@ SUITES_RANDOMIZER = "suite"
 _LENGTHS = ("total_timesteps", "gradient_steps")
 _WITHOUT_EFFECT_ON_A_RESUME = ("num_devices",)
 _OF_THE_WEIGHTS = (
+    "max_items",
     "prefer_channels_last",
     "read_masks",
     "hide_privileged",
@@ -119,7 +121,9 @@ def inherit(config: Any, stored: Record) -> Any:
 
 def with_choices_of(config: Any, source: Record) -> Any:
     """`config`, reading its environment and scaling its actions as the weights of `source` need."""
-    theirs = {"scale_actions": False, **source.config}  # an offline run never scales them
+    lengths = maxima(Spaces.from_plain(source.spaces).observation) or None
+    # An offline run has neither field. It never scales actions, and its data is already padded.
+    theirs = {"scale_actions": False, "max_items": lengths, **source.config}
     config = config.replace()
     left = [name for name in _OF_THE_WEIGHTS if getattr(config, name, 0) is None]
     return config.replace(**{name: theirs.get(name) for name in left})

@@ -12,7 +12,7 @@ from jppo.base.types import PyTree
 from jppo.config.model import ModelConfig
 from jppo.envs import spaces
 from jppo.envs.masks import has_mask
-from jppo.envs.spaces import ACTION_MASK, Box, Leaf
+from jppo.envs.spaces import ACTION_MASK, Box, Leaf, is_padded
 from jppo.policy.networks.base import Inputs
 from jppo.policy.networks.layers import Operations
 from jppo.policy.networks.modules import OwnModule
@@ -30,7 +30,7 @@ class Encoded:
 
     Attributes:
         sensors: They pick it out, or are None if it is the whole observation.
-        image_axes: For each leaf of its `space`.
+        image_axes: For each leaf of its `space`, where a padded list counts as one.
     """
 
     sensors: Sensors | None
@@ -105,7 +105,7 @@ class Architecture:
         if has_mask(self.observation_space):
             sensors = dataclasses.replace(sensors, hidden=(*sensors.hidden, ACTION_MASK))
         space = sensors.narrow(self.observation_space)
-        axes = tuple(image_axes(leaf, self.config) for leaf in jax.tree.leaves(space))
+        axes = tuple(image_axes(x, self.config) for x in jax.tree.leaves(space, is_leaf=is_padded))
         return Encoded(sensors or None, space, axes)
 
 

@@ -17,6 +17,7 @@ from jppo.policy.networks.distributions import OwnDistribution
 from jppo.policy.networks.initializers import init_params
 from jppo.policy.networks.layers import Features, Layer
 from jppo.policy.networks.outputs import read_policy_head, read_value_head
+from jppo.policy.networks.sets import ItemScores
 from jppo.policy.networks.torsos import run_torsos, zero_carry
 
 _LEAST_STD = 0.001  # of one that depends on the state, as in Brax
@@ -40,6 +41,10 @@ class ActorCritic(nn.Module):
         else:
             outputs = actor.through(policy_heads) + critic.through(value_heads)
         values = {name: x[:, 0] for name, x in zip(rewards, outputs[len(spaces) :], strict=True)}
+        for j, items in enumerate(actor.items if spec.config.ordered_items else ()):
+            for i, (suffix, space) in enumerate(spaces.items()):
+                scores = ItemScores(space, outputs[i].shape[1], name=f"scores_{j}{suffix}")
+                outputs[i] += scores(items, actor.array)
         each = [
             self._for_box(suffix, space, x, init_std) if isinstance(space, Box) else x
             for (suffix, space), x in zip(spaces.items(), outputs, strict=False)

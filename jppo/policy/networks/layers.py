@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -20,6 +20,13 @@ _MOST_FUSED_OUTPUTS = 32
 
 # A layer's matrix and its bias.
 Layer = tuple[jax.Array, jax.Array]
+
+
+class Items(NamedTuple):
+    """The `[N, places, size]` features of a padded list, and its `[N, places]` flags."""
+
+    features: jax.Array
+    is_item: jax.Array
 
 
 @dataclass(frozen=True)
@@ -77,12 +84,16 @@ class Weights(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
-    """An MLP's output. It is computed on demand, so that the kernel can do the heads with it."""
+    """An MLP's output. It is computed on demand, so that the kernel can do the heads with it.
+
+    A torso adds the `items` of each list that it has read as a set.
+    """
 
     inputs: jax.Array
     weights: list[jax.Array]
     activation: str
     operations: Operations
+    items: tuple[Items, ...] = ()
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """From observations of any structure to features: an encoder, a memory and an MLP."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -10,13 +11,15 @@ import jax.numpy as jnp
 from jppo.base.errors import InputError
 from jppo.base.types import PyTree, float_dtype
 from jppo.envs import spaces
-from jppo.envs.spaces import Box, Discrete, Leaf, MultiDiscrete
+from jppo.envs.sequences import item_space
+from jppo.envs.spaces import IS_ITEM, ITEMS, Box, Discrete, Leaf, MultiDiscrete, is_padded
 from jppo.math.trees import merge_leading, shapes_of, split_leading, zero_where
-from jppo.policy.networks.architecture import Architecture
+from jppo.policy.networks.architecture import Architecture, Encoded
 from jppo.policy.networks.base import Inputs
 from jppo.policy.networks.convolutions import CNN
-from jppo.policy.networks.layers import MLP, Features
+from jppo.policy.networks.layers import MLP, Features, Items
 from jppo.policy.networks.memories import Memory
+from jppo.policy.networks.sets import SetEncoder
 from jppo.policy.networks.windows import stack_frames
 
 
@@ -45,15 +48,14 @@ class Torso(nn.Module):
         role = "actor" if self.name == "actor" else "critic"
         seen = spec.encoded[role]
         obs = merge_leading(inputs.obs if seen.sensors is None else seen.sensors.narrow(inputs.obs))
+        items: tuple[Items, ...] = ()
         if own := spec.own.get("encoder"):
             parts = [_check_features(own.call_within(self, "own_encoder", obs), starts.size)]
         else:
-            vectors = jax.tree.leaves(jax.tree.map(as_vector, seen.space, obs))
-            leaves = zip(jax.tree.leaves(seen.space), vectors, seen.image_axes, strict=True)
-            parts = [x if axes is None else as_image(leaf, x, axes) for leaf, x, axes in leaves]
+            parts, items = self._parts(seen, obs)
         encoder, mlp = Encoder(spec, name="encoder"), mlp_of(spec, role)
         if config.memory == "none":
-            return (), mlp(encoder(parts))
+            return (), dataclasses.replace(mlp(encoder(parts)), items=items)
 
         carry, new_carry = carry or {}, dict[str, Any]()
         if config.memory_feedback:
@@ -67,7 +69,30 @@ class Torso(nn.Module):
         x = split_leading(encoder(parts), len(starts))
         memory = Memory(config, spec.memory_cell, name="memory")
         new_carry["layers"], x = memory(carry.get("layers"), x, starts)
-        return new_carry, mlp(merge_leading(x))
+        return new_carry, dataclasses.replace(mlp(merge_leading(x)), items=items)
+
+    @nn.nowrap
+    def _parts(self, seen: Encoded, obs: PyTree) -> tuple[list[jax.Array], tuple[Items, ...]]:
+        """The vectors and images of `obs`, with each list pooled, and the features of its items."""
+        spec, parts, lists, items = self.spec, [], [], []
+        leaves = (jax.tree.leaves(tree, is_leaf=is_padded) for tree in (seen.space, obs))
+        for space, x, axes in zip(*leaves, seen.image_axes, strict=True):
+            if is_padded(space):
+                lists.append(_as_items(space, x))
+            else:
+                x = as_vector(space, x)
+                parts.append(x if axes is None else as_image(space, x, axes))
+        context = [x for x in parts if x.ndim == 2]
+        # A head of the user's gets these features alone, so they must tell the items' places.
+        has_own_head = self.name != "critic" and spec.own.keys() & {"policy_head", "network"}
+        for i, one in enumerate(lists):
+            if spec.config.encoder == "mlp" or (has_own_head and spec.config.ordered_items):
+                parts += [x.reshape(len(x), -1).astype(float_dtype()) for x in one]
+            if spec.config.encoder != "mlp":
+                pooled, each = SetEncoder(spec, name=f"set_{i}")(one, context)
+                parts.append(pooled)
+                items.append(each)
+        return parts, tuple(items)
 
 
 class Encoder(nn.Module):
@@ -108,6 +133,13 @@ def as_image(space: Leaf, vector: jax.Array, axes: tuple[int, int]) -> jax.Array
     """What `as_vector` gave as `[N, height, width, channels]`."""
     image = jnp.moveaxis(vector.reshape(-1, *space.shape), [i + 1 for i in axes], [1, 2])
     return image.reshape(*image.shape[:3], math.prod(image.shape[3:]))
+
+
+def _as_items(space: PyTree, padded: PyTree) -> Items:
+    """A batch of padded lists, with `as_vector` of each item."""
+    is_item, item = padded[IS_ITEM] != 0, jax.tree.map(item_space, space[ITEMS])
+    vectors = jax.tree.leaves(jax.tree.map(as_vector, item, merge_leading(padded[ITEMS])))
+    return Items(jnp.concatenate(vectors, axis=-1).reshape(*is_item.shape, -1), is_item)
 
 
 def _feedback(action_space: PyTree, inputs: Inputs) -> list[jax.Array]:
