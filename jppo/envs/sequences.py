@@ -96,7 +96,7 @@ def item_space(leaf: Leaf) -> Leaf:
     """From a leaf of a padded list's `items` to that of one item."""
     shape = leaf.shape[1:]
     if isinstance(leaf, MultiDiscrete):
-        sizes = np.reshape(leaf.sizes, (leaf.shape[0], -1)).max(axis=0).tolist()
+        sizes = np.reshape(leaf.sizes, (*leaf.shape[:1], -1)).max(axis=0).tolist()
         return MultiDiscrete(tuple(sizes), shape) if shape else Discrete(*sizes)
     if isinstance(leaf, Box):
         return Box(np.min(leaf.low), np.max(leaf.high), shape, leaf.dtype)

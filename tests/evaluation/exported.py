@@ -32,6 +32,11 @@ CASES = {
         VECTOR,
         {"actor_obs": ("0", "2"), "memory": "gru", "normalize_obs": True, **SMALL},
     ),
+    "set": (
+        gym.Dict(items=gym.Box(-1, 1, (4, 2)), is_item=gym.MultiBinary(4)),
+        gym.Discrete(5),
+        {"normalize_obs": True, "memory": "stack", "memory_window": 2},
+    ),
     "stack": (VECTOR, VECTOR, {"memory": "stack", "memory_window": 3}),
     "transformer": (VECTOR, VECTOR, {"memory": "transformer", "memory_window": 3, **SMALL}),
 }
