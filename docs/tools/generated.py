@@ -75,7 +75,7 @@ def size_limits() -> Iterator[str]:
     most = {
         "Layers in `hidden_sizes`": limits.MOST_LAYERS,
         "Copies of a Python environment": limits.MOST_HOST_ENVS,
-        "The same, with a process for each": limits.MOST_WORKERS,
+        "Their workers": limits.MOST_WORKERS,
         "Runs in a sweep": limits.MOST_RUNS,
         "Updates of a pure function, such as `make_train`'s": limits._MOST_SCANNED_UPDATES,
     }

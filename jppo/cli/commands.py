@@ -20,6 +20,13 @@ _RANDOMIZE = text("--randomize MODULE:NAME",
     "Playground task's own.", nargs="?", const=SUITES_RANDOMIZER)
 _ENV_PARAMS = text("--env-params MAPPING",
     """Parameters of the environment that differ, such as '{"gravity": 5}'.""")
+_WORKERS = [
+    count("--env-workers N",
+        "The processes that step a Python environment, where 0 is this one. Default: jppo chooses.",
+        least=0),
+    text("--env-timeout SECONDS",
+        "Restart a worker whose step takes longer. Default: 2 minutes, or more for slow steps."),
+]
 _RUN = count("--run I", "In a sweep, which of its runs.", least=0)
 _SEED = count("--seed N", "Default: 0.", least=0, default=0)
 _CHECKPOINT = text("--checkpoint WHICH", "last (the default), best, or a step.", default="last")
@@ -104,6 +111,7 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
     "train": ("ENV", "train an agent, and show its return as it learns", [
         *_of_training("that of ENV, if it has one and no --config is given"),
         _ENV_PARAMS,
+        *_WORKERS,
     ]),
     "sweep": ("ENV", "train many seeds and settings, and rank them", [
         count("--seeds N", "For each setting. Default: 8.", most=MOST_RUNS),
@@ -130,6 +138,7 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
             "Then go on with PPO for this long, in the folder finetuned within --out."),
         *_IN_AN_ENV,
         _ENV_PARAMS,
+        *_WORKERS,
     ]),
     "offline": ("DATA", "learn from logged data", [
         text("data DATA", "An .npz or HDF5 file, or a Minari dataset. Several are joined.",

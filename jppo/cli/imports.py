@@ -22,6 +22,7 @@ from jppo.envs.arguments import as_meant
 from jppo.envs.make import adapt_env
 from jppo.extending.algorithm import Algorithm
 from jppo.extending.combining import combine
+from jppo.hosted.make import VECTORIZATION
 from jppo.offline.agent import OfflineAlgorithm
 from jppo.runs.records import SUITES_RANDOMIZER
 
@@ -30,7 +31,6 @@ NETWORKS = {
     **{name: {"encoder": name} for name in ("mlp", "cnn")},
     **{name: {"memory": name} for name in ("stack", "gru", "lstm", "mingru", "transformer")},
 }
-_VECTORIZATION = "vectorization_mode"  # a key of env_kwargs that is jppo's own
 
 
 def names_code(text: str | None) -> bool:
@@ -92,7 +92,7 @@ def load_env(text: str, kwargs: Mapping[str, Any]) -> Any:
         return found
     accepted = inspect.signature(found).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
-    own = {k: v for k, v in kwargs.items() if k in accepted or (takes_any and k != _VECTORIZATION)}
+    own = {k: v for k, v in kwargs.items() if k in accepted or (takes_any and k != VECTORIZATION)}
     own = as_meant(own, found)
     env = _call("--env", text, found, **own)
     if not catalog.is_host(None, env):

@@ -34,6 +34,7 @@ _OPTIONS = (
     *("out", "resume", "overwrite", "checkpoint_every", "keep_checkpoints"),
     *("eval_every", "eval_episodes", "eval_randomize", "eval_opponent"),
     *("eval_greedy", "eval_metric", "tensorboard", "init_from", "allow_changes"),
+    *("env_workers", "env_timeout"),
 )
 NOTHING_KEPT = "Nothing is kept. Give --out DIR for a log and checkpoints."
 

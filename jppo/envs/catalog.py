@@ -48,6 +48,7 @@ class Suite:
 
 GYMNAX = Suite("gymnax", "gymnax")
 GYMNASIUM = Suite("gymnasium", "gymnasium", is_host=True)
+ENVPOOL = Suite("envpool", "envpool", is_host=True)
 PETTINGZOO = Suite("pettingzoo", "pettingzoo", is_host=True)
 # An object belongs to the first of these that one of its classes comes from.
 SUITES = {
@@ -61,7 +62,7 @@ SUITES = {
         Suite("navix", "navix"),
         Suite("craftax", "craftax"),
         Suite("jaxmarl", "jaxmarl"),
-        Suite("envpool", "envpool", is_host=True),
+        ENVPOOL,
         PETTINGZOO,
         GYMNASIUM,
     )

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 from jppo.base.errors import InputError
 from jppo.base.types import PyTree, float_dtype
 from jppo.config.model import ModelConfig
+from jppo.describing.code import is_library
 from jppo.envs import spaces
 from jppo.envs.agents import as_seen
 from jppo.envs.arrange import as_observations
@@ -22,9 +24,15 @@ from jppo.envs.info import is_raw
 from jppo.envs.masks import by_choice, read_masks
 from jppo.hosted.infos import InfoReader
 
+_OF_CONNECTIONS = (ConnectionError, EOFError, TimeoutError)
+
 
 class EnvironmentFailure(RuntimeError):
-    """A host environment raised, or lost its worker process."""
+    """A host environment raised, or its worker process has failed again and again."""
+
+
+class LostConnection(EnvironmentFailure):
+    """It can no longer reach its simulator. That is no bug, and a restart may mend it."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -39,7 +47,9 @@ class HostStep:
         info: The entries asked for, as `infos.InfoReader` reads them.
         score: The reward to report. In Atari it is the game's own, whatever training clips.
         game_over: Whether the episode to report has ended. In Atari a lost life is no such end.
-        may_pay: In a team, the agents that are absent next and may be paid all the same.
+        lost: The environment was restarted, since its worker died or hung. It is also `faulty`.
+        is_out: In a game of turns, `[B, seats]`: where the game is `truncated`, the players for
+            whom it had terminated.
     """
 
     obs: PyTree
@@ -52,7 +62,8 @@ class HostStep:
     info: dict[str, np.ndarray]
     score: np.ndarray
     game_over: np.ndarray
-    may_pay: np.ndarray | None = None
+    lost: np.ndarray | None = None
+    is_out: np.ndarray | None = None
 
 
 class HostEnvs(abc.ABC):
@@ -63,14 +74,19 @@ class HostEnvs(abc.ABC):
         entries: Reads the entries of the info that are kept.
         resets_late: Whether an episode's end is followed by a step that only resets.
         has_games: Whether a step's `score` and `game_over` may differ from its reward and end.
+        absent: In a team, the agents that don't act next.
+        has_paid_absent: Whether such an agent has ever been paid.
+        last_picture: In a game of turns that has been rendered, how the first environment's last
+            game looked at its end.
     """
 
     spec: Env
-    resets_late = has_games = False
+    resets_late = has_games = has_paid_absent = False
+    absent: np.ndarray | None = None
+    last_picture: np.ndarray | None = None
 
     def __init__(self, name: str, num_envs: int, info_keys: Sequence[str]) -> None:
         self.name, self.num_envs, self.entries = name, num_envs, InfoReader(info_keys)
-        self._has_failed = False
 
     @abc.abstractmethod
     def inspect(self, read_masks: bool) -> None:
@@ -78,7 +94,7 @@ class HostEnvs(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, seed: int) -> PyTree:
-        """The first observations."""
+        """The first observations. Environment i gets the seed `seed + i`."""
 
     @abc.abstractmethod
     def step(self, action: PyTree, allows_inf: bool) -> HostStep:
@@ -103,7 +119,7 @@ class HostEnvs(abc.ABC):
     def inspect_raw_info(self) -> None:
         """Take one legal step if entries of the info are kept raw, to learn their shapes."""
         if any(map(is_raw, self.entries.names)):
-            self.step(_first_legal(self.spec.action_space, self.reset(0)), allows_inf=True)
+            self.step(first_legal(self.spec.action_space, self.reset(0)), allows_inf=True)
             self.spec = self.spec.replace(raw_info=self.entries.raw)
 
     def show_as(self, config: ModelConfig) -> None:
@@ -112,21 +128,24 @@ class HostEnvs(abc.ABC):
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
-        failed_before, self._has_failed = self._has_failed, True
         try:
             yield
-            self._has_failed = failed_before
         except InputError as error:
             raise InputError(f"Environment {self.name}: {error}") from error
-        except (EOFError, ConnectionError) as error:
-            raise EnvironmentFailure(
-                f"Environment {self.name} lost a connection ({error!r}). One of its worker "
-                "processes has probably died."
-            ) from error
         except Exception as error:
-            raise EnvironmentFailure(
-                f"Environment {self.name} failed with {type(error).__name__}: {error}"
-            ) from error
+            raise failure_of(f"Environment {self.name}", error) from error
+
+
+def failure_of(who: str, error: Exception) -> EnvironmentFailure:
+    kind = LostConnection if isinstance(error, _OF_CONNECTIONS) else EnvironmentFailure
+    return kind(f"{who} failed with {type(error).__name__}: {error}\n{_last_line_of(error)}")
+
+
+def _last_line_of(error: BaseException) -> str:
+    """The last line of the user's own code that led to `error`, or else the last of all."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [x for x in frames if not is_library(x[0].f_globals.get("__name__"))]
+    return traceback.StackSummary.extract((own or frames)[-1:]).format()[0].rstrip()
 
 
 def faulty_steps(
@@ -141,9 +160,28 @@ def checked_obs(
     raw: Any, space: PyTree, leading: tuple[int, ...] = (), what: str = "its observation"
 ) -> PyTree:
     """`raw` as a value of `space`, and a copy, since environments write into their arrays again."""
-    if _needs_no_checks(raw, space, leading):
-        return raw.astype(spaces.dtype(space))
+    if (plain := _if_plain(raw, space, leading)) is not None:
+        return plain
     return as_observations(_declared_part(raw, space), space, what, leading, np)
+
+
+def empty_batch(space: PyTree, count: int) -> PyTree:
+    if isinstance(space, dict | tuple):
+        return jax.tree.map(lambda leaf: empty_batch(leaf, count), space)
+    return np.zeros((count, *space.shape), spaces.dtype(space))
+
+
+def put_rows(tree: PyTree, rows: Any, values: PyTree) -> None:
+    """`leaf[rows] = value` for every leaf."""
+    if type(tree) is np.ndarray:
+        tree[rows] = values
+        return
+    for column, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values), strict=True):
+        column[rows] = value
+
+
+def stacked(rows: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *column: np.array(column), *rows)
 
 
 def as_declared(space: Any, value: PyTree, *, clip: bool = False) -> PyTree:
@@ -158,7 +196,7 @@ def as_declared(space: Any, value: PyTree, *, clip: bool = False) -> PyTree:
     return declared
 
 
-def _first_legal(actions: PyTree, obs: PyTree) -> PyTree:
+def first_legal(actions: PyTree, obs: PyTree) -> PyTree:
     """For each of a batch of observations, an action that its mask allows."""
     batch = jax.tree.leaves(obs)[0].shape[:1]
 
@@ -172,14 +210,18 @@ def _first_legal(actions: PyTree, obs: PyTree) -> PyTree:
     return spaces.clip(actions, jax.tree.map(first, actions, legal))
 
 
-def _needs_no_checks(value: Any, space: PyTree, leading: tuple[int, ...]) -> bool:
-    """Whether `value` is one array that needs no checks. Those take longer than a cheap step."""
-    return (
-        type(value) is np.ndarray
-        and not isinstance(space, (dict, tuple))
-        and value.shape == leading + space.shape
-        and (value.dtype.kind in "biu" or value.dtype.kind == spaces.dtype(space).kind)
-    )
+def _if_plain(value: Any, space: PyTree, leading: tuple[int, ...]) -> PyTree:
+    """A copy of `value` if it needs no checks, which take longer than a cheap step, or None."""
+    if type(space) is dict:
+        if type(value) is not dict or value.keys() != space.keys():
+            return None
+        parts = {name: _if_plain(value[name], x, leading) for name, x in space.items()}
+        return None if any(x is None for x in parts.values()) else parts
+    if isinstance(space, tuple) or not isinstance(value, np.ndarray | np.generic | int):
+        return None
+    value, dtype = np.asarray(value), spaces.dtype(space)
+    fits = value.shape == leading + space.shape and value.dtype.kind in "biu" + dtype.kind
+    return value.astype(dtype) if fits else None
 
 
 def _declared_part(value: Any, space: PyTree) -> Any:

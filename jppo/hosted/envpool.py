@@ -72,7 +72,7 @@ def _defaults(name: str) -> dict[str, Any]:
     return {}
 
 
-def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
+def adapt(env: Any, kwargs: Mapping[str, Any], info_keys: Sequence[str]) -> HostEnvs:
     refuse_kwargs(kwargs)
     if not hasattr(env, "single_action_space"):
         raise InputError("Make the pool with env_type='gymnasium'.")

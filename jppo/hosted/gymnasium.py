@@ -12,22 +12,24 @@ import gymnasium
 import jax
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from jppo.base.errors import InputError
 from jppo.base.optional import require
 from jppo.base.types import PyTree
-from jppo.envs import catalog, spaces
+from jppo.envs import spaces
 from jppo.envs.arguments import as_meant
 from jppo.envs.boundary import statistics_error
 from jppo.envs.masks import has_mask
 from jppo.envs.suites.parts import refuse_kwargs
-from jppo.hosted import infos, workers
+from jppo.hosted import infos
 from jppo.hosted.base import EnvironmentFailure, HostEnvs, as_declared
+from jppo.hosted.copies import Copies
+from jppo.hosted.make import VECTORIZATION, open_envs
+from jppo.hosted.scores import NEW_GAME, SCORE, hides_score, is_atari
 from jppo.hosted.vector import Info, VectorEnvs
-from jppo.hosted.wrappers import NEW_GAME, SCORE, CheckedEnv, IsPettingZoo, hides_score, is_atari
+from jppo.math.trees import take
 
-_MODE = "vectorization_mode"
 _LEAVES_SCORES = re.compile(
     "(Observation|Action)$|^Record|^(AtariPreprocessing|OrderEnforcing|PassiveEnvChecker|TimeLimit)$"
 )
@@ -42,28 +44,28 @@ def obstacle(name: str) -> str | None:
     if "ale_py" in str(gymnasium.registry[name].entry_point):  # all alike, and slow to load
         return None
     try:
-        with contextlib.closing(by_name(name, {}, 1, ())) as envs:
-            envs.inspect(read_masks=True)
+        open_envs(f"gymnasium/{name}", {}, None, 1).close()
     except (InputError, EnvironmentFailure) as error:
         return str(error.__cause__ or error)
     return None
 
 
-def by_name(name: str, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
+def maker(name: str, kwargs: Mapping[str, Any]) -> Callable[[], Any]:
     if name.startswith("ALE/"):
         require("ale_py", f"gymnasium/{name}", "gymnasium")
     elif name not in gymnasium.registry:
         _register_atari()
-    arguments = _arguments(name, kwargs)
+    return functools.partial(_make, name, _arguments(name, kwargs))
+
+
+def _make(name: str, arguments: Mapping[str, Any]) -> Any:
     with _explaining(name, arguments):
-        # A spec, unlike a name, also reaches worker processes if the user registered it here.
-        make = functools.partial(gymnasium.make, gymnasium.registry.get(name, name), **arguments)
-        return _vectorize(f"gymnasium/{name}", make, kwargs.get(_MODE, "sync"), count, info_keys)
+        return gymnasium.make(gymnasium.registry.get(name, name), **arguments)
 
 
 def _arguments(name: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """What `gymnasium.make` gets."""
-    arguments = {k: v for k, v in kwargs.items() if k != _MODE}
+    arguments = {k: v for k, v in kwargs.items() if k != VECTORIZATION}
     if (spec := gymnasium.registry.get(name)) is None or spec.entry_point is None:
         return as_meant(arguments, gymnasium.make)
     with _explaining(name, arguments):
@@ -97,42 +99,24 @@ def reward_terms(name: str, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
         return tuple(key for key in env.step(env.action_space.sample())[-1] if "reward" in key)
 
 
-def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
-    if isinstance(env, VectorEnv | gymnasium.Env):
-        refuse_kwargs(kwargs)
-        name, singles = (
-            type(env.unwrapped).__name__,
-            [env] if isinstance(env, gymnasium.Env) else [],
-        )
-        if type(env) is SyncVectorEnv and all(map(hides_score, env.envs)):
-            singles = env.envs  # which jppo steps itself, to see their scores
-        if singles:
-            makers = [functools.partial(CheckedEnv, single, info_keys) for single in singles]
-            env = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
-        return _Envs(name, env, info_keys, is_ours=False)
-    make = functools.partial(env, **as_meant({k: v for k, v in kwargs.items() if k != _MODE}, env))
-    name = getattr(env, "__name__", type(env).__name__)
-    try:
-        return _vectorize(name, make, kwargs.get(_MODE, "sync"), count, info_keys)
-    except IsPettingZoo:
-        pass
-    return catalog.PETTINGZOO.adapter.adapt(env, kwargs, count, info_keys)
+def of_envs(name: str, envs: list[Any], info_keys: Sequence[str], *, is_ours: bool) -> HostEnvs:
+    return _Envs(name, Copies(envs, info_keys), info_keys, is_ours=is_ours)
+
+
+def adapt(env: Any, kwargs: Mapping[str, Any], info_keys: Sequence[str]) -> HostEnvs:
+    """One ready-made environment, or a vector env."""
+    refuse_kwargs(kwargs)
+    name = type(env.unwrapped).__name__
+    if isinstance(env, gymnasium.Env):
+        return of_envs(name, [env], info_keys, is_ours=False)
+    if type(env) is SyncVectorEnv and all(map(hides_score, env.envs)):  # to see their scores
+        return of_envs(name, env.envs, info_keys, is_ours=False)
+    return _Envs(name, env, info_keys, is_ours=False)
 
 
 def _register_atari() -> None:
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module("ale_py")
-
-
-def _vectorize(
-    name: str, make: Callable[[], Any], mode: str, count: int, info_keys: Sequence[str]
-) -> HostEnvs:
-    if mode not in ("sync", "async"):
-        raise InputError(f"env_kwargs[{_MODE!r}] must be 'sync' or 'async'; got {mode!r}.")
-    options: dict[str, Any] = {"autoreset_mode": AutoresetMode.SAME_STEP, "copy": False}
-    vectorize = SyncVectorEnv if mode == "sync" else workers.Workers
-    envs = vectorize([lambda: CheckedEnv(make(), info_keys)] * count, **options)
-    return _Envs(name, envs, info_keys, is_ours=True)
 
 
 class _Envs(VectorEnvs):
@@ -154,11 +138,6 @@ class _Envs(VectorEnvs):
                 "made without a mask. Its actions may be illegal.",
                 stacklevel=2,
             )
-
-    def close(self) -> None:
-        if self._has_failed and isinstance(self._envs, workers.Workers):
-            self._envs.kill()
-        super().close()
 
     def _reset(self, seed: int) -> tuple[Any, Info]:
         raw, info = super()._reset(seed)
@@ -195,6 +174,14 @@ class _Envs(VectorEnvs):
         info = self._envs.step(as_declared(self._declared_actions, example, clip=True))[-1]
         return super()._first_mask(info, actions, read_masks)
 
+    def _checked(self, raw: Any) -> PyTree:
+        return raw if isinstance(self._envs, Copies) else super()._checked(raw)
+
+    def _final_rows(self, given: Any, ended: np.ndarray) -> PyTree:
+        if isinstance(self._envs, Copies):
+            return take(given, ended)
+        return super()._final_rows(given, ended)
+
     def _game(self, info: Info, valid: np.ndarray, ended: np.ndarray) -> tuple[Any, Any]:
         return infos.read(info, SCORE, self.num_envs), ended & info.get(NEW_GAME, False)
 
@@ -222,7 +209,7 @@ class _Envs(VectorEnvs):
         return not frozen
 
     def _check_scores(self) -> None:
-        """`CheckedEnv` sees the task's own score. Without it, the rewards have to be that score."""
+        """`Copies` see the task's own score. Without it, the rewards have to be that score."""
         if self.has_games:
             return
         if self._updates("return_rms"):
@@ -242,8 +229,7 @@ def _changes_score(envs: Any) -> str | None:
     while isinstance(envs, VectorWrapper):
         names, envs = [*names, type(envs).__name__], envs.env
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
-        layers = re.findall(r"<(\w+)", inner.call("__str__")[0].partition("<AtariEnv")[0])
-        names += [] if layers[:1] == [CheckedEnv.__name__] else layers
+        names += re.findall(r"<(\w+)", inner.call("__str__")[0].partition("<AtariEnv")[0])
     else:  # ALE's own shows its settings only if it was made by name
         kwargs = getattr(inner.spec, "kwargs", {})
         if kwargs.get("reward_clipping", True) or kwargs.get("episodic_life", False):

@@ -7,7 +7,6 @@ import contextlib
 import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -19,33 +18,10 @@ from jppo.envs.info import is_raw, split_key
 from jppo.envs.spaces import ACTION_MASK
 
 
-@dataclass(frozen=True, slots=True)
-class _AsIs:
-    """A vector env casts all its environments' entries to the first one's type, but not these."""
-
-    value: Any
-
-    def __float__(self) -> float:  # for an integer that comes after a float
-        return float(self.value)
-
-
 def keep(info: Any, names: Sequence[str]) -> dict[str, Any]:
-    """Of one environment's info, only the mask and the `names`, in forms that always batch."""
-    if not isinstance(info, (dict, Mapping)) or not (names or ACTION_MASK in info):
-        return {}
-    kept: dict[str, Any] = {}
-    for entry, how in map(split_key, names):
-        if (value := _find(info, entry)[0]) is None:
-            continue
-        if how == "raw":
-            kept[entry] = _AsIs(copy.deepcopy(value))
-        elif _is_whole(value):
-            kept.setdefault(entry, _AsIs(np.asarray(value).item()))
-        else:
-            kept.setdefault(entry, _mean(value))
-    if info.get(ACTION_MASK) is not None:
-        kept[ACTION_MASK] = _AsIs(copy.deepcopy(info[ACTION_MASK]))
-    return kept
+    """Of one environment's info, copies of the entries that the `names` are about."""
+    found = {entry: _find(info, entry)[0] for entry, _ in map(split_key, names)}
+    return {k: x if np.isscalar(x) else copy.deepcopy(x) for k, x in found.items() if x is not None}
 
 
 class InfoReader:
@@ -113,7 +89,7 @@ class InfoReader:
         return values
 
     def _number(self, name: str, value: Any) -> float:
-        number = _mean(value := _unwrapped(value))
+        number = _mean(value)
         if not (math.isnan(number) or _is_whole(value)):
             self.whole.discard(name)
         return number
@@ -185,7 +161,7 @@ def _rows(info: Mapping[str, Any], entry: str, count: int) -> list[Any]:
         column, present = _find(source, entry)
         if np.shape(column)[:1] == (count,):
             for i in range(count) if present is None else np.flatnonzero(present):
-                rows[i] = _unwrapped(column[i])
+                rows[i] = column[i]
     return rows
 
 
@@ -195,11 +171,7 @@ def _row(info: Mapping[str, Any], name: str, i: int) -> Any:
         return None
     if isinstance(column, Mapping):
         return {k: _row(column, k, i) for k in column if not (k[:1] == "_" and k[1:] in column)}
-    return _unwrapped(column[i])
-
-
-def _unwrapped(value: Any) -> Any:
-    return value.value if isinstance(value, _AsIs) else value
+    return column[i]
 
 
 def _is_whole(value: Any) -> bool:

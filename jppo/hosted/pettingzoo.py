@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ from jppo.envs.masks import MaskForm, can_mask, has_mask, mask_in, with_mask
 from jppo.envs.suites.parts import refuse_kwargs
 from jppo.envs.team import Joint, Team
 from jppo.hosted.base import HostEnvs, HostStep, as_declared, checked_obs, faulty_steps
+from jppo.hosted.randomness import give_streams
 from jppo.math.trees import merge_leading, split_leading, take
 
 _IN_TURNS = (
@@ -52,37 +53,45 @@ def obstacle(name: str) -> str | None:
     return None
 
 
-def by_name(name: str, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
+def maker(name: str, kwargs: Mapping[str, Any]) -> Callable[[], Any]:
     """The family before a name, as in `mpe/simple_spread_v4`, may be left out."""
-    import pettingzoo
-
     specs, full_name = _specs(), f"pettingzoo/{name}"
     if not (found := [own for own in specs if name in (own, own.partition("/")[2])]):
         raise unknown("environment", full_name, [f"pettingzoo/{own}" for own in specs])
     if (spec := specs[found[0]]) is None:
         raise InputError(f"Environment {full_name}: {_IN_TURNS}.")
-    make = functools.partial(pettingzoo.make, "parallel", spec)
+    if any(isinstance(x, str) for key, x in kwargs.items() if key != "render_mode"):
+        with contextlib.closing(_make(full_name, spec, {})) as plain:  # only it shows its class
+            game = plain.unwrapped
+            kwargs = as_meant(kwargs, type(game), type(getattr(game, "env", game)))
+    return functools.partial(_make, full_name, spec, kwargs)
+
+
+def _make(name: str, spec: Any, kwargs: Mapping[str, Any]) -> Any:
+    import pettingzoo
+
     try:
-        if any(isinstance(x, str) for key, x in kwargs.items() if key != "render_mode"):
-            with contextlib.closing(make()) as plain:  # only an object shows its class
-                game = plain.unwrapped
-                kwargs = as_meant(kwargs, type(game), type(getattr(game, "env", game)))
-        return _Envs(full_name, [make(**kwargs) for _ in range(count)], info_keys, is_ours=True)
+        return pettingzoo.make("parallel", spec, **kwargs)
     except (ImportError, pettingzoo.env_registry.exceptions.FailedToImport) as error:
-        raise InputError(f"Environment {full_name} could not be made: {error}") from error
+        raise InputError(f"Environment {name} could not be made: {error}") from error
     except (TypeError, AssertionError, KeyError, ValueError) as error:
-        raise InputError(f"Environment {full_name} refused {dict(kwargs)}: {error}") from error
+        raise InputError(f"Environment {name} refused {dict(kwargs)}: {error}") from error
 
 
-def adapt(env: Any, kwargs: Mapping[str, Any], count: int, info_keys: Sequence[str]) -> HostEnvs:
-    is_maker = isinstance(env, type) or not hasattr(env, "reset")
-    if not is_maker:
-        refuse_kwargs(kwargs)
-    envs = [env(**as_meant(kwargs, env)) for _ in range(count)] if is_maker else [env]
-    name = getattr(envs[0], "metadata", {}).get("name") or type(envs[0].unwrapped).__name__
+def name_of(env: Any) -> str:
+    return getattr(env, "metadata", {}).get("name") or type(env.unwrapped).__name__
+
+
+def of_envs(name: str, envs: list[Any], info_keys: Sequence[str], *, is_ours: bool) -> HostEnvs:
     if hasattr(envs[0], "agent_iter"):
         raise InputError(f"Environment {name}: {_IN_TURNS}. If it has a parallel_env, give that.")
-    return _Envs(name, envs, info_keys, is_ours=is_maker)
+    return _Envs(name, envs, info_keys, is_ours=is_ours)
+
+
+def adapt(env: Any, kwargs: Mapping[str, Any], info_keys: Sequence[str]) -> HostEnvs:
+    """One ready-made environment."""
+    refuse_kwargs(kwargs)
+    return of_envs(name_of(env), [env], info_keys, is_ours=False)
 
 
 def _specs() -> dict[str, Any]:
@@ -102,7 +111,7 @@ class _Envs(HostEnvs):
         self, name: str, envs: list[Any], info_keys: Sequence[str], *, is_ours: bool
     ) -> None:
         super().__init__(name, len(envs), info_keys)
-        self._envs, self._is_ours, self._has_paid_absent = envs, is_ours, False
+        self._envs, self._is_ours = envs, is_ours
         # In each episode: those that have ended but stay in `agents`, and those that have acted.
         self._ended, self._took_part = ([set[Any]() for _ in envs] for _ in range(2))
 
@@ -136,10 +145,11 @@ class _Envs(HostEnvs):
 
     def reset(self, seed: int) -> PyTree:
         with self._reporting():
+            give_streams(self._envs, seed)
             self._own = [self._blanks] * self.num_envs
             joints = [self._restart_one(i, seed + i) for i in range(self.num_envs)]
             self._present = np.array([joint.present for joint in joints])
-            self._obs = self._view(joints, self._present)
+            self._obs, self.absent = self._view(joints, self._present), ~self._present.ravel()
             return self._obs
 
     def step(self, action: PyTree, allows_inf: bool) -> HostStep:
@@ -161,7 +171,7 @@ class _Envs(HostEnvs):
                 following = [self._restart_one(i) if over[i] else x for i, x in enumerate(joints)]
                 stays[over] = [following[i].present for i in np.flatnonzero(over)]
                 self._obs = self._view(following, stays)
-            self._present, faulty = stays, present & is_spoiled
+            self._present, self.absent, faulty = stays, ~stays.ravel(), present & is_spoiled
             return HostStep(
                 obs=self._obs,
                 final_obs=final_obs,
@@ -173,7 +183,6 @@ class _Envs(HostEnvs):
                 info={k: np.concatenate([each[k] for each in info]) for k in self.entries.names},
                 score=reward,
                 game_over=np.repeat(over, agents),
-                may_pay=~stays.ravel() & self._has_paid_absent,
             )
 
     def close(self) -> None:
@@ -230,7 +239,7 @@ class _Envs(HostEnvs):
         )
         for a in self._took_part[i] - given.keys():
             if (pay := results[0].get(a)) is not None and np.isfinite(pay).all() and pay:
-                rewards[a], self._has_paid_absent = float(as_number("reward", pay, np)), True
+                rewards[a], self.has_paid_absent = float(as_number("reward", pay, np)), True
         self._took_part[i] |= given.keys()
         ended = {a for a in given if terminated[a] or truncated[a]}
         self._ended[i] = (self._ended[i] | ended) & set(env.agents)

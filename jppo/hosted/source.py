@@ -1,49 +1,68 @@
 """The source of rollouts for environments that Python steps."""
 
+import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jppo.base.types import PyTree, float_dtype
-from jppo.compile.programs import Jit
+from jppo.compile import devices
 from jppo.extending.algorithm import info_needs
 from jppo.hosted import infos
-from jppo.hosted.base import HostEnvs, HostStep
-from jppo.hosted.stepping import HostStepper, observe
+from jppo.hosted.actor import Actor, Weights, block_size, compile_actor, first_carried
+from jppo.hosted.base import HostEnvs
+from jppo.hosted.replay import as_rollout
+from jppo.hosted.tape import Tape, allocate, play
+from jppo.hosted.workers.pool import WorkerEnvs
 from jppo.math.collectives import fetch
 from jppo.math.randomness import as_key
-from jppo.math.trees import take
-from jppo.multiagent.teams import team_rollout
-from jppo.policy import acting
-from jppo.policy.acting import History
-from jppo.policy.networks.base import REWARD
-from jppo.ppo.collect import Trajectories, make_rollout, next_values
+from jppo.multiagent import opponents
 from jppo.ppo.draws import draw_rollout
 from jppo.ppo.rollout import Rollout
 from jppo.ppo.stages import sample
 from jppo.ppo.state import State, with_collector, with_learner
 from jppo.ppo.trainer import Trainer
 
-_RECORDED = ("reward", "terminated", "truncated", "valid", "faulty", "info")
-
 
 class HostSource:
     """`init` and `collect` as Python loops, with the same keys and so the same actions as in JAX.
 
-    The policy acts on `device`, or on the default one.
+    Workers take a whole rollout by themselves, unless the policy needs all the environments at
+    once. It then acts in this process, and they take each step together.
+
+    Attributes:
+        restarts: How many environments were restarted in the last rollout.
     """
 
-    def __init__(self, trainer: Trainer, envs: HostEnvs, device: Any = None) -> None:
-        self._trainer, self._envs = trainer, envs
-        self._stepper = HostStepper(envs, functools.partial(_decide, trainer), device)
-        self._start, self._draw = trainer.jit(_start), trainer.jit(_draw)
-        self._make_rollout = trainer.jit(functools.partial(_make_rollout, envs.resets_late))
-        self._values = Jit(acting.values_of)
-        self._has_valued = False
-        self._games = np.zeros((2, envs.num_envs))  # in Atari, the score and the length so far
+    def __init__(self, trainer: Trainer, like: State, envs: HostEnvs, can_split: bool) -> None:
+        """The environments will be like `envs`. If it `can_split` them, workers may get them."""
+        self._trainer, self._like, self._envs, self.restarts = trainer, like, envs, 0
+        self._is_by_rows = can_split and _acts_by_rows(trainer)
+        self._start = trainer.jit(_start)
+        self._draw = trainer.jit(functools.partial(_draw, self._is_by_rows))
+        self._as_rollout = trainer.jit(functools.partial(as_rollout, envs.resets_late))
+        self._games = np.zeros((2, trainer.config.num_envs))  # in Atari, each's score and length
+        self._actor: Actor | None = None
+
+    def shapes(self) -> tuple[State, Rollout]:
+        """Those of what `collect` gives."""
+        return self._as_rollout.jitted.eval_shape(*self._example())
+
+    def compile(self) -> None:
+        self._start.compile(self._trainer.length, self._like)
+        self._draw.compile(self._trainer.length, _for_drawing(self._like))
+        self._as_rollout.compile(*self._example())
+
+    def use(self, envs: HostEnvs) -> None:
+        """Step these from now on. Call `init` next."""
+        self._envs, (program, layout, given) = envs, self._compiled
+        if isinstance(envs, WorkerEnvs) and self._is_by_rows and (packed := program.packed()):
+            self._actor, self._tape = None, envs.prepare_rollouts(packed, layout, given)
+        else:
+            self._tape, count = allocate(layout), envs.num_envs
+            self._actor = Actor(program, self._tape, range(count), count)
 
     def init(self, state: State, seed: int) -> State:
         """`state` with new episodes. Its keys and the algorithm's local state go on."""
@@ -52,73 +71,89 @@ class HostSource:
         return with_collector(state, obs=self._envs.reset(seed))
 
     def collect(self, state: State) -> tuple[State, Rollout]:
-        trainer, has_memory = self._trainer, self._trainer.model.has_memory
+        trainer, envs, tape, actor = self._trainer, self._envs, self._tape, self._actor
         if trainer.config.reset_each_rollout:
             state = self.init(state, int(np.asarray(state.collector.key)[0, 0] >> 2))
-        start, rewards = state.collector, (REWARD, *trainer.model.streams)
-        # Each array that a call is given costs time.
-        unread = dict.fromkeys(("obs", "history", "totals", "source", "local", "tracked"))
-        few = with_learner(with_collector(state, **unread), opt_state=None, eval_params=None)
-        key, draws, actor = self._draw(trainer.length, few)
-        (policy, agent), stepper = actor, self._stepper
-        obs, history = jax.device_get((start.obs, start.history))
-        read = history if has_memory or agent else None
-        stepper.begin(trainer.model, actor, obs, read, agent and start.local)
-        draws, layout = jax.tree.flatten(jax.device_get(draws))
-        zeros = dict.fromkeys(rewards, np.zeros(len(history.episode_start), float_dtype()))
-        rows, steps = [], list[HostStep]()
-        for drawn in zip(*draws, strict=True):
-            move = stepper.step(jax.tree.unflatten(layout, drawn))
-            step, history, finals = move.step, stepper.history or history, zeros
-            # The first step is always valued, so that this compiles at the start.
-            if np.count_nonzero(step.truncated) or not self._has_valued:
-                before_reset = history.replace(episode_start=np.zeros_like(step.valid))
-                finals = self._values(policy, step.final_obs, jax.device_get(before_reset))
-                finals, self._has_valued = jax.device_get(finals), True
-            rows.append((move.obs, move.action, move.estimates, move.extras, finals))
-            steps.append(step)
+        key, drawn, weights, carried = self._draw(trainer.length, _for_drawing(state))
+        # This waits for all that may still be reading the tape.
+        jax.tree.map(np.copyto, tape.drawn, jax.tree.map(np.asarray, drawn))
+        tape.begin(0, jax.tree.map(np.asarray, state.collector.obs), envs.absent)
+        tape.lost[:] = False
+        given, allows_inf = map(jax.tree.leaves, (weights, carried)), trainer.model.allows_inf
+        if actor is None:
+            assert isinstance(envs, WorkerEnvs)
+            envs.take_rollout(*given, allows_inf=allows_inf)
+        else:
+            actor.begin(*given)
+            play(envs, tape, actor, allows_inf, np.zeros(1, int))
+            if carried and carried[0].local is not None:
+                end = jax.tree.unflatten(jax.tree.structure(carried), actor.carried)[0]
+                state = with_collector(state, local=fetch(end.local))
+        self.restarts = int(tape.lost.sum()) * envs.num_envs // tape.lost.shape[1]
+        return self._as_rollout(trainer.length, with_collector(state, key=key), *self._record(tape))
 
-        acted_on, actions, estimates, extras, finals = _stack(rows)
-        log_probs, *values = estimates.swapaxes(0, 1)
-        record = self._record(steps) | {"obs": acted_on, "actions": actions}
-        record |= {"log_probs": log_probs, "extras": extras}
-        first = take(jax.device_get(start.history), None) if has_memory else None
-        taken = Trajectories(record, dict(zip(rewards, values, strict=True)), finals, first)
-        history = jax.device_get(observe(history, step))
-        state = with_collector(state, obs=step.obs, history=history, key=key)
-        if stepper.local is not None:
-            state = with_collector(state, local=fetch(stepper.local))
-        return self._make_rollout(trainer.length, state, taken)
+    @functools.cached_property
+    def _compiled(self) -> PyTree:
+        """The actor's program, and the shapes of the tape and of what the actor is given."""
+        trainer, envs = self._trainer, self._trainer.config.num_envs
+        like = self._draw.jitted.eval_shape(trainer.length, _for_drawing(self._like))
+        _, drawn, weights, carried = like
+        one_step = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), drawn)
+        layout = functools.partial(Tape.layout, self._envs, envs, trainer.config.num_steps)
+        block, device = envs, devices.inline() if devices.are_cpus() else None
+        if self._is_by_rows:
+            block, device = block_size(envs, weights.policy), devices.inline(threads=1)
+        program, moves = compile_actor(
+            trainer, weights, carried, layout(None, one_step), block, device
+        )
+        return program, layout(moves, one_step), [*map(jax.tree.leaves, (weights, carried))]
 
-    def _record(self, steps: list[HostStep]) -> dict[str, PyTree]:
-        trainer, envs = self._trainer, self._envs
-        record = {name: _stack([getattr(x, name) for x in steps]) for name in _RECORDED}
-        if "next_obs" in trainer.stages.needs:
-            record["next_obs"] = _stack([x.final_obs for x in steps])
-        record["rewards"] = np.where(record["faulty"], 0, record.pop("reward"))
-        ended = record["terminated"] | record["truncated"]
-        counted = record["valid"] & ~record["faulty"]
+    def _example(self) -> PyTree:
+        """Arguments of `as_rollout`."""
+        return self._trainer.length, self._like, *self._record(allocate(self._compiled[1]))
+
+    def _record(self, tape: Tape) -> tuple[dict[str, PyTree], PyTree]:
+        """The last two arguments of `as_rollout`."""
+        trainer, envs, faulty = self._trainer, self._envs, tape.faulty
+        actions, _, log_probs, extras = tape.moves
+        record = {
+            x: getattr(tape, x) for x in ("obs", "terminated", "truncated", "valid", "faulty")
+        }
+        record |= {"actions": actions, "log_probs": log_probs, "extras": extras}
+        tape.reward[faulty] = 0
+        record["rewards"] = tape.reward.astype(float_dtype())
+        counted, ended = tape.valid & ~faulty, tape.terminated | tape.truncated
         needed = info_needs(trainer.algorithm)
-        record["info"] = infos.fill_in(record["info"], envs.entries, counted, ended, needed)
+        record["info"] = infos.fill_in(tape.info, envs.entries, counted, ended, needed)
         if team := trainer.model.env.team:
-            record["over"] = _stack([x.game_over[:: len(team)] for x in steps])
-            record["may_pay"] = steps[-1].may_pay
-        elif not envs.resets_late:
-            record["valid"] = None
+            record["over"] = tape.game_over[:, :: len(team)].copy()
+            record["may_pay"] = tape.absent[-1] & envs.has_paid_absent
+        if tape.is_out is not None:
+            record["is_out"] = tape.is_out
         if envs.has_games:  # whole games are reported, and not lives
-            record["_sums"] = self._sum_games(steps)
-        return record
+            record["_sums"] = self._sum_games(tape)
+        reset_keys = tape.drawn[2]
+        return record, (tape.final_obs, None if reset_keys is None else np.roll(reset_keys, -1, 0))
 
-    def _sum_games(self, steps: list[HostStep]) -> dict[str, np.ndarray]:
+    def _sum_games(self, tape: Tape) -> dict[str, np.ndarray]:
         """Over the games that have ended in these steps."""
         totals = np.zeros(3)
-        for step in steps:
-            self._games += step.score, step.valid
-            is_whole = step.game_over & ~step.faulty
-            totals += is_whole.sum(), *self._games[:, is_whole].sum(axis=1)
-            self._games[:, step.game_over] = 0
+        for score, valid, over, faulty in zip(
+            tape.score, tape.valid, tape.game_over, tape.faulty, strict=True
+        ):
+            self._games += score, valid
+            totals += (is_whole := over & ~faulty).sum(), *self._games[:, is_whole].sum(axis=1)
+            self._games[:, over] = 0
         names = ("episodes", "episode_return", "episode_length")
         return dict(zip(names, totals.astype(float_dtype())[:, None, None], strict=True))
+
+
+def _acts_by_rows(trainer: Trainer) -> bool:
+    """Whether each environment's action can be found without the others, and on a CPU."""
+    model = trainer.model
+    is_batched = model.network.has_own_distribution or trainer.config.opponent_pool
+    may_be_large = not devices.are_cpus() and model.parts
+    return trainer.stages.act is sample and not (is_batched or may_be_large)
 
 
 def _start(trainer: Trainer, state: State) -> State:
@@ -126,37 +161,26 @@ def _start(trainer: Trainer, state: State) -> State:
     return trainer.source.init(trainer, state, as_key(state.collector.key))
 
 
-def _draw(trainer: Trainer, state: State) -> tuple[jax.Array, PyTree, PyTree]:
-    """The next keys, each step's randomness, and the policy with the agent if a stage acts."""
-    draws = draw_rollout(trainer.model, state.collector.key, trainer.config.num_steps)
-    agent = trainer.agent(state)
-    policy = agent._policy.replace(steps=None)
-    if trainer.stages.act is sample:
-        return draws.next_key, jax.vmap(draws.get_noise)(draws.noises), (policy, None)
-    return draws.next_key, jax.random.key_data(draws.step_keys), (policy, agent)
+def _for_drawing(state: State) -> State:
+    """Each array that a call is given costs time."""
+    few = with_collector(state, totals=None, tracked=None)
+    return with_learner(few, opt_state=None, eval_params=None)
 
 
-def _decide(
-    trainer: Trainer, actor: PyTree, obs: PyTree, history: History, local: PyTree, drawn: PyTree
-) -> tuple[acting.Decision, PyTree]:
-    policy, agent = actor
-    if agent is None:
-        return acting.act(policy, obs, history, drawn), local
-    with trainer.model.precision():
-        return trainer.stages.act(agent, as_key(drawn), obs, history, local, None)
-
-
-def _make_rollout(
-    resets_late: bool, trainer: Trainer, state: State, steps: Trajectories
-) -> tuple[State, Rollout]:
-    if trainer.model.env.team:
-        return team_rollout(trainer, state, steps)
-    following = next_values(trainer, state, steps)
-    for name in trainer.stages.endless if resets_late else ():  # past the step that only resets
-        x, valid = following[name], steps.record["valid"]
-        following[name] = x.at[:-1].set(jnp.where(valid[1:] | jnp.isnan(x[1:]), x[:-1], x[1:]))
-    return make_rollout(trainer, state, steps, following)
-
-
-def _stack(rows: list[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *column: np.array(column), *rows)
+def _draw(is_by_rows: bool, trainer: Trainer, state: State) -> PyTree:
+    """The next keys, each step's randomness, what acts, and what that starts from."""
+    model, start = trainer.model, state.collector
+    draws = draw_rollout(model, start.key, trainer.config.num_steps)
+    agent = dataclasses.replace(trainer.agent(state), _local=None)
+    pool = state.learner.source and opponents.pool_of(trainer, state)
+    policy = agent._weights.replace(steps=None)
+    if is_by_rows:  # the kernel chooses its way by all the rows that it is given
+        policy = policy.replace(model=model.replace(kernel=None).fast)
+    has_agent = pool or trainer.stages.act is not sample
+    weights = Weights(policy, agent if has_agent else None, pool)
+    drawn = (
+        jax.vmap(draws.get_noise)(draws.noises),
+        jax.random.key_data(draws.step_keys) if has_agent else None,
+        pool and jnp.roll(jax.random.key_data(draws.reset_keys), 1, 0),  # those of the step before
+    )
+    return draws.next_key, drawn, weights, first_carried(trainer, start, weights)

@@ -14,7 +14,15 @@ from jppo.envs.base import detached
 from jppo.envs.boundary import check_action_space
 from jppo.envs.spaces import ACTION_MASK
 from jppo.hosted import infos
-from jppo.hosted.base import HostEnvs, HostStep, as_declared, checked_obs, faulty_steps
+from jppo.hosted.base import (
+    HostEnvs,
+    HostStep,
+    as_declared,
+    checked_obs,
+    faulty_steps,
+    put_rows,
+    stacked,
+)
 from jppo.math.trees import take
 
 Info = Mapping[str, Any]
@@ -34,7 +42,7 @@ class VectorEnvs(HostEnvs):
             self._declared_actions = self._envs.single_action_space
             check_action_space(action_space := spaces.from_gym(self._declared_actions))
             raw, info = self._reset(0)
-            checked_obs(raw, self._raw_space, (self.num_envs,))
+            self._checked(raw)
             self._mask_form, self._refuses_masks = None, False
             if masks.can_mask(action_space) and not masks.has_mask(space):
                 if (first := self._first_mask(info, action_space, read_masks)) is not None:
@@ -47,7 +55,7 @@ class VectorEnvs(HostEnvs):
         with self._reporting():
             raw, info = self._reset(seed)
             self._is_due = np.zeros(self.num_envs, bool)
-            self._obs = self._observe(raw, info)
+            self._obs = self._observe(self._checked(raw), info)
             return self._obs
 
     def step(self, action: PyTree, allows_inf: bool) -> HostStep:
@@ -61,18 +69,18 @@ class VectorEnvs(HostEnvs):
                 reward = np.where(valid, reward, 0)
                 terminated, truncated = terminated & valid, truncated & valid
             ended = terminated | truncated
-            obs = final_obs = self._observe(raw, info)
+            obs = final_obs = self._observe(checked := self._checked(raw), info)
             if self.resets_late:
                 self._is_due = ended
             elif np.count_nonzero(ended):
-                final_obs = self._finals(raw, info, ended)
+                final_obs = self._finals(checked, info, ended)
             score, game_over = self._game(info, valid, ended) if self.has_games else (reward, ended)
             faulty = self._none
             if not _looks_finite(reward, self._obs, final_obs):
                 faulty = valid & faulty_steps(self._obs, reward, terminated, final_obs, allows_inf)
                 if self.resets_late:  # the policy acts on a final observation, and may remember it
                     obs = jax.tree.map(np.array, obs)
-                    _put_rows(obs, ended, jax.tree.map(np.zeros_like, take(obs, ended)))
+                    put_rows(obs, ended, jax.tree.map(np.zeros_like, take(obs, ended)))
                 if (going_on := faulty & ~ended).any():
                     obs, cut = self._restart(obs, going_on)
                     faulty, truncated = faulty | (cut & valid), truncated | (cut & valid)
@@ -110,6 +118,13 @@ class VectorEnvs(HostEnvs):
         raw, info = self._envs.reset()
         return raw, info, np.ones_like(which)
 
+    def _checked(self, raw: Any) -> PyTree:
+        return checked_obs(raw, self._raw_space, (self.num_envs,))
+
+    def _final_rows(self, given: Any, ended: np.ndarray) -> PyTree:
+        """The final observations of those that have `ended`, from the info's entry for them."""
+        return stacked([checked_obs(given[i], self._raw_space) for i in np.flatnonzero(ended)])
+
     def _masks(self, info: Info) -> list[Any]:
         """Each environment's mask for its next action, or None where it gives none."""
         return infos.masks(info, self.num_envs)
@@ -125,8 +140,8 @@ class VectorEnvs(HostEnvs):
     def _restart(self, obs: PyTree, which: np.ndarray) -> tuple[PyTree, np.ndarray]:
         raw, info, which = self._reset_some(which)
         self._is_due = self._is_due & ~which
-        obs, fresh = jax.tree.map(np.array, obs), self._observe(raw, info)
-        _put_rows(obs, which, take(fresh, which))
+        obs, fresh = jax.tree.map(np.array, obs), self._observe(self._checked(raw), info)
+        put_rows(obs, which, take(fresh, which))
         return obs, which
 
     def _column(self, name: str, values: Any, dtype: type) -> np.ndarray:
@@ -134,13 +149,11 @@ class VectorEnvs(HostEnvs):
             values = [as_number(name, value, np) for value in values]
         return np.array(values, dtype)
 
-    def _observe(self, raw: Any, info: Info, *, is_final: bool = False) -> PyTree:
-        obs, form = checked_obs(raw, self._raw_space, (self.num_envs,)), self._mask_form
-        if form is not None:
+    def _observe(self, obs: PyTree, info: Info, *, is_final: bool = False) -> PyTree:
+        """Checked observations, with their masks."""
+        if (form := self._mask_form) is not None:
             given = infos.masks(info, self.num_envs) if is_final else self._masks(info)
-            return masks.with_mask(
-                obs, jax.tree.map(lambda *x: np.array(x), *map(form.read, given))
-            )
+            return masks.with_mask(obs, stacked([*map(form.read, given)]))
         is_late = self._refuses_masks and not is_final
         if is_late and any(mask is not None for mask in self._masks(info)):
             raise InputError(
@@ -149,12 +162,11 @@ class VectorEnvs(HostEnvs):
             )
         return obs
 
-    def _finals(self, raw: Any, info: Info, ended: np.ndarray) -> PyTree:
+    def _finals(self, obs: PyTree, info: Info, ended: np.ndarray) -> PyTree:
         if "final_obs" not in info:
             raise InputError("it resets in the same step, but its info has no 'final_obs'.")
-        finals = checked_obs(raw, self._raw_space, (self.num_envs,))
-        for i in np.flatnonzero(ended):
-            _put_rows(finals, i, checked_obs(info["final_obs"][i], self._raw_space))
+        finals = jax.tree.map(np.array, obs)
+        put_rows(finals, ended, self._final_rows(info["final_obs"], ended))
         return self._observe(finals, info.get("final_info", {}), is_final=True)
 
 
@@ -177,8 +189,3 @@ def _resets_late(envs: Any) -> bool:
     if mode not in ("NextStep", "SameStep"):
         raise InputError(f"A vector env must reset itself, but its autoreset_mode is {mode!r}.")
     return mode == "NextStep"
-
-
-def _put_rows(tree: PyTree, rows: Any, values: PyTree) -> None:
-    for column, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values), strict=True):
-        column[rows] = value

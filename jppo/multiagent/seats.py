@@ -34,7 +34,8 @@ def by_seat(
     They are those that were open `before`, and those `played`, which are `[T, B]`. The record's
     `rewards` have an axis of seats, and any `valid` marks the moves to learn from. `movers` are the
     histories that the moves were made with. The final observations are those of `next_player`.
-    `upcoming` is the observation after the last move, and its values.
+    Any `is_out` has an axis of seats too, and marks those whose game had terminated before a time
+    limit ended it. `upcoming` is the observation after the last move, and its values.
     """
     record, values, finals, _ = played
     model, (steps, envs, seats) = policy.model, record["rewards"].shape
@@ -77,6 +78,9 @@ def by_seat(
     end_time = closer - (len(is_move) + 1 + seats)
     ends = _at({name: record[name] for name in (*_OF_AN_END, "next_player")}, end_time, env[None])
     flags = {name: ends[name] & (end_time >= 0) & valid for name in _OF_AN_END}
+    if (is_out := record.get("is_out")) is not None:
+        is_out = _at(is_out.reshape(steps, -1), end_time, columns[None])
+        flags["terminated"] |= flags["truncated"] & is_out
 
     def closing(of_moves: PyTree, of_upcoming: PyTree, of_ends: PyTree) -> PyTree:
         table = jax.tree.map(

@@ -15,11 +15,12 @@ from jppo.math.trees import select, take, zero_where
 from jppo.multiagent import opponents
 from jppo.multiagent.episodes import no_sums, total_episodes
 from jppo.multiagent.seats import by_seat
-from jppo.multiagent.state import GameState, no_open_moves
+from jppo.multiagent.state import GameState, Snapshots, no_open_moves
 from jppo.policy.acting import Decision, History, values_of
+from jppo.policy.model import Model
 from jppo.policy.stepping import Choose, Envs, Outcome, Stepper
 from jppo.ppo.agent import Agent
-from jppo.ppo.collect import make_rollout, start_envs, take_steps
+from jppo.ppo.collect import Trajectories, make_rollout, start_envs, take_steps
 from jppo.ppo.minibatches import deal_at_random, deal_evenly, valid_steps
 from jppo.ppo.rollout import Rollout
 from jppo.ppo.state import State, with_collector
@@ -43,9 +44,12 @@ class InTurns(Stepper):
         self, now: Envs, decision: Decision, env: Env, env_params: PyTree, keys: jax.Array
     ) -> tuple[Envs, Outcome]:
         after, outcome = super().step(now, decision, env, env_params, keys)
+        return after, outcome._replace(notes=self.notes(now, after.obs[PLAYER]))
+
+    def notes(self, now: Envs, next_player: jax.Array) -> dict[str, PyTree]:
+        """What the record keeps of the move that is made `now`."""
         movers = self.of_actors(now.history, now.obs) if self.model.has_memory else None
-        notes = {"valid": None, "next_player": after.obs[PLAYER], "movers": movers}
-        return after, outcome._replace(notes=notes)
+        return {"valid": None, "next_player": next_player, "movers": movers}
 
     def observe(self, history: History, obs: PyTree, acted: History, outcome: Outcome) -> History:
         if acted.last_reward is not None:
@@ -69,9 +73,9 @@ class InTurns(Stepper):
 class AgainstPool(InTurns):
     """Snapshots hold the seats that the learner doesn't. The note `valid` marks its own moves."""
 
-    def __init__(self, trainer: Trainer, state: State) -> None:
-        super().__init__(trainer.model)
-        self._agent, self._pool = trainer.agent(state), opponents.pool_of(trainer, state)
+    def __init__(self, model: Model, agent: Agent, pool: Snapshots) -> None:
+        super().__init__(model)
+        self._agent, self._pool = agent, pool
 
     def decide(self, now: Envs, choose: Choose, noise: PyTree) -> tuple[Envs, Decision]:
         def either(obs: PyTree, history: History, local: PyTree, noise: PyTree) -> PyTree:
@@ -83,11 +87,8 @@ class AgainstPool(InTurns):
 
         return super().decide(now, either, noise)
 
-    def step(
-        self, now: Envs, decision: Decision, env: Env, env_params: PyTree, keys: jax.Array
-    ) -> tuple[Envs, Outcome]:
-        after, outcome = super().step(now, decision, env, env_params, keys)
-        return after, outcome._replace(notes=outcome.notes | {"valid": self._is_learner(now)})
+    def notes(self, now: Envs, next_player: jax.Array) -> dict[str, PyTree]:
+        return super().notes(now, next_player) | {"valid": self._is_learner(now)}
 
     def restart(self, now: Envs, flags: jax.Array, first: PyTree, keys: jax.Array) -> Envs:
         seat = jnp.where(flags, opponents.draw_seats(self._agent, keys), now.source.learner_seat)
@@ -110,8 +111,16 @@ def start_games(trainer: Trainer, state: State, keys: jax.Array) -> State:
 
 
 def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
-    stepper = AgainstPool(trainer, state) if state.learner.source else InTurns(trainer.model)
-    state, played = take_steps(trainer, state, stepper)
+    stepper = InTurns(trainer.model)
+    if state.learner.source:
+        pool = opponents.pool_of(trainer, state)
+        stepper = AgainstPool(trainer.model, trainer.agent(state), pool)
+    return game_rollout(trainer, *take_steps(trainer, state, stepper))
+
+
+def game_rollout(trainer: Trainer, state: State, played: Trajectories) -> tuple[State, Rollout]:
+    """`make_rollout`, for moves whose record has the `notes` of `InTurns`."""
+    stepper = InTurns(trainer.model)
     end, policy, record = state.collector, trainer.agent(state)._policy, played.record
     over = {"over": record["terminated"] | record["truncated"]}
     sums, totals = total_episodes(end.source.episode_sums, record | over, None)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jppo.base.types import PyTree, Scalar
+from jppo.envs.sequences import item_flags
 from jppo.math.advantages import follow_moments, normalize_advantages
 from jppo.math.statistics import Moments
 from jppo.math.trees import all_finite, select, take
@@ -112,15 +113,13 @@ def divide_by_spread(
 
 
 def add_observations(agent: Agent, statistics: Statistics, obs: PyTree) -> Statistics:
-    def add(x: jax.Array, seen: Moments | None) -> Moments | None:
-        is_clipped = agent.hyperparams.obs_clip is not None
-        return seen and seen.merge(
-            agent._moments(without_glitches(x, seen, agent.mean, is_clipped))
-        )
+    def add(x: jax.Array, seen: Moments | None, is_item: jax.Array | None) -> Moments | None:
+        is_clipped, pool = agent.hyperparams.obs_clip is not None, agent._over_items(is_item)
+        return seen and seen.merge(pool._moments(without_glitches(x, seen, pool.mean, is_clipped)))
 
     if statistics.obs is None:
         return statistics
-    return statistics.replace(obs=jax.tree.map(add, obs, statistics.obs))
+    return statistics.replace(obs=jax.tree.map(add, obs, statistics.obs, item_flags(obs)))
 
 
 def accept(is_sound: jax.Array, new: Statistics, old: Statistics) -> Statistics:

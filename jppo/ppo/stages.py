@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jppo.base.types import PyTree
+from jppo.base.types import PyTree, Scalar
 from jppo.envs.base import Env
 from jppo.math import losses
 from jppo.math.advantages import gae
@@ -22,7 +22,7 @@ from jppo.ppo.rollout import Rollout
 from jppo.ppo.state import State
 
 Advantages = Callable[[Agent, Rollout], tuple[jax.Array, jax.Array]]
-Loss = Callable[[Agent, Minibatch, Predictions], jax.Array | tuple[jax.Array, Metrics]]
+Loss = Callable[[Agent, Minibatch, Predictions], Scalar | tuple[Scalar, Metrics]]
 
 
 def sample(

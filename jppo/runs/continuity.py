@@ -10,7 +10,7 @@ from jppo.config.config import Config
 from jppo.config.plain import to_plain
 from jppo.envs import parameters
 from jppo.policy.parts import Parts
-from jppo.runs.describing.parts import DESCRIBED, carried_on, difference
+from jppo.runs.descriptions import DESCRIBED, carried_on, difference
 from jppo.runs.storage.record import Record
 from jppo.train.trainers import algorithm_of
 

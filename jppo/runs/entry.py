@@ -39,6 +39,8 @@ def run(
     callback: Callable[[Row], object] | None = None,
     progress: bool = True,
     tensorboard: bool | None = None,
+    env_workers: int | None = None,
+    env_timeout: float | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoints: int | None = None,
     eval_every: int | None = None,
@@ -82,6 +84,11 @@ def run(
         progress: Whether to print the sizes and show the progress. The return that is shown is the
             mean of the episodes within the last 5% of the run.
         tensorboard: Also log for TensorBoard. It needs the extra `tensorboard`.
+        env_workers: How many processes step a Python environment, where 0 is this one. By default
+            jppo chooses, by the cores and by a few timed steps. It changes nothing that is learned.
+        env_timeout: The seconds after which a step counts as hung, and its worker is restarted. A
+            worker gets that long for each of its environments. By default it is 2 minutes in all,
+            or 50 times the slowest step or reset so far if that is more, and doubles at each hang.
         checkpoint_every: Steps between checkpoints. By default there is one each minute, and in a
             game of turns 20 in all. There is also one at the end, and at each best evaluation.
         keep_checkpoints: How many of the latest to keep, besides the best. By default 3, and in a

@@ -10,7 +10,7 @@ from typing import Any
 from jppo.base.errors import InputError
 from jppo.base.paths import local_path
 from jppo.config.base import unused_error
-from jppo.config.parsers import boolean, parse_argument, text, whole
+from jppo.config.parsers import boolean, parse_argument, real, text, whole
 from jppo.config.plain import PathLike
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.log import Row
@@ -25,6 +25,8 @@ _KEPT = {
     "eval_greedy": boolean,
     "eval_metric": text,
     "tensorboard": boolean,
+    "env_workers": whole(0),
+    "env_timeout": real(0.001, 1e9),
     "init_from": lambda path: str(path.absolute()),
 }
 _DEFAULTS = {"keep_checkpoints": 3, "eval_episodes": 32, "tensorboard": False}
@@ -55,6 +57,8 @@ class RunOptions:
     eval_opponent: Any = None
     eval_metric: str | None = None
     tensorboard: bool | None = None
+    env_workers: int | None = None
+    env_timeout: float | None = None
     init_from: PathLike | None = None
     # How the command line named each part, such as {"network": "module:name"}.
     part_names: dict[str, str] | None = None
@@ -73,6 +77,8 @@ class RunOptions:
             raise InputError(
                 "overwrite would remove the weights of init_from. Choose another folder."
             )
+        if self.env_workers == 0 and self.env_timeout is not None:
+            raise unused_error("env_timeout", "workers, which env_workers=0 turns off")
         if self.callback is not None and not callable(self.callback):
             raise InputError(f"callback must be a function of a row; got {self.callback!r}.")
         for name in ("resume", "overwrite", "checkpoint_every", "keep_checkpoints", "tensorboard"):
@@ -89,6 +95,8 @@ class RunOptions:
         """These options, with the `stored` ones where none was given."""
         given = {name: value for name, value in self.kept().items() if value is not None}
         values = stored | given
+        if self.env_workers == 0:
+            values["env_timeout"] = None
         if stored and values["init_from"] != stored["init_from"]:
             raise InputError(
                 f"init_from was {stored['init_from']!r}, and is {values['init_from']!r}, but a "

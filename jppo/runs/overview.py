@@ -12,6 +12,7 @@ from jppo.config.offline import OfflineConfig
 from jppo.offline.dataset import Dataset
 from jppo.runs.goals import Goal
 from jppo.runs.jobs.base import Job
+from jppo.runs.jobs.hosted import HostJob
 
 
 def overview(job: Job, goal: Goal) -> list[str]:
@@ -43,6 +44,7 @@ def _of_ppo(job: Job) -> dict[str, str]:
     return {
         "algorithm": job.trainer.algorithm.name,
         "agents": agents,
+        "envs": _place_of(job),
         "rollout": f"{config.num_envs:,} envs x {config.num_steps:,} steps"
         f"{f' x {actors} agents' if env.team else ''} = {actors * config.batch_size:,} samples",
         "update": f"{config.num_epochs} epochs x {config.num_minibatches:,} minibatches of "
@@ -50,6 +52,14 @@ def _of_ppo(job: Job) -> dict[str, str]:
         "run": f"{config.num_updates:,} updates = {config.actual_timesteps:,} steps "
         f"({config.total_timesteps:,} asked for)",
     }
+
+
+def _place_of(job: Job) -> str:
+    if not (isinstance(job, HostJob) and (placement := job.placement)):
+        return ""
+    if count := placement.workers:
+        return f"in {count} worker process{'es' * (count > 1)}"
+    return f"in this process{f', since {placement.reason}' * bool(placement.reason)}"
 
 
 def _of_offline(config: OfflineConfig, data: Dataset) -> dict[str, str]:

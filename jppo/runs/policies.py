@@ -13,6 +13,7 @@ import numpy as np
 from jppo.base.errors import InputError
 from jppo.base.paths import local_path
 from jppo.base.types import PyTree
+from jppo.compile.devices import environment_variable
 from jppo.config.parsers import optional, parse_argument, real, whole
 from jppo.config.plain import PathLike
 from jppo.envs import opengl
@@ -29,7 +30,6 @@ from jppo.offline.dataset import Dataset, Spaces
 from jppo.offline.sources import require_one_agent
 from jppo.policy.policy import Policy
 from jppo.runs.loading import load_as_needed, load_policy
-from jppo.runs.process import environment_variable
 from jppo.runs.storage import files
 from jppo.runs.storage.folder import Folder
 from jppo.sweeps.scores import MOST_DROPPED

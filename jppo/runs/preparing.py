@@ -13,7 +13,7 @@ from jppo.config.plain import PathLike, from_json, to_json
 from jppo.envs import catalog
 from jppo.policy.parts import Parts
 from jppo.runs import cluster, continuity, loading, rebuilding, records
-from jppo.runs.describing.parts import Watch, objects_of, registered
+from jppo.runs.descriptions import Watch, objects_of, registered
 from jppo.runs.evaluating import Evaluator, open_evaluator
 from jppo.runs.goals import Goal, choose_goal
 from jppo.runs.history import MetricHistory
@@ -24,8 +24,8 @@ from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
 from jppo.runs.storage.tensorboard import tensorboard_module
 
-# It takes the config, the seed, the parts, and the `env_params` that the run inherits.
-MakeJob = Callable[[Any, int, Parts, Mapping[str, Any]], Job]
+# It takes the config, the seed, the parts, the `env_params` that the run inherits, and the options.
+MakeJob = Callable[[Any, int, Parts, Mapping[str, Any], RunOptions], Job]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,8 @@ def prepare(
     inherited = continuity.inherited_params(origins, stored, config, allowed)
     all_parts = rebuilding.for_training(stored or source, config, parts)
     try:
-        job = stack.enter_context(contextlib.closing(make_job(config, seed, all_parts, inherited)))
+        job = make_job(config, seed, all_parts, inherited, options)
+        stack.callback(job.close)
     except InputError as error:
         if inherited and stored is None and "env_params" in str(error):
             error.add_note(

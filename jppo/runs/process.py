@@ -2,11 +2,8 @@
 
 import contextlib
 import functools
-import math
 import os
 import warnings
-from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +12,10 @@ from jaxlib import xla_client
 
 from jppo.base.paths import local_path
 from jppo.compile import devices
+from jppo.compile.devices import environment_variable, is_tried_jaxlib
 from jppo.compile.kernels import library
 from jppo.config.parsers import boolean, parse_argument, whole
 
-# XLA ends the process on a flag that it doesn't know, so only releases that were tried get them.
-# pyproject.toml admits no others.
-_TRIED_JAXLIB = ("0.10.", "0.11.")
 _CPU_FLAGS = {
     # Handing small operations, or parts of them, between threads costs more than it gains.
     "--xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
@@ -30,7 +25,6 @@ _CPU_FLAGS = {
 }
 _CACHE_FROM = "jax_persistent_cache_min_compile_time_secs"
 _CACHE_SIZE, _MOST_CACHED_BYTES = "jax_compilation_cache_max_size", 2 * 10**9
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def setup(
@@ -64,44 +58,12 @@ def setup(
     if cpu_devices is not None:
         cpu_devices = parse_argument("cpu_devices", whole(1, 1024), cpu_devices)
     _set_cpu_devices(cpu_devices)
-    if _is_tried_jaxlib():
+    if is_tried_jaxlib():
         _set_compiler_flags()
         _keep_a_spare_thread()
         _drop_broken_cache_entries()
     _set_cache(compilation_cache)
     library.switch(kernels)
-
-
-def inline_device() -> Any:
-    """On a CPU, a device of jppo's own that runs programs on the thread that calls them.
-
-    Waking another thread takes longer than a small policy's step. JAX's own switch for this would
-    last for the whole process, in which Ctrl-C could then not interrupt a long call.
-    """
-    return _make_inline_device() if devices.are_cpus() and _is_tried_jaxlib() else None
-
-
-@functools.cache
-def _make_inline_device() -> Any:
-    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
-    return client.devices()[0]
-
-
-@contextlib.contextmanager
-def environment_variable(name: str, value: str) -> Iterator[None]:
-    """Set it only for now, so that later child processes don't inherit it."""
-    before, os.environ[name] = os.environ.get(name), value
-    try:
-        yield
-    finally:
-        del os.environ[name]
-        if before is not None:
-            os.environ[name] = before
-
-
-@functools.cache
-def _is_tried_jaxlib() -> bool:
-    return version("jaxlib").startswith(_TRIED_JAXLIB)
 
 
 def _set_compiler_flags() -> None:
@@ -124,7 +86,7 @@ def _keep_a_spare_thread() -> None:
 
     def make() -> Any:
         count = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
-        if count < max(2, _cores()) or {"PJRT_NPROC", "NPROC"} & os.environ.keys():
+        if count < max(2, devices.cores()) or {"PJRT_NPROC", "NPROC"} & os.environ.keys():
             return make_cpu_client()
         with environment_variable("PJRT_NPROC", str(count + 1)):
             return make_cpu_client()
@@ -158,7 +120,7 @@ def _set_cpu_devices(count: int | None) -> None:
     if count is None and is_chosen:
         return
     try:
-        jax.config.update("jax_num_cpu_devices", count or _usable_cores())
+        jax.config.update("jax_num_cpu_devices", count or devices.usable_cores())
     except RuntimeError:
         started = jax.device_count("cpu")
         problem = (
@@ -168,20 +130,6 @@ def _set_cpu_devices(count: int | None) -> None:
         if count not in (None, started):
             raise RuntimeError(problem) from None
         warnings.warn(problem, stacklevel=3)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = _cores()
-    try:
-        quota, period = map(int, _CPU_QUOTA.read_text().split())
-    except (OSError, ValueError):  # no such file, or "max"
-        return cores
-    return max(1, min(cores, math.floor(quota / period)))
 
 
 def _set_cache(cache: bool | str | os.PathLike[str]) -> None:

@@ -15,11 +15,11 @@ from jppo.base.errors import InputError
 from jppo.config.config import Config
 from jppo.config.parsers import FrozenMapping
 from jppo.config.plain import from_json, to_json
+from jppo.describing.objects import describe
 from jppo.envs.base import Env
 from jppo.extending.algorithm import Algorithm, as_algorithm
 from jppo.extending.parts import parts_of
 from jppo.policy.parts import NETWORK_PARTS, Parts
-from jppo.runs.describing.objects import describe
 from jppo.runs.storage.record import Record
 from jppo.train.trainers import algorithm_of
 

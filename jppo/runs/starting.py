@@ -15,7 +15,7 @@ from jppo.offline.sources import load_dataset
 from jppo.policy.parts import PARTS, Parts
 from jppo.runs.jobs.base import Job
 from jppo.runs.jobs.compiled import agent_job, offline_job
-from jppo.runs.jobs.hosted import HostJob
+from jppo.runs.jobs.hosted import HostJob, refuse_workers
 from jppo.runs.jobs.population import population_job
 from jppo.runs.jobs.sweep import sweep_job
 from jppo.runs.launch import RunResult, launch
@@ -29,12 +29,17 @@ def start_run(
     config: Config | Mapping[str, Any], seed: int | None, env_params: PyTree = None, **keywords: Any
 ) -> RunResult:
     config, (parts, options) = Config.of(config), _split(keywords)
-    kind = HostJob if catalog.is_host(config.env, parts.env) else agent_job
 
-    def make_job(config: Config, seed: int, parts: Parts, inherited: Mapping[str, Any]) -> Job:
+    def make_job(
+        config: Config, seed: int, parts: Parts, inherited: Mapping[str, Any], options: RunOptions
+    ) -> Job:
+        values = env_params
         if inherited and isinstance(env_params, Mapping | None):
-            return kind(config, seed, parts, {**inherited, **(env_params or {})})
-        return kind(config, seed, parts, env_params)
+            values = {**inherited, **(env_params or {})}
+        if catalog.is_host(config.env, parts.env):
+            return HostJob(config, seed, parts, values, options)
+        refuse_workers(options)
+        return agent_job(config, seed, parts, values)
 
     return launch(make_job, config, seed, parts, options)
 
@@ -53,7 +58,7 @@ def start_sweep(
         raise InputError(f"population must be a jppo.Population; got {population!r}.")
     check_label_names([*plan.labels[0], *(population.ranges if population else ())])
 
-    def make_job(config: Config, seed: int, parts: Parts, _: Any) -> Job:
+    def make_job(config: Config, seed: int, parts: Parts, *_: Any) -> Job:
         job = sweep_job(config, parts, plan, runs_per_batch)
         return job if population is None else population_job(job, population, plan.hyperparams)
 
@@ -67,7 +72,7 @@ def start_offline(
     env = config.env if parts.env is None else parts.env
     dataset = load_dataset(data, env=env, env_kwargs=config.env_kwargs)
 
-    def make_job(config: OfflineConfig, seed: int, parts: Parts, _: Any) -> Job:
+    def make_job(config: OfflineConfig, seed: int, parts: Parts, *_: Any) -> Job:
         return offline_job(config, seed, parts, dataset)
 
     return launch(make_job, config, seed, parts, options)

@@ -42,7 +42,7 @@ HOST = LONG | {"env": "gymnasium/CartPole-v1"}
             lambda: jppo.run(
                 HOST | {"num_envs": 2048, "env_kwargs": {"vectorization_mode": "async"}}
             ),
-            "num_envs .+ at most 1,024",
+            "env_workers .+ at most 1,024",
         ),
     ],
 )

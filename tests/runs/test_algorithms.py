@@ -16,7 +16,7 @@ from jppo import cli
 from jppo.envs.make import adapt_env
 from jppo.policy.parts import Parts
 from jppo.runs import rebuilding
-from jppo.runs.describing.parts import Watch, difference
+from jppo.runs.descriptions import Watch, difference
 from tests.toys import Walk, assert_same, differ, tiny
 
 CONFIG = tiny(total_timesteps=32, num_epochs=1, num_minibatches=1, hidden_sizes=4, num_devices=1)

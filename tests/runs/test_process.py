@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import jppo
+from jppo.compile import devices
 from jppo.runs import process
 
 
@@ -122,9 +123,9 @@ def test_setup_after_jax_has_started():
 @pytest.mark.parametrize(("limit", "cores"), [("max 100000", 8), ("250000 100000", 2), ("5 10", 1)])
 def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, limit, cores):
     (tmp_path / "cpu.max").write_text(limit)
-    monkeypatch.setattr(process, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(devices, "_CPU_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    assert process._usable_cores() == cores
+    assert devices.usable_cores() == cores
 
 
 def test_a_bad_number_of_devices():
@@ -181,4 +182,4 @@ def test_every_jax_that_can_be_installed_is_one_that_setup_knows():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     (limits,) = [x for x in project["dependencies"] if x.startswith("jax>")]
     first, end = map(int, re.fullmatch(r"jax>=0\.(\d+)\.\d+,<0\.(\d+)", limits).groups())
-    assert tuple(f"0.{minor}." for minor in range(first, end)) == process._TRIED_JAXLIB
+    assert tuple(f"0.{minor}." for minor in range(first, end)) == devices._TRIED_JAXLIB

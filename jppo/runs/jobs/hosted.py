@@ -1,10 +1,8 @@
 """The job for host environments: Python gathers the `Rollout`, and the same `learn` takes it."""
 
-import dataclasses
-import functools
+import contextlib
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jppo.base.errors import InputError
@@ -12,87 +10,147 @@ from jppo.base.types import PyTree
 from jppo.checks.hyperparams import check_hyperparams
 from jppo.checks.rollouts import check_rollout
 from jppo.compile import footprint
+from jppo.config.base import unused_error
 from jppo.config.config import Config
 from jppo.config.hyperparams import Hyperparams
-from jppo.envs.base import Step
-from jppo.envs.info import split_key
 from jppo.envs.parameters import check_env_params
 from jppo.extending.algorithm import info_keys, info_needs
 from jppo.extending.parts import with_fields_of
 from jppo.hosted.base import HostEnvs
-from jppo.hosted.make import open_envs, reward_terms
+from jppo.hosted.make import VECTORIZATION, Recipe, check_count, maker_of, open_envs, reward_terms
 from jppo.hosted.source import HostSource
+from jppo.hosted.workers.choosing import Work
+from jppo.hosted.workers.placing import Placement
 from jppo.math.randomness import check_key, key_of_seed
-from jppo.math.trees import take
 from jppo.policy.parts import Parts
 from jppo.ppo import train as ppo
+from jppo.ppo.metrics import join_metrics
 from jppo.ppo.rollout import Rollout
 from jppo.ppo.state import State
 from jppo.ppo.trainer import Trainer
 from jppo.runs.jobs.base import Job, Past, Updates
-from jppo.runs.process import inline_device
+from jppo.runs.options import RunOptions
 from jppo.train.trainers import algorithm_of, make_trainer
 
 
 class HostJob(Job):
-    """A checkpoint can't hold the environments, so a resumed run begins with new episodes."""
+    """A checkpoint can't hold the environments, so a resumed run begins with new episodes.
 
-    def __init__(self, config: Config, seed: int, parts: Parts, env_params: PyTree = None) -> None:
-        self._seed, self._envs = seed, _open_envs(config, parts)
-        try:
-            check_env_params(spec := self._envs.spec, env_params)
-            trainer = make_trainer(config._with_choices(num_devices=1), parts, env=spec)
-            self._envs.show_as(trainer.model.config)
-            self._source = HostSource(trainer, self._envs, inline_device())
+    Attributes:
+        placement: None for a vector env or another ready-made one.
+    """
+
+    placement: Placement | None = None
+
+    def __init__(
+        self,
+        config: Config,
+        seed: int,
+        parts: Parts,
+        env_params: PyTree = None,
+        options: RunOptions | None = None,
+    ) -> None:
+        self._seed = seed
+        with contextlib.ExitStack() as stack:
+            envs = self._open(stack, config, parts, options or RunOptions())
+            check_env_params(envs.spec, env_params)
+            trainer = make_trainer(config._with_choices(num_devices=1), parts, env=envs.spec)
+            envs.show_as(trainer.model.config)
             self._init, self._learn = trainer.jit(_init), trainer.jit(_learn)
             self._arguments = trainer.length, key_of_seed(seed), check_hyperparams(trainer, None)
             like = self._init.jitted.eval_shape(*self._arguments)
-            if trainer.stages.in_full:
-                _check_stages(trainer, like)
             _check_fits(like, trainer.config.num_steps)
-        except BaseException:
-            self._envs.close()
-            raise
-        super().__init__(trainer=trainer, config=trainer.config, like=like)
+            super().__init__(trainer=trainer, config=trainer.config, like=like)
+            self._source = HostSource(trainer, like, envs, can_split=self.placement is not None)
+            # Only a step shows which entries of the info are integers.
+            if not info_needs(trainer.algorithm):
+                self._trace()
+            self._source.use(self.placement.settle() if self.placement else envs)
+            self._stack = stack.pop_all()
 
     def start(self, *weights: PyTree) -> State:
         return self._reset(self._init(*self._arguments, *weights), 0)
 
     def advance(self, state: State, count: int, past: Past, one_by_one: bool) -> Updates:
-        state, metrics = self._learn(self.trainer.length, *self._source.collect(state))
-        yield state, take(jax.device_get(metrics), None)
+        if one_by_one and self.placement and self.placement.is_outdated():
+            self._source.use(self.placement.move_here())
+            state = self._reset(state, past.updates)
+        state, found = self._learn(self.trainer.length, *self._source.collect(state))
+        metrics = {name: np.asarray(x)[None] for name, x in found.items()}
+        restarts: PyTree = np.array([self._source.restarts], np.int32)
+        # An episode that a restart has cut is no fault of the policy, and so lowers no score.
+        metrics["dropped_episodes"] = metrics["dropped_episodes"] - restarts
+        yield state, join_metrics(metrics, {"env_restarts": restarts})  # type: ignore[arg-type,misc]
 
     def adopt(self, exported: State, updates: int) -> State:
         return self._reset(jax.device_put(exported), updates)
 
     def close(self) -> None:
-        self._envs.close()
+        self._stack.close()
 
     def _reset(self, state: State, updates: int) -> State:
         # Envs take consecutive seeds, so runs with consecutive seeds must start far apart.
         seed = int(np.random.SeedSequence([self._seed, updates]).generate_state(1)[0] >> 2)
         return self._source.init(state, seed)
 
+    def _trace(self) -> None:
+        """A faulty stage raises here, before any step. While workers start, it compiles too."""
+        arguments = self.trainer.length, *self._source.shapes()
+        self._learn.jitted.eval_shape(*arguments)
+        if self.placement and self.placement.is_starting:
+            self._init.compile(*self._arguments)
+            self._source.compile()
+            self._learn.compile(*arguments)
 
-def _open_envs(config: Config, parts: Parts) -> HostEnvs:
-    algorithm = algorithm_of(config, parts.algorithm)
-    config = with_fields_of(algorithm, config)
-    if (config.num_devices or 1) > 1 or jax.process_count() > 1:
-        raise InputError(
-            "An environment that Python steps trains on one device of one machine. Leave "
-            "num_devices out."
+    def _open(
+        self, stack: contextlib.ExitStack, config: Config, parts: Parts, options: RunOptions
+    ) -> HostEnvs:
+        """The environments, or others like them while workers start."""
+        algorithm = algorithm_of(config, parts.algorithm)
+        config, count = with_fields_of(algorithm, config), config.num_envs
+        if (config.num_devices or 1) > 1 or jax.process_count() > 1:
+            raise InputError(
+                "An environment that Python steps trains on one device of one machine. Leave "
+                "num_devices out."
+            )
+        check_count(count)
+        named, read_masks = (
+            (config.env, config.env_kwargs, parts.env),
+            config.read_masks is not False,
         )
-    named = config.env, config.env_kwargs, parts.env
-    keys = info_keys(config, algorithm, terms := reward_terms(*named))
-    envs = open_envs(*named, config.num_envs, keys, read_masks=config.read_masks is not False)
-    envs.spec = envs.spec.replace(reward_terms=terms)
-    if envs.num_envs != config.num_envs:
-        envs.close()
-        raise InputError(
-            f"env holds {envs.num_envs} environment(s), but num_envs={config.num_envs}. "
-            f"Set num_envs={envs.num_envs}, or pass a function that makes one environment."
+        keys, workers = (
+            info_keys(config, algorithm, terms := reward_terms(*named)),
+            options.env_workers,
         )
-    return envs
+        if make := maker_of(*named):
+            if workers is None and VECTORIZATION in config.env_kwargs:
+                workers = count if config.env_kwargs[VECTORIZATION] == "async" else 0
+            name = config.env if parts.env is None else None
+            in_step = algorithm.act or config.opponent_pool
+            work = Work(config.actual_timesteps, count, 1 if in_step else config.num_steps)
+            recipe = Recipe(name, make, keys, read_masks, self._seed)
+            self.placement = Placement(recipe, work, workers, options.env_timeout)
+            envs = stack.enter_context(contextlib.closing(self.placement)).like
+        else:
+            refuse_workers(options)
+            envs = open_envs(*named, count, keys, read_masks=read_masks)
+            stack.callback(envs.close)
+            if envs.num_envs != count:
+                raise InputError(
+                    f"env holds {envs.num_envs} environment(s), but num_envs={count}. Set "
+                    f"num_envs={envs.num_envs}, or pass a function that makes one environment."
+                )
+        envs.spec = envs.spec.replace(reward_terms=terms)
+        return envs
+
+
+def refuse_workers(options: RunOptions) -> None:
+    for name in ("env_workers", "env_timeout"):
+        if getattr(options, name):
+            need = (
+                "a Gymnasium or PettingZoo environment that is given as a name, class or function"
+            )
+            raise unused_error(name, need)
 
 
 def _init(trainer: Trainer, key: jax.Array, hyperparams: Hyperparams, *weights: PyTree) -> State:
@@ -108,19 +166,3 @@ def _check_fits(like: State, num_steps: int) -> None:
     obs, held = (footprint.total_bytes(jax.tree.leaves(x)) for x in (like.collector.obs, like))
     rollout, advice = num_steps * obs, "Lower num_envs or num_steps."
     footprint.check_fits(rollout + held, 1, advice, in_main_memory=2 * rollout)
-
-
-def _check_stages(trainer: Trainer, like: State) -> None:
-    """Trace an update in a stand-in environment, so that a faulty stage raises before any step."""
-    if info_needs(trainer.algorithm):  # only a step shows which of those entries are integers
-        return
-    env, zero = trainer.model.env, jnp.zeros(trainer.model.env.actors)
-
-    def step(key: jax.Array, *_: object) -> Step:
-        obs = env.reset(key, None)[0]
-        info = {split_key(key)[0]: zero for key in trainer.info_keys}
-        ends = {"terminated": zero > 0, "truncated": zero > 0}
-        return Step(obs=obs, state=(), reward=zero, info=info, **ends)
-
-    stand_in = dataclasses.replace(trainer, model=trainer.model.replace(env=env.replace(step=step)))
-    jax.eval_shape(functools.partial(ppo.train_step, stand_in), like)

@@ -14,7 +14,10 @@ from jppo.runs.storage import files
 Row = dict[str, Any]
 
 # The metrics that are whole numbers. Any other is a float, or null if it is not finite.
-COUNTS = ("episodes", "dropped_episodes", "empty_masks", "skipped_updates", "parent")
+COUNTS = (
+    *("episodes", "dropped_episodes", "empty_masks", "skipped_updates"),
+    *("env_restarts", "parent"),
+)
 
 
 def read_rows(path: Path, until: float = math.inf) -> Iterator[tuple[Row, int]]:

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jppo.describing.code import digest
 from jppo.math.randomness import is_typed_key
-from jppo.runs.describing.code import digest
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice)
 # Of a larger array, only about this many elements are read.

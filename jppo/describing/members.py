@@ -9,8 +9,8 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from jppo.runs.describing.code import Chain, Key, is_library, uses
-from jppo.runs.describing.values import label
+from jppo.describing.code import Chain, Key, is_library, uses
+from jppo.describing.values import label
 
 NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 WITHOUT_EFFECT = re.compile(

@@ -16,7 +16,7 @@ import pytest
 
 import jppo
 from jppo.config.plain import from_json, to_json
-from jppo.runs.describing.parts import Watch, difference
+from jppo.runs.descriptions import Watch, difference
 from tests.host_toys import vector
 
 SOURCE = '''
@@ -262,7 +262,7 @@ def test_no_object_keeps_a_run_from_starting():
 def test_another_process_with_another_hash_seed_describes_alike(load):
     module = load(SOURCE)
     program = (
-        f"import json, {module.__name__} as mine; from jppo.runs.describing.parts import Watch; "
+        f"import json, {module.__name__} as mine; from jppo.runs.descriptions import Watch; "
         "print(json.dumps(Watch(mine.PARTS).descriptions({}, {}, {})))"
     )
     path = os.pathsep.join([os.path.dirname(module.__file__), os.path.dirname(jppo.__path__[0])])

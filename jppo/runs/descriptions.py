@@ -13,12 +13,12 @@ import jax
 from jppo.compile import identity
 from jppo.config.config import Config
 from jppo.config.plain import to_plain
+from jppo.describing.code import digest, is_library
+from jppo.describing.objects import Entries, describe
+from jppo.describing.values import alike
 from jppo.envs import catalog, spaces
 from jppo.envs.base import Env
 from jppo.policy.parts import NETWORK_PARTS, PARTS, Parts
-from jppo.runs.describing.code import digest, is_library
-from jppo.runs.describing.objects import Entries, describe
-from jppo.runs.describing.values import alike
 from jppo.runs.storage.record import Record
 from jppo.train.trainers import algorithm_of
 
@@ -185,7 +185,7 @@ def _libraries(packages: set[str], versions: Mapping[str, str]) -> dict[str, str
 @functools.cache
 def _own_source() -> str:
     """jppo's code changes more often than the number of its version."""
-    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return f"{zlib.crc32(b''.join(path.read_bytes() for path in files)):08x}"
 
 

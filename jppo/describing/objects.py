@@ -19,12 +19,12 @@ import jax
 import numpy as np
 
 from jppo.config.base import BaseConfig
+from jppo.describing import members, values
+from jppo.describing.code import Chain, digest, digests, is_library, package_of, uses
 from jppo.envs.catalog import SUITES
 from jppo.extending.algorithm import Algorithm, Stream
 from jppo.math.trees import checksum
 from jppo.policy.policy import Policy
-from jppo.runs.describing import members, values
-from jppo.runs.describing.code import Chain, digest, digests, is_library, package_of, uses
 
 # The objects of other libraries, such as loggers and files, are known only by their class.
 _OPENED = {"flax", "equinox", "ml_collections", *(suite.package for suite in SUITES.values())}
@@ -44,6 +44,8 @@ class Entries:
         names: What another version of a library may call otherwise.
         passing: The paths of what belongs to this one process, such as its starting time.
         packages: The libraries that were met.
+        modules: The user's modules that were met.
+        imports: Those of them that a function imports when it runs.
     """
 
     code: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -51,6 +53,8 @@ class Entries:
     names: dict[str, Any] = dataclasses.field(default_factory=dict)
     passing: set[str] = dataclasses.field(default_factory=set)
     packages: set[str] = dataclasses.field(default_factory=set)
+    modules: set[str] = dataclasses.field(default_factory=set)
+    imports: set[str] = dataclasses.field(default_factory=set)
 
 
 def describe(part: Any, weights: Collection[Any] = ()) -> Entries:
@@ -126,6 +130,7 @@ class _Walk:
         elif inspect.ismodule(x):
             _add(found.names, path, x.__name__ if is_library(x.__name__) else "a module")
             if not is_library(x.__name__):
+                found.modules.add(x.__name__)
                 self._attributes(path, vars(x), True)
         elif inspect.isclass(x):
             self._name(path, x, is_chosen)
@@ -173,6 +178,7 @@ class _Walk:
     def _function(self, path: str, function: Any, owner: Any) -> None:
         code, used = function.__code__, uses(function.__code__)
         _add(self._found.code, path, digests(code))
+        self._found.modules.add(function.__globals__.get("__name__"))
         self._words |= used.words
         local = members.captured(function)
         if owner is not None and code.co_argcount:
@@ -186,12 +192,15 @@ class _Walk:
         for name, taken in used.imports:
             name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
             if name in sys.modules and not is_library(name):
+                self._found.imports.add(name)
                 self._read(f"{path}.{name}", sys.modules[name], [(x,) for x in taken] or [()])
         for name, value in members.defaults(function).items():
             self._put(f"{path}({name})", value)
 
     def _read(self, path: str, x: Any, chains: Iterable[Chain]) -> None:
         """Only what `chains` take from `x`. The rest, as of a script's arguments, may change."""
+        if inspect.ismodule(x) and not is_library(x.__name__):
+            self._found.modules.add(x.__name__)
         ends = dict(filter(None, (members.follow(path, x, chain) for chain in chains)))
         for end in sorted(ends):
             self._put(end, ends[end])
@@ -200,6 +209,7 @@ class _Walk:
         for depth, base in enumerate(x for x in kind.__mro__ if not is_library(x.__module__)):
             if ("class", id(base)) not in self._seen:
                 self._seen["class", id(base)] = path, base
+                self._found.modules.add(base.__module__)
                 where = f"{path}.{'super.' * depth}class"
                 self._attributes(where, vars(base), True)
                 for name, method in members.methods(base).items():
