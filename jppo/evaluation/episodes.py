@@ -46,11 +46,12 @@ class Transition(Node):
 
     `action` is as the environment got it. `scene` is what a picture of the step is rendered from.
     A `faulty` step was not finite, and ends its episode. On a host, `is_cut` marks the last step of
-    an episode that is given up, and `score` and `game_over` are those of `HostStep`.
-    `costs` has those of the policy's model, as NaN where the environment gives none.
+    an episode that is given up, and `score`, `game_over` and `lost` are those of `HostStep`. No
+    step of an episode that is `lost` counts. `costs` has those of the policy's model, as NaN where
+    the environment gives none.
 
     Agents that act at once have a row each. In a game of turns, `reward` has an axis of seats,
-    and `scene` is the pair of states before and after the move.
+    and `scene` is the pair of those before and after the move. On a host, `seats` are the policy's.
     """
 
     obs: PyTree
@@ -65,6 +66,8 @@ class Transition(Node):
     score: Any = None
     game_over: Any = None
     is_cut: Any = None
+    lost: Any = None
+    seats: Any = None
     scene: PyTree = None
 
 
@@ -255,6 +258,11 @@ def sampling(tally: Tally, samples: bool) -> Tally:
 def played_steps(transitions: Iterable[Transition]) -> Any:
     """The steps that count, episode after episode, as one `Transition` of `[N, ...]` arrays."""
     steps = jax.tree.map(lambda *column: np.stack(column, axis=1), *transitions)
+    if steps.lost is not None and steps.lost.any():
+        is_lost, ended = np.zeros(len(steps.lost), bool), steps.game_over | steps.is_cut
+        for time in reversed(range(ended.shape[1])):
+            is_lost = steps.lost[:, time] | (is_lost & ~ended[:, time])
+            steps.playing[is_lost, time] = False
     is_last = np.cumsum(steps.playing[:, ::-1], axis=1)[:, ::-1] == 1
     is_cut = is_last if steps.is_cut is None else is_last | steps.is_cut
     return take(steps.replace(is_cut=is_cut), steps.playing)

@@ -22,15 +22,13 @@ from jppo.envs.masks import has_mask
 from jppo.envs.parameters import named, with_defaults
 from jppo.evaluation import episodes
 from jppo.evaluation.conditions import NOMINAL, Conditions
-from jppo.evaluation.episodes import STEPS_PER_YIELD, PendingEvaluation, Transition
+from jppo.evaluation.episodes import PendingEvaluation, Transition
+from jppo.evaluation.hosted import HostEpisodes
 from jppo.evaluation.random_play import random_policy
-from jppo.evaluation.results import Evaluation, sides_of
 from jppo.evaluation.ways import greedy_or_sampled, resolve_greedy
 from jppo.hosted.base import HostEnvs
 from jppo.hosted.make import can_open_more, open_envs
-from jppo.hosted.stepping import HostStepper
 from jppo.math.trees import take
-from jppo.policy.acting import Decision, History, decide, first_history
 from jppo.policy.model import Model
 from jppo.policy.policy import Policy
 
@@ -130,95 +128,25 @@ class _JaxRunner(EpisodeRunner):
 
 
 class _HostRunner(EpisodeRunner):
-    """Each environment plays a fixed number of episodes, however short they are."""
-
     def __init__(self, envs: HostEnvs, count: int) -> None:
-        self.env, self._envs = envs.spec, envs
-        self._quotas = (count + np.arange(envs.num_envs)[::-1]) // envs.num_envs
-        self._stepper = HostStepper(envs, functools.partial(_decide_within, self.env.action_space))
+        self.env, self._envs, self._episodes = envs.spec, envs, HostEpisodes(envs, count)
 
     def transitions(
         self, policy: Policy, seed: int, greedy: bool, limit: int, render_every: int = 0
     ) -> Iterator[Transition]:
-        model, rng = policy.model, np.random.default_rng(seed)
-        left, agents = self._quotas.copy(), self.env.num_agents
-        while left.any():  # one round, unless episodes are cut off, since all reset together
-            obs = self._envs.reset(int(rng.integers(2**30)))
-            history = first_history(model, len(left) * agents) if model.has_memory else None
-            self._stepper.begin(model, policy, obs, history, None)
-            is_active, lengths = left > 0, np.zeros_like(left)
-            while is_active.any():
-                key = None if greedy else rng.integers(2**32, size=2, dtype=np.uint32)
-                is_rendered = render_every and lengths[0] % render_every == 0
-                scene = self._envs.render() if is_rendered else None
-                move = self._stepper.step(key)
-                step, over = move.step, move.step.game_over[::agents]
-                playing = is_active & step.valid.reshape(-1, agents).any(axis=1)
-                lengths = np.where(over, 0, lengths + playing)
-                is_cut = playing & (lengths >= limit)
-                yield Transition(
-                    obs=move.obs,
-                    action=move.env_action,
-                    reward=step.reward,
-                    terminated=step.terminated,
-                    truncated=step.truncated,
-                    next_obs=step.final_obs,
-                    playing=is_active.repeat(agents) & step.valid,
-                    faulty=step.faulty,
-                    costs={name: step.info[key] for name, key in model.costs},
-                    score=np.where(is_active.repeat(agents), step.score, 0),
-                    game_over=step.game_over,
-                    is_cut=is_cut.repeat(agents),
-                    scene=scene,
-                )
-                left -= (playing & over) | is_cut
-                is_active = is_active & ~is_cut & (left > 0)
+        return self._episodes.transitions(policy, self._opponent, seed, greedy, limit, render_every)
 
     def _score(
         self, policy: Policy, greedy: bool | None, limit: int, samples: bool, seed: int
     ) -> PendingEvaluation:
-        shape, found = (self._envs.num_envs, self.env.num_agents), []
-        took_part, lengths = np.zeros(shape, bool), np.zeros(shape[0], int)
-        sums = np.zeros((1 + len(policy.model.costs), *shape))  # of the reward, and of each cost
-        for count, step in enumerate(self.transitions(policy, seed, not samples, limit), 1):
-            playing, is_cut = step.playing.reshape(shape), step.is_cut[:: shape[1]]
-            reward = np.where(step.playing & step.faulty, np.nan, step.score)
-            costs = (np.where(step.playing, x, 0) for x in step.costs.values())
-            sums += np.reshape([reward, *costs], sums.shape)
-            took_part, lengths = took_part | playing, lengths + playing.any(axis=1)
-            for i in np.flatnonzero(playing.any(axis=1) & (step.game_over[:: shape[1]] | is_cut)):
-                means, each = sums[:, i, took_part[i]].mean(1), sums[0, i]
-                each = np.where(took_part[i], each, np.nan)
-                found.append((means, np.int32(lengths[i]), not is_cut[i], each))
-                sums[:, i], took_part[i], lengths[i] = 0, False, 0
-            if count % STEPS_PER_YIELD == 0:
-                yield None
-        columns: Any = map(np.array, zip(*found, strict=True))
-        means, lengths_of_all, finished, agent_returns = columns
-        yield Evaluation(
-            returns=means[:, 0],
-            lengths=lengths_of_all,
-            finished=finished,
-            sampled=np.full(len(found), samples),  # type: ignore[arg-type]
-            costs={name: means[:, i] for i, (name, _) in enumerate(policy.model.costs, 1)} or None,
-            agent_returns=agent_returns if self.env.team else None,
-            _sides=sides_of(self.env),
-        )
+        transitions = self.transitions(policy, seed, not samples, limit)
+        return self._episodes.score(transitions, [name for name, _ in policy.model.costs], samples)
 
     def render(self, transitions: Iterable[Transition]) -> Iterable[np.ndarray]:
-        first = slice(self.env.num_agents)
-        return (x.scene for x in transitions if x.scene is not None and x.playing[first].any())
+        return self._episodes.pictures(transitions)
 
     def close(self) -> None:
         self._envs.close()
-
-
-def _decide_within(
-    space: PyTree, policy: Policy, obs: PyTree, history: History, local: None, key: Any
-) -> tuple[Decision, None]:
-    """The environment's action `space` may have narrower bounds than the policy's own."""
-    decision = decide(policy, obs, history, key)
-    return decision.replace(env_action=spaces.clip(space, decision.env_action)), local
 
 
 def open_runner(
