@@ -24,7 +24,11 @@ _LARGE = 1000
 
 
 def check_env(
-    env: Any, *, env_kwargs: Mapping[str, Any] | None = None, max_steps: int = 2000
+    env: Any,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    max_items: int | Mapping[str, int] | None = None,
+    max_steps: int = 2000,
 ) -> None:
     """Play 16 episodes with an untrained policy, and explain what is wrong with `env`.
 
@@ -38,14 +42,16 @@ def check_env(
     Args:
         env: Any environment that `run` takes, or its name.
         env_kwargs: The arguments that make it, as in `Config`.
+        max_items: The most items that a Sequence in its observation can hold, as in `Config`.
         max_steps: How long to wait for an episode to end.
     """
     name, given = (env, None) if isinstance(env, str) else (None, env)
-    kwargs = Config(env=name, env_kwargs=env_kwargs or {}).env_kwargs
+    config = Config(env=name, env_kwargs=env_kwargs or {}, max_items=max_items)
+    fields: dict[str, Any] = {x: getattr(config, x) for x in ("env", "env_kwargs", "max_items")}
     with _explaining():
-        adapted = env_of(env, kwargs)
+        adapted = env_of(env, config.env_kwargs, max_items=config.max_items)
         # With normalize_obs, an infinite observation does not end an episode, and is only a doubt.
-        policy = random_policy(adapted, env=name, env_kwargs=kwargs, normalize_obs=True)
+        policy = random_policy(adapted, **fields, normalize_obs=True)
         existing = None if not adapted.is_detached or can_open_more(given) else given
         runner = open_runner(policy.model, existing, _EPISODES, trained_in=given)
         with contextlib.closing(runner):

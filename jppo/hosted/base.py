@@ -17,11 +17,12 @@ from jppo.config.model import ModelConfig
 from jppo.describing.code import is_library
 from jppo.envs import spaces
 from jppo.envs.agents import as_seen
-from jppo.envs.arrange import as_observations
+from jppo.envs.arrange import arrange, as_observations
 from jppo.envs.base import Env
 from jppo.envs.boundary import is_faulty
 from jppo.envs.info import is_raw
 from jppo.envs.masks import by_choice, read_masks
+from jppo.envs.sequences import MaxItems
 from jppo.hosted.infos import InfoReader
 
 _OF_CONNECTIONS = (ConnectionError, EOFError, TimeoutError)
@@ -71,6 +72,7 @@ class HostEnvs(abc.ABC):
 
     Attributes:
         spec: Their spaces, once `inspect` has run.
+        max_items: What `inspect` pads the lists in their observations to.
         entries: Reads the entries of the info that are kept.
         resets_late: Whether an episode's end is followed by a step that only resets.
         has_games: Whether a step's `score` and `game_over` may differ from its reward and end.
@@ -81,6 +83,7 @@ class HostEnvs(abc.ABC):
     """
 
     spec: Env
+    max_items: MaxItems = None
     resets_late = has_games = has_paid_absent = False
     absent: np.ndarray | None = None
     last_picture: np.ndarray | None = None
@@ -213,6 +216,11 @@ def first_legal(actions: PyTree, obs: PyTree) -> PyTree:
 def _if_plain(value: Any, space: PyTree, leading: tuple[int, ...]) -> PyTree:
     """A copy of `value` if it needs no checks, which take longer than a cheap step, or None."""
     if type(space) is dict:
+        if spaces.is_padded(space):
+            try:
+                value = arrange(value, space, "", leading, np)
+            except InputError:  # the full checks say where it is
+                return None
         if type(value) is not dict or value.keys() != space.keys():
             return None
         parts = {name: _if_plain(value[name], x, leading) for name, x in space.items()}
@@ -226,7 +234,7 @@ def _if_plain(value: Any, space: PyTree, leading: tuple[int, ...]) -> PyTree:
 
 def _declared_part(value: Any, space: PyTree) -> Any:
     """`value` without the keys that its space lacks, which Gymnasium's vector envs drop too."""
-    if not (isinstance(space, dict) and isinstance(value, Mapping)):
+    if not (isinstance(space, dict) and isinstance(value, Mapping)) or spaces.is_padded(space):
         return value
     if extra := [name for name in value if name not in space]:
         warnings.warn(

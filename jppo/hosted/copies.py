@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from jppo.base.errors import InputError
 from jppo.base.types import PyTree
-from jppo.envs import masks, spaces
+from jppo.envs import masks
 from jppo.envs.arrange import as_number, unpack
 from jppo.envs.spaces import ACTION_MASK
 from jppo.hosted import infos, scores
@@ -43,10 +43,12 @@ class Copies(SyncVectorEnv):
         self.action_space = batch_space(first.action_space, len(envs))
         self.metadata, self.render_mode = first.metadata, first.render_mode
         self.autoreset_mode, self._info_keys = AutoresetMode.SAME_STEP, info_keys
-        self.space = space = spaces.from_gym(first.observation_space)
-        is_flat = not isinstance(space, dict | tuple)
-        self._exact = (space.shape, first.observation_space.dtype) if is_flat else None
         self._games = [scores.tap(env) for env in envs] if scores.hides_score(first) else []
+
+    def observe_as(self, space: PyTree) -> None:
+        """Set `space`, before the first reset."""
+        self.space, is_flat = space, not isinstance(space, dict | tuple)
+        self._exact = (space.shape, self.single_observation_space.dtype) if is_flat else None
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
         """Like Gymnasium's, it takes a `reset_mask` among the options."""

@@ -139,6 +139,11 @@ class _Envs(VectorEnvs):
                 stacklevel=2,
             )
 
+    def _observe_as(self, space: PyTree) -> None:
+        super()._observe_as(space)
+        if isinstance(self._envs, Copies):
+            self._envs.observe_as(space)
+
     def _reset(self, seed: int) -> tuple[Any, Info]:
         raw, info = super()._reset(seed)
         self.has_games = NEW_GAME in info

@@ -15,6 +15,7 @@ from jppo.envs import catalog
 from jppo.envs.arguments import as_meant
 from jppo.envs.base import Env
 from jppo.envs.make import adapt_env
+from jppo.envs.sequences import MaxItems
 from jppo.hosted.base import HostEnvs
 from jppo.hosted.randomness import Streams
 
@@ -31,6 +32,7 @@ class Recipe:
         make: Makes one Gymnasium or PettingZoo environment.
         read_masks: As in `open_envs`.
         seed: If there is one, it decides what a constructor draws from the global generators.
+        max_items: As in `Config`.
     """
 
     name: str | None
@@ -38,6 +40,7 @@ class Recipe:
     info_keys: Sequence[str] = ()
     read_masks: bool = True
     seed: int | None = None
+    max_items: MaxItems = None
 
     def make_one(self, index: int) -> Any:
         streams = None if self.seed is None else Streams(self.seed, index)
@@ -59,7 +62,7 @@ class Recipe:
         if self.name is None and suite is catalog.PETTINGZOO:
             name = suite.adapter.name_of(envs[0])
         opened = suite.adapter.of_envs(name, envs, self.info_keys, is_ours=True)
-        return _inspected(opened, self.read_masks)
+        return _inspected(opened, self.read_masks, self.max_items)
 
 
 def maker_of(name: str | None, kwargs: Mapping[str, Any], env: Any) -> Callable[[], Any] | None:
@@ -85,6 +88,7 @@ def open_envs(
     info_keys: Sequence[str] = (),
     *,
     read_masks: bool = True,
+    max_items: MaxItems = None,
 ) -> HostEnvs:
     """`count` environments called `name`, or made by the function `env`, or else those of `env`.
 
@@ -93,7 +97,8 @@ def open_envs(
     """
     check_count(count)
     if make := maker_of(name, kwargs, env):
-        return Recipe(name if env is None else None, make, info_keys, read_masks).open(range(count))
+        own_name = name if env is None else None
+        return Recipe(own_name, make, info_keys, read_masks, None, max_items).open(range(count))
     if env is None:
         assert name is not None
         envs = catalog.ENVPOOL.adapter.by_name(
@@ -103,14 +108,15 @@ def open_envs(
         suite = catalog.suite_of(env)
         assert suite is not None
         envs = suite.adapter.adapt(env, kwargs, info_keys)
-    return _inspected(envs, read_masks)
+    return _inspected(envs, read_masks, max_items)
 
 
 def check_count(count: int) -> None:
     parse_argument("With a host environment, num_envs", whole(1, MOST_HOST_ENVS), count)
 
 
-def _inspected(envs: HostEnvs, read_masks: bool) -> HostEnvs:
+def _inspected(envs: HostEnvs, read_masks: bool, max_items: MaxItems) -> HostEnvs:
+    envs.max_items = max_items
     try:
         envs.inspect(read_masks)
         envs.inspect_raw_info()
@@ -120,12 +126,14 @@ def _inspected(envs: HostEnvs, read_masks: bool) -> HostEnvs:
     return envs
 
 
-def env_of(env: Any, kwargs: Mapping[str, Any], *, read_masks: bool = True) -> Env:
+def env_of(
+    env: Any, kwargs: Mapping[str, Any], *, read_masks: bool = True, max_items: MaxItems = None
+) -> Env:
     """The `Env` of any name or object. That of a host environment is detached."""
     name, env = (env, None) if isinstance(env, str) else (None, env)
     if not catalog.is_host(name, env):
         return adapt_env(name, kwargs, env)
-    envs = open_envs(name, kwargs, env, 1, read_masks=read_masks)
+    envs = open_envs(name, kwargs, env, 1, read_masks=read_masks, max_items=max_items)
     envs.close()
     return envs.spec
 

@@ -12,6 +12,7 @@ from jppo.envs import masks, spaces
 from jppo.envs.arrange import as_number
 from jppo.envs.base import detached
 from jppo.envs.boundary import check_action_space
+from jppo.envs.sequences import padded_space
 from jppo.envs.spaces import ACTION_MASK
 from jppo.hosted import infos
 from jppo.hosted.base import (
@@ -38,7 +39,8 @@ class VectorEnvs(HostEnvs):
     def inspect(self, read_masks: bool) -> None:
         with self._reporting():
             self.resets_late = _resets_late(self._envs)
-            self._raw_space = space = spaces.from_gym(self._envs.single_observation_space)
+            space = padded_space(self._envs.single_observation_space, self.max_items)
+            self._observe_as(space)
             self._declared_actions = self._envs.single_action_space
             check_action_space(action_space := spaces.from_gym(self._declared_actions))
             raw, info = self._reset(0)
@@ -106,6 +108,9 @@ class VectorEnvs(HostEnvs):
     def _picture(self) -> Any:
         is_rgb = getattr(self._envs, "render_mode", None) == "rgb_array"
         return self._envs.render()[0] if is_rgb else None
+
+    def _observe_as(self, space: PyTree) -> None:
+        self._raw_space = space
 
     def _reset(self, seed: int) -> tuple[Any, Info]:
         return self._envs.reset(seed=seed)

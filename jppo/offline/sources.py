@@ -89,8 +89,7 @@ def load_dataset(
                     f"The Minari dataset {entry} states no spaces, and jppo never makes an "
                     "environment that a file names. Name it yourself, with env= or --env."
                 )
-    has_mask = any(name.startswith(f"observations/{spaces.ACTION_MASK}") for name in tables[0])
-    known = None if env is None else spaces_of(env, env_kwargs or {}, read_masks=has_mask)
+    known = None if env is None else _spaces_of(env, env_kwargs or {}, tables[0])
     known = known or next(filter(None, stated), None) or infer_spaces(tables)
     for i, (entry, table) in enumerate(zip(entries, tables, strict=True)):
         with _naming(i, entry, is_list):
@@ -151,8 +150,17 @@ def save_dataset(dataset: Dataset, path: str | os.PathLike[str]) -> None:
             raise
 
 
-def spaces_of(env: Any, kwargs: Mapping[str, Any], *, read_masks: bool) -> Spaces:
-    env = env_of(env, kwargs, read_masks=read_masks)
+def _spaces_of(env: Any, kwargs: Mapping[str, Any], columns: Columns) -> Spaces:
+    """Those of `env`, with a mask if the `columns` have one, and with lists as long as theirs."""
+    seen = {k.partition("/")[2]: x for k, x in columns.items() if root_of(k) == "observations"}
+    has_mask = any(name.startswith(spaces.ACTION_MASK) for name in seen)
+    lists = {
+        name.rpartition("/")[0]: math.prod(x.shape[1:])
+        for name, x in seen.items()
+        if name.rpartition("/")[2] == spaces.IS_ITEM
+    }
+    # Data that lacks a list is then refused for the columns that it lacks.
+    env = env_of(env, kwargs, read_masks=has_mask, max_items=lists or 1)
     require_one_agent(env)
     return Spaces(env.observation_space, env.action_space)
 
