@@ -170,10 +170,38 @@ def breakout(trial: Trial) -> bool:
     return bool(greedy["PQN"] > max(greedy["PPO"], greedy["PPO's preset"]))
 
 
+def phases(trial: Trial) -> bool:
+    """Claim: on MinAtar's SpaceInvaders with the CNN, PPG's phases raise the return of one epoch.
+
+    Beside them is the paper's baseline, PPO with one torso and three epochs. The rate is the best
+    of 0.001, 0.003 and 0.01 for each of the three.
+    """
+    common = trial.config(
+        env="SpaceInvaders-MinAtar",
+        total_timesteps=1_000_000,
+        num_envs=64,
+        num_steps=32,
+        num_epochs=1,
+        num_minibatches=8,
+        activation="relu",
+        entropy_coef=0.01,
+        learning_rate=0.003,
+    )
+    means = {}
+    for label, config, algorithm in [
+        ("PPO with one epoch", common, None),
+        ("PPG", common, algorithms.ppg()),
+        ("PPO with three epochs", common.replace(shared_torso=True, num_epochs=3), None),
+    ]:
+        means[label] = show("  in training", returns(trial.timed(label, config, algorithm))).mean()
+    return bool(means["PPG"] > means["PPO with one epoch"])
+
+
 def smooth_noise(trial: Trial) -> bool:
     """Claim: on MountainCarContinuous, gSDE's actions in training change less than PPO's.
 
-    Each has its best of six settings: two rates, and three of `init_std` or of `sde_interval`.
+    Each has its best setting on 12 seeds, of three rates and three first spreads of the noise. For
+    gSDE, intervals of 8 and 32 were tried with each.
     """
 
     def prepare(agent: jppo.Agent, rollout: jppo.Rollout, key: jax.Array) -> tuple[Any, Any, Any]:
@@ -182,9 +210,10 @@ def smooth_noise(trial: Trial) -> bool:
 
     fields = {"total_timesteps": 100_000, "normalize_obs": True, "learning_rate": 0.005}
     common, changes = trial.config(env="MountainCarContinuous-v0", **fields), {}
+    wider = {"log_std_init": -1}
     for label, config in [
         ("PPO", common.replace(init_std=2)),
-        ("gSDE", common.replace(algorithm=("gsde",))),
+        ("gSDE", common.replace(algorithm="gsde", learning_rate=0.001, algorithm_kwargs=wider)),
     ]:
         results = trial.timed(label, config, jppo.Algorithm(prepare=prepare))
         show("  over the whole run", returns(results, last=1))
@@ -218,7 +247,10 @@ def mirror(trial: Trial) -> bool:
 
 CLAIMS: dict[str, Callable[[Trial], bool]] = {
     claim.__name__: claim
-    for claim in (deep_sea, cost_limit, objectives, population, breakout, smooth_noise, mirror)
+    for claim in (
+        *(deep_sea, cost_limit, objectives, population),
+        *(breakout, phases, smooth_noise, mirror),
+    )
 }
 
 

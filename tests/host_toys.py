@@ -1,7 +1,4 @@
-"""Gymnasium environments with known answers. Worker processes import this, so it avoids JAX."""
-
-import os
-import signal
+"""Gymnasium environments with known answers."""
 
 import gymnasium
 import numpy as np
@@ -14,24 +11,19 @@ class HostWalk(gymnasium.Env):
     observation_space, action_space = spaces.Box(-9, 9, (2,), np.float64), spaces.Discrete(2)
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
 
-    def __init__(self, *, wild=True, fail_at=None, die=False, render_mode=None):
-        self._wild, self._fail_at, self._die, self.render_mode = wild, fail_at, die, render_mode
+    def __init__(self, *, wild=True, fail_at=None, render_mode=None):
+        self._wild, self._fail_at, self.render_mode = wild, fail_at, render_mode
         self._state, self._steps = np.zeros(2), 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        if self._die and seed is not None:
-            self._is_doomed = seed % 4 == 3  # one of four, whose seeds are consecutive
         self._state[:] = 0
         return self._obs(), {"height": "ground"} if self._wild else {}
 
     def step(self, action):
         self._steps += 1
         if self._steps == self._fail_at:
-            if not self._die:
-                raise OSError("the robot is unplugged")
-            if self._is_doomed:
-                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError("the robot is unplugged")
         self._state += [2 * action - 1, 0.25]
         height = self._state[0]
         info = {"ones": {"sometimes": 1.0}} if height > 0 else {}

@@ -1,8 +1,6 @@
 """An environment gets what it declared, and is read as it meant, whoever steps it."""
 
 import collections
-import subprocess
-import sys
 
 import gymnasium
 import jax
@@ -202,14 +200,3 @@ def test_a_run_from_before_these_rules_acts_and_resumes_as_it_did(tmp_path):
         num_devices=1, finite_horizon=False, init_std=1.0
     )
     assert jppo.load_config(tmp_path / "run.json").prefer_channels_last
-
-
-@pytest.mark.slow
-def test_async_environments_without_a_main_guard_get_one_error(tmp_path):
-    config = {"env": "gymnasium/CartPole-v1", "env_kwargs": {"vectorization_mode": "async"}}
-    (tmp_path / "a.py").write_text(f"import jppo\njppo.run({config | {'num_envs': 2}})\n")
-    done = subprocess.run(
-        [sys.executable, tmp_path / "a.py"], capture_output=True, text=True, timeout=200
-    )
-    assert done.stderr.count("Traceback") == 1
-    assert "if __name__ == '__main__':" in done.stderr.splitlines()[-1]

@@ -10,14 +10,16 @@ import jppo
 from jppo.math.trees import take
 from jppo.policy.parts import Parts
 from jppo.runs.jobs.hosted import HostJob
+from jppo.runs.options import RunOptions
 from tests.host_toys import HostWalk, vector
 from tests.toys import Walk, assert_close, assert_same, log_of, saved_steps, shaken, tiny
 
 MEMORY = {"memory": "lstm", "memory_size": 8, "memory_feedback": True, "normalize_obs": True}
 
 
-def collect_on_host(config, env, times=1):
-    with contextlib.closing(HostJob(config, 0, Parts(env=env))) as job:
+def collect_on_host(config, env, times=1, workers=None, **parts):
+    options = RunOptions(env_workers=workers)
+    with contextlib.closing(HostJob(config, 0, Parts(env=env, **parts), None, options)) as job:
         state = shaken(job.start(), 0.1)
         for _ in range(times):
             state, rollout = job._source.collect(state)
@@ -99,21 +101,12 @@ def test_seeds_repeat_and_differ():
     assert len(first_obs(0) | first_obs(1)) == 8
 
 
-@pytest.mark.parametrize(
-    ("kwargs", "message"),
-    [
-        ({}, "failed with OSError: the robot is unplugged"),
-        pytest.param(
-            {"die": True, "vectorization_mode": "async"},
-            "worker processes has probably died",
-            marks=pytest.mark.slow,
-        ),
-    ],
-)
-def test_a_failing_environment_is_reported_after_a_save(tmp_path, kwargs, message):
-    config = tiny(env_kwargs={"fail_at": 20, **kwargs})
+@pytest.mark.parametrize("workers", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_bug_in_a_step_shows_its_line_at_once_and_after_a_save(tmp_path, workers):
+    config = tiny(env_kwargs={"fail_at": 20})
+    message = r'failed with OSError: the robot is unplugged.+host_toys.py", line \d+, in step'
     with pytest.raises(RuntimeError, match=f"(?s){message}.+checkpoint of step 64 is kept"):
-        jppo.run(config, out=tmp_path, env=HostWalk)
+        jppo.run(config, out=tmp_path, env=HostWalk, env_workers=workers)
     assert saved_steps(tmp_path) == [log_of(tmp_path)[-1]["step"]] == [64]
 
 
@@ -132,6 +125,10 @@ HOST = tiny(env="gymnasium/CartPole-v1")
         (lambda: jppo.run(tiny(), env=vector("NextStep", 3)), "holds 3.+num_envs=4"),
         (lambda: jppo.run(tiny(), env=vector("Disabled")), "must reset itself"),
         (lambda: jppo.run(tiny(), env=vector("NextStep"), eval_every=1), "Give it eval_env"),
+        (lambda: jppo.run(tiny(), env=vector("NextStep"), env_workers=1), "env_workers has no eff"),
+        (lambda: jppo.run(tiny(), env=Walk(), env_timeout=1), "env_timeout has no effect"),
+        (lambda: jppo.run(HOST, env_workers=0, env_timeout=1), "env_workers=0 turns off"),
+        (lambda: jppo.run(HOST, env_workers=-1), "env_workers must be"),
         (lambda: jppo.run(tiny(), env=functools.partial(Walk)), "must return a gymnasium.Env"),
     ],
 )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 import jppo
@@ -102,7 +103,7 @@ def test_a_hangup_stays_ignored_under_nohup():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_that_also_reaches_the_workers_saves_the_run(tmp_path, number):
     options = ["--num-envs", "2", "--total-timesteps", "1e9", "--out", tmp_path / "run"]
-    options += ["--env-kwargs", '{"vectorization_mode": "async"}']
+    options += ["--env-workers", "2"]
     with subprocess.Popen(
         [sys.executable, "-m", "jppo", "train", "gymnasium/CartPole-v1", *options],
         env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
@@ -112,7 +113,11 @@ def test_a_signal_that_also_reaches_the_workers_saves_the_run(tmp_path, number):
         log = tmp_path / "run/metrics.jsonl"
         while process.poll() is None and not (log.exists() and log.stat().st_size):
             time.sleep(0.05)
+        family = psutil.Process(process.pid).children(recursive=True)
+        for member in family if number == signal.SIGTERM else ():  # as Slurm does
+            member.send_signal(number)
         os.killpg(process.pid, number)
         errors = process.communicate(timeout=240)[1]
     assert (process.returncode, b"Traceback" in errors) == (128 + number, False), errors
+    assert (len(family), [x for x in family if x.is_running()]) == (3, [])
     assert saved_steps(tmp_path / "run") == [log_of(tmp_path / "run")[-1]["step"]]
