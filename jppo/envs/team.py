@@ -238,12 +238,12 @@ class Team:
             more[WORLD_STATE] = jax.tree.map(lambda x: hide(for_each(x)), world)
         return spaces.with_entries(own, more)
 
-    def unstack(self, actions: PyTree) -> list[PyTree]:
-        """The shared policy's actions `[A, ...]`, each as a member of its agent's own space."""
+    def unstack(self, actions: PyTree, batch: tuple[int, ...] = ()) -> list[PyTree]:
+        """The shared policy's actions `[A, *batch, ...]`, each within its agent's own space."""
 
         def fit(space: Leaf, x: Any) -> Any:
             if isinstance(space, Box):
-                x = x.ravel()[: spaces.size(space)].reshape(space.shape)
+                x = x.reshape(*batch, -1)[..., : spaces.size(space)].reshape(batch + space.shape)
             return spaces.as_action(space, x)
 
         rows = (jax.tree.map(lambda x, i=i: x[i, ...], actions) for i in range(len(self)))

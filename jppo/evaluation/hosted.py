@@ -20,11 +20,12 @@ from jppo.envs.spaces import PLAYER
 from jppo.evaluation.episodes import STEPS_PER_YIELD, PendingEvaluation, Transition
 from jppo.evaluation.results import Evaluation, sides_of
 from jppo.hosted.base import HostEnvs, HostStep
-from jppo.multiagent.turns import InTurns
+from jppo.hosted.replay import follow
+from jppo.multiagent.sources import stepper_of
 from jppo.policy.acting import decide, first_history
 from jppo.policy.model import Model
 from jppo.policy.policy import Policy
-from jppo.policy.stepping import Outcome, Stepper
+from jppo.policy.stepping import Envs
 
 
 class HostEpisodes:
@@ -159,7 +160,8 @@ class _Player:
             movers = {PLAYER: np.zeros(count, np.int32)} if env.in_turns else None
             model, paid = policy.model, (count, env.players) if env.in_turns else rows
             self._memory = first_history(model, columns), movers, first_history(model, rows)
-            self._outcome = np.zeros(paid, float_dtype()), np.ones(rows, bool), np.zeros(rows, bool)
+            # A step that is not valid starts an episode.
+            self._outcome = *np.zeros((4, rows), bool), np.zeros(paid, float_dtype())
 
     def act(self, obs: PyTree, key: np.ndarray | None) -> PyTree:
         """The action for the environments: sampled with `key`, or without one the likeliest."""
@@ -170,8 +172,9 @@ class _Player:
 
     def observe(self, step: HostStep) -> None:
         if self._memory is not None:
-            reward = np.where(step.faulty, 0, step.reward.T).T.astype(float_dtype())
-            self._outcome = reward, step.terminated | step.truncated | ~step.valid, step.faulty
+            with np.errstate(over="ignore"):  # in a faulty step
+                reward = step.reward.astype(float_dtype())
+            self._outcome = step.terminated, step.truncated, step.valid, step.faulty, reward
 
 
 # This call's overhead bounds the speed of cheap environments, so it takes and gives little.
@@ -189,11 +192,11 @@ def _act(
 
     The environment's action `space` may have narrower bounds than the policy's own.
     """
-    stepper, history = InTurns(model) if model.env.in_turns else Stepper(model), None
+    stepper, history = stepper_of(model), None
     if memory is not None:
-        known = dict(zip(("reward", "over", "faulty"), outcome, strict=True))
-        unread: Any = dict.fromkeys(Outcome._fields)
-        history = stepper.observe(*memory, Outcome(**unread | known))  # type: ignore[call-arg]
+        before, movers, acted = memory
+        now = Envs(env_state=None, obs=movers, history=before)
+        history = follow(stepper, now, acted, outcome, None).history
     own = history and stepper.of_actors(history, obs)
     decision = decide(layout.unflatten(weights), obs, own, key)
     movers = {PLAYER: obs[PLAYER]} if model.env.in_turns else None

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -157,10 +157,17 @@ def open_runner(
     trained_in: Any = None,
     rendered: bool = False,
     conditions: Conditions = NOMINAL,
+    open_own: Callable[[int], HostEnvs] | None = None,
 ) -> EpisodeRunner:
-    """A runner in `env`, which is an object or a name, or for None where `model` was trained."""
+    """A runner in `env`, which is an object or a name, or for None where `model` was trained.
+
+    If there is an `open_own`, it opens that many more of the host environments that train.
+    """
     forget_traces()
-    runner = _open(model, env, count, trained_in, rendered, conditions)
+    if env is None and open_own is not None:
+        runner = _on_host(model, model.env.name, open_own, count, conditions)
+    else:
+        runner = _open(model, env, count, trained_in, rendered, conditions)
     try:
         _check_spaces("policy", model.env, runner.env)
         runner.play_against(conditions.opponent)
@@ -208,16 +215,19 @@ def _open(
         kwargs = {}
 
     if catalog.is_host(name, env):
-        conditions.applied_to(detached(name or "The environment", None, None))  # which refuses any
         if rendered and env is None:
             kwargs["render_mode"] = "rgb_array"
-        read_masks = has_mask(model.env.observation_space)
-        keys = [key for _, key in model.costs]
-        envs = open_envs(
-            name, kwargs, env, min(count, _MOST_HOST_ENVS), keys, read_masks=read_masks
+        keys, masks = [key for _, key in model.costs], has_mask(model.env.observation_space)
+        opener = functools.partial(
+            open_envs,
+            name,
+            kwargs,
+            env,
+            info_keys=keys,
+            read_masks=masks,
+            max_items=model.config.max_items,
         )
-        envs.show_as(model.config)
-        return _HostRunner(envs, count)
+        return _on_host(model, name or "The environment", opener, count, conditions)
     made = adapt_env(name, kwargs, env)
     values = model.env.stored_values or {}
     # A run that had its own environment can only be given it again as an object.
@@ -225,6 +235,15 @@ def _open(
     if values and (is_own if env is not None else name == model.config.env):
         made = with_defaults(made, values)
     return _JaxRunner(model, made, count, conditions)
+
+
+def _on_host(
+    model: Model, name: str, opener: Callable[[int], HostEnvs], count: int, conditions: Conditions
+) -> EpisodeRunner:
+    conditions.applied_to(detached(name, None, None))  # which refuses any
+    envs = opener(min(count, _MOST_HOST_ENVS))
+    envs.show_as(model.config)
+    return _HostRunner(envs, count)
 
 
 def _taken_by(env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

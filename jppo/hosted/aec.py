@@ -6,7 +6,7 @@ paid since its own last step. An agent that has ended is selected once more, for
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jppo.base.errors import InputError
@@ -26,8 +26,13 @@ class Game:
         is_cut: For each seat, whether its player has left by a truncation.
     """
 
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, envs: Sequence[Any], index: int) -> None:
+        self._envs, self._index = envs, index
+
+    @property
+    def env(self) -> Any:
+        """It is looked up each time, since `give_streams` replaces it in its list."""
+        return self._envs[self._index]
 
     def reset(self, seed: int | None) -> None:
         env = self.env

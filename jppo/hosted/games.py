@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jppo.base.errors import InputError
@@ -12,11 +11,14 @@ from jppo.envs import spaces
 from jppo.envs.base import detached
 from jppo.envs.boundary import check_action_space
 from jppo.envs.masks import MaskForm, can_mask, has_mask, mask_in, with_mask, without_mask
+from jppo.envs.sequences import padded_space
 from jppo.envs.spaces import ACTION_MASK, PLAYER, Discrete
 from jppo.envs.team import Team
 from jppo.hosted.aec import Game
-from jppo.hosted.base import HostEnvs, HostStep, faulty_steps
-from jppo.hosted.rows import as_action, checked_row, picture_of, stacked
+from jppo.hosted.base import HostEnvs, HostStep, checked_obs, faulty_steps
+from jppo.hosted.randomness import give_streams
+from jppo.hosted.rows import as_rows, batch_of, picture_of, zero_action
+from jppo.math.trees import take
 
 # A game that gives no mask in as many rounds of moves is taken to have none.
 _PROBED_ROUNDS = 2
@@ -30,15 +32,16 @@ class Games(HostEnvs):
         self, name: str, envs: list[Any], info_keys: Sequence[str], *, is_ours: bool
     ) -> None:
         super().__init__(name, len(envs), info_keys)
-        self._games, self._is_ours, self._is_watched = [*map(Game, envs)], is_ours, False
+        self._envs, self._is_ours, self._is_watched = envs, is_ours, False
+        self._games = [Game(envs, i) for i in range(len(envs))]
 
     def inspect(self, read_masks: bool) -> None:
         """Masks are always read, since no policy of a game was made without them."""
-        game, env = self._games[0], self._games[0].env
+        game, env = self._games[0], self._envs[0]
         with self._reporting():
             game.reset(0)  # before which there may be no spaces
             agents = game.agents
-            self._spaces = [spaces.from_gym(env.observation_space(a)) for a in agents]
+            self._spaces = [padded_space(env.observation_space(a), self.max_items) for a in agents]
             self._declared = [env.action_space(a) for a in agents]
             self._actions = [*map(spaces.from_gym, self._declared)]
             for space in self._actions:
@@ -64,8 +67,9 @@ class Games(HostEnvs):
 
     def reset(self, seed: int) -> PyTree:
         with self._reporting():
+            give_streams(self._envs, seed)
             self._rows = [self._restart(game, seed + i) for i, game in enumerate(self._games)]
-            self._obs = stacked(self._rows, self.spec.observation_space)
+            self._obs = batch_of(self._rows, self.spec.observation_space)
             return self._obs
 
     def step(self, action: PyTree, allows_inf: bool) -> HostStep:
@@ -93,12 +97,12 @@ class Games(HostEnvs):
                     terminated[i] = True
                 reward[i] = game.take_pay()
 
-            obs = final_obs = stacked(rows, space)
+            obs = final_obs = batch_of(rows, space)
             faulty = faulty_steps(self._obs, reward, terminated, final_obs, allows_inf)
             if (over := terminated | truncated | faulty).any():
                 for i in np.flatnonzero(over).tolist():
                     rows[i] = self._restart(games[i])
-                obs = stacked(rows, space)
+                obs = batch_of(rows, space)
             self._obs = obs
             return HostStep(
                 obs=obs,
@@ -115,12 +119,12 @@ class Games(HostEnvs):
             )
 
     def close(self) -> None:
-        for game in self._games if self._is_ours else ():
-            game.env.close()
+        for env in self._envs if self._is_ours else ():
+            env.close()
 
     def _picture(self) -> Any:
         self._is_watched = True
-        return picture_of(self._games[0].env)
+        return picture_of(self._envs[0])
 
     def _mask_forms(self, game: Game) -> list[MaskForm | None]:
         """For each seat, how its mask joins its observation, if it needs one that isn't in it."""
@@ -133,8 +137,7 @@ class Games(HostEnvs):
             first = _mask_beside(game, game.observe(seat))
             if is_masked := first is not None:
                 break
-            zeros = jax.tree.map(lambda x: np.zeros(x.shape, spaces.dtype(x)), actions)
-            game.move(as_action(self._declared[seat], spaces.clip(actions, zeros)))
+            game.move(zero_action(self._declared[seat], actions))
             game.retire()
             if not game.can_move:
                 break
@@ -152,9 +155,9 @@ class Games(HostEnvs):
             return [self._declared[s].dtype.type(x) for s, x in zip(seats, action, strict=True)]
         moves = []
         for i, seat in enumerate(seats):
-            own = jax.tree.map(lambda x, i=i: np.asarray(x[i]), action)
+            own = take(action, slice(i, i + 1))
             own = spaces.clip(self._actions[seat], own) if self._has_own_bounds[seat] else own
-            moves.append(as_action(self._declared[seat], own))
+            moves += as_rows(self._declared[seat], own)
         return moves
 
     def _restart(self, game: Game, seed: int | None = None) -> dict[str, Any]:
@@ -173,7 +176,7 @@ class Games(HostEnvs):
         if not has_mask(space):
             mask = None if is_last else _mask_beside(game, raw)
             raw = without_mask(raw)
-        row = checked_row(raw, space, game.agents[seat])
+        row = checked_obs(raw, space, what=f"the observation of {game.agents[seat]}")
         if form is not None:
             row = with_mask(row, form.read(mask))
         elif mask is not None and can_mask(self._actions[seat]):

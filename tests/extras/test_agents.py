@@ -323,15 +323,6 @@ def test_a_stored_policy_acts_in_pettingzoos_own_loop(tmp_path):
     assert_close(jppo.evaluate(policy, 1, greedy=True).agent_returns[0], returns)
 
 
-def test_a_game_of_turns_in_pettingzoo_is_refused():
-    for arguments in (
-        {"config": tiny(env="pettingzoo/classic/tictactoe_v3")},
-        {"config": tiny(), "env": lambda: pettingzoo.make("aec", "mpe/simple_v3")},
-    ):
-        with pytest.raises(ValueError, match="its agents take turns"):
-            jppo.run(**arguments)
-
-
 @pytest.mark.parametrize(
     "name",
     [
