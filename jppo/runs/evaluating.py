@@ -1,5 +1,6 @@
 """`Evaluator`: when and how a run under way is evaluated, and what that adds to its log."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -16,6 +17,7 @@ from jppo.policy.policy import Policy
 from jppo.runs import cluster
 from jppo.runs.goals import Goal
 from jppo.runs.jobs.base import Job
+from jppo.runs.jobs.hosted import HostJob
 from jppo.runs.options import RunOptions
 from jppo.runs.policies import as_opponent
 from jppo.runs.signals import StopSignals
@@ -88,7 +90,12 @@ def open_evaluator(job: Job, goal: Goal, parts: Parts, options: RunOptions) -> E
     env, count = options.eval_env, options.eval_episodes or 1
     runner: EpisodeRunner | SweepRunner
     if job.layout is None:
-        runner = open_runner(job.model, env, count, trained_in=parts.env, conditions=conditions)
+        more = None
+        if isinstance(job, HostJob) and job.placement:
+            more = functools.partial(job.placement.open_more, may_move=bool(options.callback))
+        runner = open_runner(
+            job.model, env, count, trained_in=parts.env, conditions=conditions, open_own=more
+        )
     else:
         runner = SweepRunner(job.model, job.layout, count, conditions)
     intervals = [job.in_updates(options.eval_every), job.config.num_updates]

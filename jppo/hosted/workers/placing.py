@@ -1,6 +1,7 @@
 """`Placement`: whether a run's environments are in this process or in workers."""
 
 import contextlib
+import dataclasses
 import os
 import time
 
@@ -36,7 +37,7 @@ class Placement:
         self, recipe: Recipe, work: Work, workers: int | None, timeout: float | None
     ) -> None:
         self._recipe, self._count, self._timeout = recipe, work.envs, timeout
-        self.is_chosen, self._stack = workers is None and timeout is None, contextlib.ExitStack()
+        self._is_chosen, self._stack = workers is None and timeout is None, contextlib.ExitStack()
         self._first_state: int | None = None
         trial, self._next_look, self.reason = Trial(), 0.0, ""
         if workers is None:
@@ -71,10 +72,18 @@ class Placement:
             envs.spec, self.like = self.like.spec, envs
         return self._envs
 
-    def open_more(self, count: int) -> HostEnvs:
-        """Further environments in workers of their own, as for evaluations."""
-        envs = self._in_workers(count, self.workers, None)
-        envs.inspect(self._recipe.read_masks)
+    def open_more(self, count: int, *, may_move: bool) -> HostEnvs:
+        """Further environments, as for evaluations. They stay here if the others `may_move`."""
+        assert self._recipe.seed is not None
+        recipe = dataclasses.replace(self._recipe, seed=self._recipe.seed + 2**32)
+        if not self.workers or (may_move and self._is_chosen):
+            return recipe.open(range(count))
+        envs = self._in_workers(recipe, count, self.workers)
+        try:
+            envs.inspect(recipe.read_masks)
+        except CannotSend:  # for want of memory
+            envs.close()
+            return recipe.open(range(count))
         return envs
 
     def is_outdated(self) -> bool:
@@ -108,9 +117,7 @@ class Placement:
         parse_argument("env_workers", whole(1, MOST_WORKERS), min(workers, self._count))
         self._forker = self._stack.enter_context(contextlib.closing(Forker()))
         try:
-            envs = self._in_workers(
-                self._count, workers, _spare_memory() if self.is_chosen else None
-            )
+            envs = self._in_workers(self._recipe, self._count, workers)
             if trial.tried is None:
                 envs.inspect(self._recipe.read_masks)
             else:
@@ -121,8 +128,8 @@ class Placement:
             return None
         return envs
 
-    def _in_workers(self, count: int, workers: int, memory: int | None) -> WorkerEnvs:
-        recipe = self._recipe
+    def _in_workers(self, recipe: Recipe, count: int, workers: int) -> WorkerEnvs:
+        memory = _spare_memory() if self._is_chosen else None
         envs = WorkerEnvs(self._forker, recipe, count, min(workers, count), self._timeout, memory)
         return self._stack.enter_context(contextlib.closing(envs))
 
@@ -132,7 +139,7 @@ class Placement:
 
     def _give_up(self, error: Exception) -> None:
         """Note why there can be no workers, or raise if the user has asked for them."""
-        if self.is_chosen:
+        if self._is_chosen:
             self.reason = f"a worker can't have it: {str(error).splitlines()[0]}"
         elif isinstance(error, CannotSend):
             raise InputError(

@@ -128,12 +128,12 @@ class HostJob(Job):
             name = config.env if parts.env is None else None
             in_step = algorithm.act or config.opponent_pool
             work = Work(config.actual_timesteps, count, 1 if in_step else config.num_steps)
-            recipe = Recipe(name, make, keys, read_masks, self._seed)
+            recipe = Recipe(name, make, keys, read_masks, self._seed, config.max_items)
             self.placement = Placement(recipe, work, workers, options.env_timeout)
             envs = stack.enter_context(contextlib.closing(self.placement)).like
         else:
             refuse_workers(options)
-            envs = open_envs(*named, count, keys, read_masks=read_masks)
+            envs = open_envs(*named, count, keys, read_masks=read_masks, max_items=config.max_items)
             stack.callback(envs.close)
             if envs.num_envs != count:
                 raise InputError(

@@ -20,7 +20,10 @@ from tests.toys import log_of, saved_steps, tiny
 
 
 class Flaky(HostWalk):
-    """Every whole episode has 5 steps that pay 1. Each file in `plan` is one fault at some step."""
+    """Every whole episode has 5 steps that pay 1. Each file in `plan` is one fault at some step.
+
+    Its first step is taken before the run, in search of a mask.
+    """
 
     def __init__(self, plan, always=None):
         super().__init__(wild=False)
@@ -84,7 +87,7 @@ def test_a_run_survives_a_segfault_and_a_hang_and_their_episodes_count_for_nothi
 def test_only_the_cut_episodes_are_dropped_and_the_memory_starts_anew(tmp_path, fault):
     in_step = jppo.Algorithm(act=lambda a, now, _: (x := now.distribution.mode(), 0.0 * x, a.local))
     parts = {"algorithm": in_step} if fault == "connection" else {}
-    config = planned(tmp_path, f"{fault}-8", num_steps=16, num_minibatches=1, **MEMORY)
+    config = planned(tmp_path, f"{fault}-9", num_steps=16, num_minibatches=1, **MEMORY)
     job, state, rollout = collect_on_host(config, Flaky, workers=2, **parts)
     cut = np.asarray(rollout.dropped).any(axis=0)
     assert cut.tolist() in ([True, True, False, False], [False, False, True, True])
@@ -104,16 +107,16 @@ def test_failures_that_repeat_stop_the_run_saved_with_the_signal_and_the_line(tm
         RuntimeError, match=r"(?s)5 times in a row.+SIGSEGV.+line \d+ in step.+kept"
     ):
         jppo.run(config, out=tmp_path / "run", env=Flaky, env_workers=1, progress=False)
-    assert saved_steps(tmp_path / "run") == [log_of(tmp_path / "run")[-1]["step"]] == [224]
+    assert saved_steps(tmp_path / "run") == [log_of(tmp_path / "run")[-1]["step"]] == [192]
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A worker")
 def test_an_evaluation_plays_another_episode_in_place_of_a_cut_one(tmp_path):
-    config = planned(tmp_path, "segfault-9", total_timesteps=32)
+    config = planned(tmp_path, "segfault-10", total_timesteps=32)
     options = {"eval_every": 32, "eval_episodes": 32, "eval_greedy": True}
     metrics = jppo.run(config, env=Flaky, env_workers=2, progress=False, **options).metrics
-    assert not (tmp_path / "segfault-9").exists()
+    assert not (tmp_path / "segfault-10").exists()
     assert (metrics["eval_return"], metrics["eval_dropped"], metrics["env_restarts"]) == (5, 0, 0)
 
 

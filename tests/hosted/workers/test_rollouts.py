@@ -23,7 +23,9 @@ class Own(nn.Module):
     def __call__(self, obs):
         x = nn.tanh(nn.Dense(8)(obs))
         if self.is_sorted:  # by a call into this process
-            x = x + jax.pure_callback(np.sort, x, jax.lax.stop_gradient(x))
+            x = x + jax.pure_callback(
+                np.sort, x, jax.lax.stop_gradient(x), vmap_method="expand_dims"
+            )
         return nn.Dense(2)(x), nn.Dense(1)(x)
 
 
@@ -83,7 +85,9 @@ class Dice(HostWalk):
 @pytest.mark.slow
 def test_each_environment_has_its_own_random_streams_even_of_the_global_generators():
     before = np.random.get_state()[1].copy(), random.getstate()
-    here, there = (collect_on_host(tiny(num_steps=48), Dice, workers=n)[2] for n in (0, 3))
+    here, there = (
+        collect_on_host(tiny(num_steps=48, total_timesteps=192), Dice, workers=n)[2] for n in (0, 3)
+    )
     assert_same(here, there)
     draws = np.asarray(here.obs["draws"])
     assert len(np.unique(draws[..., 0])) == 4
