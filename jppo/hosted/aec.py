@@ -23,7 +23,8 @@ class Game:
 
     Attributes:
         agents: The name of the player in each seat.
-        is_cut: For each seat, whether its player has left by a truncation.
+        terminated: For each seat, unless its player has left by a truncation alone.
+        truncated: Whether any player has left with that flag.
     """
 
     def __init__(self, envs: Sequence[Any], index: int) -> None:
@@ -38,7 +39,7 @@ class Game:
         env = self.env
         env.reset(seed=seed)
         self.agents, count = self._lineup, len(self._lineup)
-        self.is_cut, self._has_left = [False] * count, set[Any]()
+        self.terminated, self.truncated, self._has_left = [True] * count, False, set[Any]()
         # For each seat: since `take_pay`, since its last turn, in this game, and without signs.
         self._pay, self._owed, self._total, self._volume = ([0.0] * count for _ in range(4))
         self._look()
@@ -58,9 +59,7 @@ class Game:
         """Take the steps of those that have ended, until a player can move or nobody is left."""
         env = self.env
         while not self.can_move and env.agents:
-            agent = self.agents[self.seat]
-            self.is_cut[self.seat] = self._is_truncated(agent)
-            self._has_left.add(agent)
+            self._note_end(agent := self.agents[self.seat])
             env.step(None)
             if agent in env.agents and self._has_ended(agent):
                 if self.is_ending():
@@ -71,9 +70,9 @@ class Game:
                 )
             self._collect()
             self._look()
-        for seat, agent in enumerate(() if self.can_move else self.agents):
+        for agent in () if self.can_move else self.agents:
             if agent not in self._has_left:  # it was dropped without a last step
-                self.is_cut[seat] = self._is_truncated(agent)
+                self._note_end(agent)
 
     def take_pay(self) -> list[float]:
         """What each seat has been paid since the last call."""
@@ -88,7 +87,7 @@ class Game:
         env = self.env
         skipped = getattr(env.unwrapped, "_skip_agent_selection", None)  # by `_deads_step_first`
         agent = skipped if skipped in env.agents else env.agent_selection
-        return self._seat_of(agent) if agent in env.agents or self._is_truncated(agent) else None
+        return self._seat_of(agent) if agent in env.agents or env.truncations.get(agent) else None
 
     def observe(self, seat: int) -> Any:
         return self.env.observe(self.agents[seat])
@@ -135,8 +134,11 @@ class Game:
     def _has_ended(self, agent: Any) -> bool:
         return bool(self.env.terminations.get(agent) or self.env.truncations.get(agent))
 
-    def _is_truncated(self, agent: Any) -> bool:
-        return bool(self.env.truncations.get(agent) and not self.env.terminations.get(agent))
+    def _note_end(self, agent: Any) -> None:
+        truncated = bool(self.env.truncations.get(agent))
+        self.terminated[self._seats[agent]] = not truncated or bool(self.env.terminations.get(agent))
+        self.truncated |= truncated
+        self._has_left.add(agent)
 
     def _collect(self) -> None:
         """Add up `rewards`, since `last()` does not say which move has paid."""

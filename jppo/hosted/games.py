@@ -91,10 +91,10 @@ class Games(HostEnvs):
                     game.retire()
                 if game.can_move:
                     rows[i] = self._row(game, game.seat, game.observe(game.seat))
-                elif any(game.is_cut):
-                    truncated[i], is_out[i] = True, np.logical_not(game.is_cut)
                 else:
-                    terminated[i] = True
+                    terminated[i], truncated[i] = all(game.terminated), game.truncated
+                    if game.truncated:
+                        is_out[i] = game.terminated
                 reward[i] = game.take_pay()
 
             obs = final_obs = batch_of(rows, space)

@@ -82,7 +82,7 @@ def test_a_time_limit_shows_the_player_who_would_move_next(make):
     [
         (("a", ""), ("", "bc"), [True, False, False]),
         (("", "a"), ("bc", ""), [False, True, True]),
-        (("a", ""), ("bc", "bc"), None),
+        (("a", ""), ("bc", "bc"), [True, True, True]),
     ],
 )
 def test_the_game_goes_on_without_a_player_that_is_out(early, late, is_out):
@@ -90,9 +90,9 @@ def test_the_game_goes_on_without_a_player_that_is_out(early, late, is_out):
     _, steps = played(Script(moves, upcoming=1), 3)
     assert steps["obs"]["player"].tolist() == [1, 2, 0]
     assert steps["reward"].tolist() == [[0, 0, 0], [-1, 1, 0], [0, 2, 3]]
-    assert steps["terminated"].tolist() == [False, False, is_out is None]
-    assert steps["truncated"].tolist() == [False, False, is_out is not None]
-    assert steps["is_out"][-1].tolist() == (is_out or [False] * 3)
+    assert steps["terminated"].tolist() == [False, False, all(is_out)]
+    assert steps["truncated"].tolist() == [False, False, True]
+    assert steps["is_out"][-1].tolist() == is_out
 
 
 def test_a_wrapper_may_start_the_next_round_in_a_step_of_the_dead():
