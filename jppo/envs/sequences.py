@@ -85,7 +85,7 @@ def check_padded(space: PyTree) -> None:
     for part in filter(is_padded, jax.tree.leaves(space, is_leaf=is_padded)):
         places, items = getattr(part[IS_ITEM], "shape", ()), jax.tree.leaves(part[ITEMS])
         fits = len(places) == 1 and {leaf.shape[:1] for leaf in items} == {places}
-        if not fits or not places[0] or maxima(part[ITEMS]):
+        if not fits or 0 in places or maxima(part[ITEMS]):
             raise InputError(
                 f"The observation has the padded list {spaces.outline(part)}. Its {IS_ITEM!r} must "
                 f"be N flags, and its {ITEMS!r} arrays whose first axis is N, with no further list."
@@ -96,7 +96,7 @@ def item_space(leaf: Leaf) -> Leaf:
     """From a leaf of a padded list's `items` to that of one item."""
     shape = leaf.shape[1:]
     if isinstance(leaf, MultiDiscrete):
-        sizes = np.reshape(leaf.sizes, (*leaf.shape[:1], -1)).max(axis=0).tolist()
+        sizes = np.reshape(leaf.sizes, (leaf.shape[0], -1)).max(axis=0).tolist()
         return MultiDiscrete(tuple(sizes), shape) if shape else Discrete(*sizes)
     if isinstance(leaf, Box):
         return Box(np.min(leaf.low), np.max(leaf.high), shape, leaf.dtype)
