@@ -29,7 +29,8 @@ def start(trainer: Trainer, state: State, keys: jax.Array) -> tuple[State, jax.A
     if size is None:
         return state, None
     if learner.source is not None:
-        return state, draw_seats(trainer.agent(state), keys)
+        seats = draw_seats(trainer.agent(state), keys)
+        return state, jnp.where(learner.source.updates > 0, seats, SELF_PLAY)
     params, moments = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (size, *x.shape)), (learner.params, learner.statistics.obs)
     )
