@@ -4,11 +4,13 @@ Python can't tell whether a function still does what it did: its code, a global 
 may have changed. So each entry point traces anew, and what it has lowered decides on the reuse.
 """
 
+import contextlib
 import functools
 import hashlib
 import inspect
+import math
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
 import jax
@@ -19,6 +21,7 @@ from jppo.base.types import PyTree
 from jppo.compile import devices, identity
 
 T = TypeVar("T")
+CACHE_FROM = "jax_persistent_cache_min_compile_time_secs"
 
 
 class _Recent(Generic[T]):
@@ -93,6 +96,17 @@ def forget_traces() -> None:
     """Whatever runs next sees the code and the data as they are now."""
     global _generation
     _generation += 1
+
+
+@contextlib.contextmanager
+def outside_the_cache() -> Iterator[None]:
+    """What is compiled within this is not written to the compilation cache."""
+    before = getattr(jax.config, CACHE_FROM)
+    jax.config.update(CACHE_FROM, math.inf)
+    try:
+        yield
+    finally:
+        jax.config.update(CACHE_FROM, before)
 
 
 def is_transformed() -> bool:

@@ -5,6 +5,7 @@ environment's action has the same bits whichever others are computed with it, an
 workers changes nothing.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 
 from jppo.base.types import PyTree
-from jppo.compile.programs import Jit
+from jppo.compile.programs import Jit, outside_the_cache
 from jppo.envs import spaces
 from jppo.envs.spaces import PLAYER
 from jppo.hosted.replay import follow, stepper_for
@@ -85,10 +86,10 @@ def block_size(envs: int, policy: Policy) -> int:
 
 
 def compile_actor(
-    trainer: Trainer, weights: Weights, carried: PyTree, tape: Tape, block: int, device: Any
+    trainer: Trainer, given: PyTree, tape: Tape, block: int, device: Any, *, to_pack: bool
 ) -> tuple[Program, PyTree]:
-    """The program for arguments of these shapes, and the shapes of its moves."""
-    (weights_like, weights_tree), (carried_like, tree) = map(jax.tree.flatten, (weights, carried))
+    """The program for a `tape` and `(weights, carried)` of these shapes, and those of its moves."""
+    (weights_like, weights_tree), (carried_like, tree) = map(jax.tree.flatten, given)
 
     def act(carried: list[Any], flat: list[Any], span: jax.Array, *inputs: PyTree) -> PyTree:
         one = functools.partial(_act, trainer, jax.tree.unflatten(weights_tree, flat), span[2] > 0)
@@ -107,7 +108,11 @@ def compile_actor(
     last = _last_step(row, has_feedback) if carried_like else None
     span = jax.device_put(np.zeros(3, np.int32), device)
     arguments = carried_like, weights_like, span, row.obs, last, row.drawn
-    call: Any = Jit(act, donate_argnums=0).compile(*arguments)
+    # A program that was read from JAX's cache loses its code when it is packed. So one that is to
+    # be packed is never put there, and has a name under which no other is found.
+    act.__name__ += "_in_workers" * to_pack
+    with outside_the_cache() if to_pack else contextlib.nullcontext():
+        call: Any = Jit(act, donate_argnums=0).compile(*arguments)
     return Program(call, device, block, has_feedback), call.out_info[0]
 
 

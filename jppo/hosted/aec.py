@@ -136,7 +136,9 @@ class Game:
 
     def _note_end(self, agent: Any) -> None:
         truncated = bool(self.env.truncations.get(agent))
-        self.terminated[self._seats[agent]] = not truncated or bool(self.env.terminations.get(agent))
+        self.terminated[self._seats[agent]] = not truncated or bool(
+            self.env.terminations.get(agent)
+        )
         self.truncated |= truncated
         self._has_left.add(agent)
 

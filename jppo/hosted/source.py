@@ -36,10 +36,11 @@ class HostSource:
         restarts: How many environments were restarted in the last rollout.
     """
 
-    def __init__(self, trainer: Trainer, like: State, envs: HostEnvs, can_split: bool) -> None:
-        """The environments will be like `envs`. If it `can_split` them, workers may get them."""
+    def __init__(self, trainer: Trainer, like: State, envs: HostEnvs, workers: int | None) -> None:
+        """The environments will be like `envs`. `workers` is None if none could get them."""
         self._trainer, self._like, self._envs, self.restarts = trainer, like, envs, 0
-        self._is_by_rows = can_split and _acts_by_rows(trainer)
+        self._is_by_rows = workers is not None and _acts_by_rows(trainer)
+        self._may_send = bool(workers) and self._is_by_rows
         self._start = trainer.jit(_start)
         self._draw = trainer.jit(functools.partial(_draw, self._is_by_rows))
         self._as_rollout = trainer.jit(functools.partial(as_rollout, envs.resets_late))
@@ -58,7 +59,7 @@ class HostSource:
     def use(self, envs: HostEnvs) -> None:
         """Step these from now on. Call `init` next."""
         self._envs, (program, layout, given) = envs, self._compiled
-        if isinstance(envs, WorkerEnvs) and self._is_by_rows and (packed := program.packed()):
+        if isinstance(envs, WorkerEnvs) and self._may_send and (packed := program.packed()):
             self._actor, self._tape = None, envs.prepare_rollouts(packed, layout, given)
         else:
             self._tape, count = allocate(layout), envs.num_envs
@@ -97,16 +98,16 @@ class HostSource:
         """The actor's program, and the shapes of the tape and of what the actor is given."""
         trainer, envs = self._trainer, self._trainer.config.num_envs
         like = self._draw.jitted.eval_shape(trainer.length, _for_drawing(self._like))
-        _, drawn, weights, carried = like
+        _, drawn, *given = like
         one_step = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), drawn)
         layout = functools.partial(Tape.layout, self._envs, envs, trainer.config.num_steps)
         block, device = envs, devices.inline() if devices.are_cpus() else None
         if self._is_by_rows:
-            block, device = block_size(envs, weights.policy), devices.inline(threads=1)
+            block, device = block_size(envs, given[0].policy), devices.inline(threads=1)
         program, moves = compile_actor(
-            trainer, weights, carried, layout(None, one_step), block, device
+            trainer, given, layout(None, one_step), block, device, to_pack=self._may_send
         )
-        return program, layout(moves, one_step), [*map(jax.tree.leaves, (weights, carried))]
+        return program, layout(moves, one_step), [*map(jax.tree.leaves, given)]
 
     def _example(self) -> PyTree:
         """Arguments of `as_rollout`."""

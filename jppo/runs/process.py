@@ -14,6 +14,7 @@ from jppo.base.paths import local_path
 from jppo.compile import devices
 from jppo.compile.devices import environment_variable, is_tried_jaxlib
 from jppo.compile.kernels import library
+from jppo.compile.programs import CACHE_FROM
 from jppo.config.parsers import boolean, parse_argument, whole
 
 _CPU_FLAGS = {
@@ -23,7 +24,6 @@ _CPU_FLAGS = {
     # No effect without AVX-512.
     "--xla_cpu_prefer_vector_width": "512",
 }
-_CACHE_FROM = "jax_persistent_cache_min_compile_time_secs"
 _CACHE_SIZE, _MOST_CACHED_BYTES = "jax_compilation_cache_max_size", 2 * 10**9
 
 
@@ -150,5 +150,5 @@ def _set_cache(cache: bool | str | os.PathLike[str]) -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     if getattr(jax.config, _CACHE_SIZE) == -1:  # JAX's default, which is no limit
         jax.config.update(_CACHE_SIZE, _MOST_CACHED_BYTES)
-    if getattr(jax.config, _CACHE_FROM) == 1:  # JAX's default, under which `init` is not kept
-        jax.config.update(_CACHE_FROM, 0.2)
+    if getattr(jax.config, CACHE_FROM) == 1:  # JAX's default, under which `init` is not kept
+        jax.config.update(CACHE_FROM, 0.2)

@@ -61,7 +61,8 @@ class HostJob(Job):
             like = self._init.jitted.eval_shape(*self._arguments)
             _check_fits(like, trainer.config.num_steps)
             super().__init__(trainer=trainer, config=trainer.config, like=like)
-            self._source = HostSource(trainer, like, envs, can_split=self.placement is not None)
+            workers = self.placement.workers if self.placement else None
+            self._source = HostSource(trainer, like, envs, workers)
             # Only a step shows which entries of the info are integers.
             if not info_needs(trainer.algorithm):
                 self._trace()

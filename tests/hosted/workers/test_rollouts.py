@@ -1,6 +1,8 @@
 """Whoever steps the environments, a rollout has the same bits, and is the one that JAX gathers."""
 
 import random
+import subprocess
+import sys
 
 import flax.linen as nn
 import jax
@@ -94,3 +96,18 @@ def test_each_environment_has_its_own_random_streams_even_of_the_global_generato
     assert len(np.unique(draws[..., 1:])) == draws[..., 1:].size
     assert (np.random.get_state()[1] == before[0]).all()
     assert random.getstate() == before[1]
+
+
+@pytest.mark.slow
+def test_workers_get_their_program_also_when_the_compilation_cache_is_full(tmp_path):
+    script = f"""if True:
+        import jax, jppo
+        jppo.setup(compilation_cache={str(tmp_path)!r})
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+        config = jppo.Config(env="gymnasium/CartPole-v1", num_steps=8, total_timesteps=128)
+        for workers in (0, 1, 1):
+            jax.clear_caches()
+            print(jppo.run(config, env_workers=workers, progress=False).metrics["entropy"].tolist())
+    """
+    lines = subprocess.check_output([sys.executable, "-c", script], timeout=300).splitlines()
+    assert lines == [lines[0]] * 3
