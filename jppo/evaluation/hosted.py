@@ -48,14 +48,13 @@ class HostEpisodes:
         """In a game of turns the policy takes each seat in turn, and the `opponent` all others."""
         envs, env, model = self._envs, self._envs.spec, policy.model
         rng, left, rows = np.random.default_rng(seed), self._quotas.copy(), math.prod(env.actors)
+        samples = opponent is not None or not greedy
         while left.any():  # one round, unless episodes are cut off, since all reset together
             obs = envs.reset(int(rng.integers(2**30)))
             players = [_Player(x, env, len(left), self._jit) for x in (policy, opponent) if x]
             is_active, lengths = left > 0, np.zeros_like(left)
             while is_active.any():
-                key = (
-                    rng.integers(2**32, size=2, dtype=np.uint32) if opponent or not greedy else None
-                )
+                key = rng.integers(2**32, size=2, dtype=np.uint32) if samples else None
                 is_rendered = render_every and lengths[0] % render_every == 0
                 scene: Any = envs.render() if is_rendered else None
                 action, seats = players[0].act(obs, None if greedy else key), None

@@ -42,6 +42,7 @@ class Game:
         self.terminated, self.truncated, self._has_left = [True] * count, False, set[Any]()
         # For each seat: since `take_pay`, since its last turn, in this game, and without signs.
         self._pay, self._owed, self._total, self._volume = ([0.0] * count for _ in range(4))
+        self._collect()  # such as blinds
         self._look()
         self.retire()
         if not self.can_move:

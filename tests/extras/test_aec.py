@@ -95,6 +95,17 @@ def test_the_game_goes_on_without_a_player_that_is_out(early, late, is_out):
     assert steps["is_out"][-1].tolist() == is_out
 
 
+def test_what_a_reset_pays_comes_with_the_first_move():
+    class Antes(Script):
+        def begin(self):
+            self.rewards = {"a": -10, "b": -20, "c": 0}
+            self._accumulate_rewards()
+            return super().begin()
+
+    _, steps = played(Antes(WON), 5)
+    assert steps["reward"][[0, 1, 4]].tolist() == [[-9, -18, 3], [0, 0, 0], [-9, -18, 3]]
+
+
 def test_a_wrapper_may_start_the_next_round_in_a_step_of_the_dead():
     _, steps = played(wrappers.MultiEpisodeEnv(Script(WON), 2), 8)
     assert steps["reward"].tolist() == [pay for _, pay, _, _ in WON] * 2
@@ -208,12 +219,12 @@ def test_each_seat_gets_an_action_within_its_own_bounds():
     assert steps["info"]["bid"].tolist() == [2, 2, 1, 2.5]
 
 
-class Blinds(Script):
+class Blurs(Script):
     def observe(self, agent):
         return super().observe(agent) * (np.nan if self.time == 2 else 1)
 
 
-@pytest.mark.parametrize("env", [Blinds(WON), Script([WON[0], (1, [0, np.inf, 0], "", ""), *WON])])
+@pytest.mark.parametrize("env", [Blurs(WON), Script([WON[0], (1, [0, np.inf, 0], "", ""), *WON])])
 def test_a_number_that_is_not_finite_ends_its_game(env):
     _, steps = played(env, 4)
     assert steps["faulty"].tolist() == steps["truncated"].tolist() == [False, True] * 2

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import jppo
 from jppo.envs.suites import jaxmarl
-from jppo.hosted.make import env_of
+from jppo.hosted.make import env_of, open_envs
 from tests.extras.test_agents import host_rollout
 from tests.toys import assert_close, assert_same, tiny
 
@@ -151,6 +151,22 @@ def test_an_ended_agent_that_stays_listed_acts_no_more_and_keeps_its_pay():
     assert_close(result.metrics["last_pay"], np.array([0, pay, pay]))
     assert result.metrics["episode_return/a"][-1] == result.metrics["eval_return"][-1] == 21
     assert result.config.agent_id is True
+
+
+def test_what_an_agent_sees_does_not_depend_on_the_other_environments():
+    """`a` is truncated in the step in which the other environment's episode ends, or doesn't."""
+
+    def cut_off(self, actions):
+        obs, rewards, ended, unset, info = Pair.step(self, actions)
+        return obs, rewards, unset, ended | {"b": self.time == self.b_ends}, info
+
+    def seen_beside(b_ends):
+        ends = iter([6, b_ends])
+        envs = open_envs(None, {}, lambda: pair(a_ends=1, b_ends=next(ends), step=cut_off)(), 2)
+        envs.reset(0)
+        return envs.step(np.zeros(4, int), False).obs[:2].tolist()
+
+    assert seen_beside(1) == seen_beside(6) == [[1], [1]]
 
 
 @pytest.mark.parametrize(
