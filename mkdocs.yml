@@ -94,6 +94,7 @@ nav:
       - Rules and formats:
           - reference/environments.md
           - reference/suites.md
+          - reference/python-environments.md
           - reference/networks.md
           - reference/teams-and-games.md
           - reference/metrics.md

@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jppo.base.errors import InputError
 from jppo.hosted.base import EnvironmentFailure, HostEnvs, first_legal
 from jppo.hosted.make import Recipe
@@ -20,7 +22,8 @@ _TO_START = 0.75
 # A run that steps for this long gets a worker that outlives a crash, even if it gains no time.
 _LONG = 60.0
 # A step that leaves the processor idle for more than this part of its time is one that waits.
-_IDLE = 0.3
+# Such steps get this many times the workers that would fill the cores, since waits come unevenly.
+_IDLE, _SPARE = 0.3, 3
 _MOST_CHOSEN = 256
 _SHARING = "they change data that they share"
 
@@ -85,18 +88,27 @@ def _time_steps(envs: HostEnvs, recipe: Recipe, work: Work) -> Timing | None:
     actions, obs, times = envs.spec.action_space, envs.reset(0), list[Timing]()
     obs, before = envs.step(first_legal(actions, obs), allows_inf=True).obs, shared_state(recipe)
     while len(times) < 2 or (len(times) < _MOST_STEPS and sum(x for x, _ in times) < _MOST_SECONDS):
-        action, start = first_legal(actions, obs), (time.perf_counter(), time.process_time())
+        action, start = first_legal(actions, obs), _clocks()
         obs = envs.step(action, allows_inf=True).obs
-        times.append(Timing(time.perf_counter() - start[0], time.process_time() - start[1]))
+        seconds, busy, waits, displaced = np.subtract(_clocks(), start)
+        times.append(Timing(min(seconds, busy) if displaced and not waits else seconds, busy))
         if len(times) == _FEW_STEPS and _typical(times).seconds * work.steps < _TO_START / 2:
             return _typical(times)
     envs.reset(1)
     return _typical(times) if shared_state(recipe) == before else None
 
 
+def _clocks() -> tuple[float, ...]:
+    """The two times, how often this process has waited, and how often others displaced it."""
+    import resource  # which Windows lacks
+
+    used = resource.getrusage(resource.RUSAGE_SELF)
+    return time.perf_counter(), time.process_time(), used.ru_nvcsw, used.ru_nivcsw
+
+
 def _typical(times: list[Timing]) -> Timing:
-    """The mean without the slowest, which may be another program's turn."""
-    kept = sorted(times)[:-1]
+    """The mean without the busiest, which may have collected Python's garbage."""
+    kept = sorted(times, key=lambda x: x.busy)[:-1]
     return Timing(*(max(sum(x) / len(x) - _PER_STEP, 1e-6) for x in zip(*kept, strict=True)))
 
 
@@ -104,7 +116,7 @@ def best_count(timing: Timing, work: Work, cores: int) -> int:
     """As many workers as keep the `cores` busy, or none if they would cost more than they give."""
     seconds, busy = timing
     at_once = cores * seconds / busy
-    wanted = math.ceil(at_once) if busy < (1 - _IDLE) * seconds else cores
+    wanted = math.ceil(_SPARE * at_once) if busy < (1 - _IDLE) * seconds else cores
     each = math.ceil(work.envs / min(wanted, _MOST_CHOSEN))
     count, alone = math.ceil(work.envs / each), work.steps * seconds
     requests = work.steps / work.envs / work.per_request * count * _PER_REQUEST
