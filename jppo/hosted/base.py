@@ -26,6 +26,7 @@ from jppo.envs.sequences import MaxItems
 from jppo.hosted.infos import InfoReader
 
 _OF_CONNECTIONS = (ConnectionError, EOFError, TimeoutError)
+_MOST_LINES = 5
 
 
 class EnvironmentFailure(RuntimeError):
@@ -141,14 +142,14 @@ class HostEnvs(abc.ABC):
 
 def failure_of(who: str, error: Exception) -> EnvironmentFailure:
     kind = LostConnection if isinstance(error, _OF_CONNECTIONS) else EnvironmentFailure
-    return kind(f"{who} failed with {type(error).__name__}: {error}\n{_last_line_of(error)}")
+    return kind(f"{who} failed with {type(error).__name__}: {error}\n{_own_lines(error)}")
 
 
-def _last_line_of(error: BaseException) -> str:
-    """The last line of the user's own code that led to `error`, or else the last of all."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    own = [x for x in frames if not is_library(x[0].f_globals.get("__name__"))]
-    return traceback.StackSummary.extract((own or frames)[-1:]).format()[0].rstrip()
+def _own_lines(error: BaseException) -> str:
+    """Of the traceback of `error`, the last lines in the user's code, and the last of all."""
+    *outer, last = traceback.walk_tb(error.__traceback__)
+    own = [x for x in outer if not is_library(x[0].f_globals.get("__name__"))]
+    return "".join(traceback.StackSummary.extract([*own[-_MOST_LINES:], last]).format()).rstrip()
 
 
 def faulty_steps(

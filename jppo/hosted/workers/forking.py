@@ -47,7 +47,7 @@ class Forker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # which leaves Ctrl-C to the run
             )
-        self.is_ready = False
+        self._has_answered = False
 
     def fork(self, files: Sequence[int]) -> tuple[int, Connection]:
         """A new worker's number and the line to it, at once. `worker.serve` gets the `files`."""
@@ -68,14 +68,18 @@ class Forker:
 
     def end(self, numbers: Sequence[int], seconds: float) -> list[int]:
         """Their exit codes. Those that have not ended after that long are killed."""
-        return self._ask("end", numbers, seconds)
+        return [] if self._is_importing() else self._ask("end", numbers, seconds)
 
     def close(self) -> None:
-        self._line.close()
-        if not self.is_ready:  # it is still importing
+        if self._is_importing():
             self._process.kill()
+        self._line.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5 * HURRIED)
+
+    def _is_importing(self) -> bool:
+        """It says when it is done, and has forked nobody until then."""
+        return not (self._has_answered or self._line.poll())
 
     def _ask(self, *request: Any) -> Any:
         with self._reporting():
@@ -83,7 +87,7 @@ class Forker:
             answer = None
             while answer is None or answer[0] != request:  # a signal may have left one unread
                 answer = self._line.recv()
-        self.is_ready = True
+        self._has_answered = True
         return answer[1]
 
     @contextlib.contextmanager
@@ -104,6 +108,7 @@ def serve(handle: int, parent: int) -> None:
         signal.signal(number, lambda *_: None)
     count = 0
     try:
+        line.send(("imported", None))
         # A child of the parent may hold the line open after the parent's end.
         while os.getppid() == parent:
             if not line.poll(0.5):

@@ -66,7 +66,6 @@ class Handle:
             answer, warned = self.line.recv()
         except (EOFError, ConnectionError):
             raise self.died() from None
-        self._forker.is_ready = True
         for message, kind, file, line in warned:
             warnings.warn_explicit(message, kind, file, line, registry=_SHOWN)
         if not isinstance(answer, Failed):

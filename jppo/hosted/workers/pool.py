@@ -59,7 +59,7 @@ class WorkerEnvs(HostEnvs):
     def inspect(self, read_masks: bool) -> None:
         self._wait()
         (first,) = self._opened
-        self._forker.is_ready, self.spec = True, pickle.loads(first.spec)
+        self.spec = pickle.loads(first.spec)
         self.name, self.outline, self.has_games = self.spec.name, first.outline, first.has_games
         check_settings(first.settings)
         if self._memory is not None and self.workers * first.memory > self._memory:
@@ -103,7 +103,7 @@ class WorkerEnvs(HostEnvs):
             handle.release()
         for file in self._files:
             file.close()
-        if self._forker.is_ready:
+        if handles:
             seconds = HURRIED if any(handle.requests for handle in handles) else PATIENT
             with contextlib.suppress(EnvironmentFailure):
                 self._forker.end([handle.number for handle in handles], seconds)
