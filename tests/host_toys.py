@@ -1,4 +1,10 @@
-"""Gymnasium environments with known answers."""
+"""Gymnasium environments with known answers. Workers import this, so it avoids JAX."""
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -49,3 +55,45 @@ class HostWalk(gymnasium.Env):
 def vector(mode, count=4, **kwargs):
     makers = [lambda: HostWalk(wild=False, **kwargs)] * count
     return gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode)
+
+
+class Flaky(HostWalk):
+    """A whole episode has `length` steps that pay 1. Each file in `plan` is a fault at one step.
+
+    Its first step is taken before the run, in search of a mask.
+    """
+
+    def __init__(self, plan, always=None, length=5):
+        super().__init__(wild=False)
+        self._plan, self._always, self._length = Path(plan), always, length
+
+    def step(self, action):
+        self._steps, self._state[1] = self._steps + 1, self._state[1] + 0.25
+        if self._steps == self._always:
+            ctypes.string_at(0)
+        for kind in ("segfault", "hang", "exit", "connection"):
+            try:
+                (self._plan / f"{kind}-{self._steps}").unlink()
+            except FileNotFoundError:
+                continue
+            getattr(self, f"_{kind}")()
+        return self._obs(), 1.0, False, self._state[1] >= self._length / 4, {}
+
+    def close(self):
+        with (self._plan / "closed").open("a") as file:
+            file.write("x")
+
+    def _segfault(self):
+        ctypes.string_at(0)
+
+    def _hang(self):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        time.sleep(600)
+
+    def _exit(self):
+        if not os.fork():  # a child of its own, which holds all its files open
+            time.sleep(600)
+        os._exit(3)
+
+    def _connection(self):
+        raise BrokenPipeError

@@ -34,7 +34,7 @@ from jppo.ppo.agent import Agent
 from jppo.ppo.trainer import Trainer
 
 # A block may have this many weights times environments at about the cost of one environment.
-_ALMOST_FREE = 40_000
+_ALMOST_FREE = 150_000
 # Up to this many workers have whole blocks, and no larger block is any faster for each row.
 _MANY_WORKERS, _LARGEST_BLOCK = 16, 32
 

@@ -1,10 +1,11 @@
-"""Random streams of its own for each environment that draws from NumPy's or Python's global ones.
+"""Random streams of its own for each environment that draws from a library's global generator.
 
 Without them, what an environment draws would depend on which others share its process.
 """
 
 import contextlib
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,11 +18,12 @@ _WATCHED_CALLS = 32
 
 
 class Streams:
-    """States of the two global generators, from some whole numbers as the `seed`."""
+    """States of the global generators of Python, NumPy and torch, from the numbers of a `seed`."""
 
     def __init__(self, *seed: int) -> None:
         self._numpy: Any = np.random.MT19937(seed)
         self._python = random.Random(int(self._numpy.random_raw())).getstate()
+        self._torch_seed, self._torch = int(self._numpy.random_raw()), list[Any]()
         self._first = self._fingerprint()
 
     @contextlib.contextmanager
@@ -30,7 +32,8 @@ class Streams:
         set_bit_generator(self._numpy)
         random.setstate(self._python)
         try:
-            yield
+            with self._torch_in_use() if "torch" in sys.modules else contextlib.nullcontext():
+                yield
         finally:
             self._numpy, self._python = get_bit_generator(), random.getstate()
             set_bit_generator(before[0])
@@ -38,7 +41,21 @@ class Streams:
 
     @property
     def were_used(self) -> bool:
-        return self._fingerprint() != self._first
+        has_torch = self._torch and not self._torch[0].equal(self._torch[1])
+        return bool(has_torch) or self._fingerprint() != self._first
+
+    @contextlib.contextmanager
+    def _torch_in_use(self) -> Iterator[None]:
+        """`_torch` holds the first state and the present one."""
+        generator = sys.modules["torch"].default_generator
+        before = generator.get_state()
+        self._torch = self._torch or [generator.manual_seed(self._torch_seed).get_state()] * 2
+        generator.set_state(self._torch[1])
+        try:
+            yield
+        finally:
+            self._torch[1] = generator.get_state()
+            generator.set_state(before)
 
     def _fingerprint(self) -> Any:
         state = self._numpy.state["state"]

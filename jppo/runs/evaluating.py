@@ -1,6 +1,5 @@
 """`Evaluator`: when and how a run under way is evaluated, and what that adds to its log."""
 
-import functools
 from dataclasses import dataclass
 
 import jax
@@ -90,9 +89,7 @@ def open_evaluator(job: Job, goal: Goal, parts: Parts, options: RunOptions) -> E
     env, count = options.eval_env, options.eval_episodes or 1
     runner: EpisodeRunner | SweepRunner
     if job.layout is None:
-        more = None
-        if isinstance(job, HostJob) and job.placement:
-            more = functools.partial(job.placement.open_more, may_move=bool(options.callback))
+        more = job.placement.open_more if isinstance(job, HostJob) and job.placement else None
         runner = open_runner(
             job.model, env, count, trained_in=parts.env, conditions=conditions, open_own=more
         )

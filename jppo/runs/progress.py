@@ -91,6 +91,8 @@ class Progress:
     def summary(self, history: MetricHistory) -> str:
         steps, seconds = self._updates * self._steps_each, time.perf_counter() - self._started
         text = f"Reached step {steps:,} after {seconds:.1f} s."
+        if restarts := int(np.sum(history.columns().get("env_restarts", 0))):
+            text += f" Environments were restarted {restarts:,} times."
         if "episodes" not in history.columns(0):
             return text
         if rates := self._rates(history):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from jppo.base.errors import InputError
 from jppo.hosted.base import EnvironmentFailure, HostEnvs, first_legal
 from jppo.hosted.make import Recipe
-from jppo.hosted.workers.parcels import shared_state
+from jppo.hosted.workers.sharing import SharedData
 
 # A trial ends after this many steps or seconds, or after the first few if the run is too short.
 _MOST_STEPS, _MOST_SECONDS, _FEW_STEPS = 64, 0.1, 8
@@ -25,7 +26,7 @@ _LONG = 60.0
 # Such steps get this many times the workers that would fill the cores, since waits come unevenly.
 _IDLE, _SPARE = 0.3, 3
 _MOST_CHOSEN = 256
-_SHARING = "they change data that they share"
+SHARING = "they change data that they share"
 
 
 @dataclass(frozen=True)
@@ -65,37 +66,40 @@ def try_out(recipe: Recipe, work: Work) -> Trial:
     """
     if work.envs == 1:  # which may be a robot, or an object that can't be made again
         return Trial()
-    made, states = list[Any](), [shared_state(recipe)]
+    made, shared = list[Any](), SharedData(recipe)
+    states = [shared.checksum()]
     while len(made) < 2:
         made.append(recipe.make_one(len(made)))
-        states.append(shared_state(recipe))
+        states.append(shared.checksum())
         if states[-1] == states[-2]:
             break
     else:
-        return Trial(tuple(made), reason=_SHARING)
+        return Trial(tuple(made), reason=SHARING)
     if made[1:]:
         made.pop().close()
     try:
         with contextlib.closing(recipe.open(range(1), made)) as envs:
-            timing = _time_steps(envs, recipe, work)
+            timing = time_steps(envs, work, shared.checksum)
     except (InputError, EnvironmentFailure):  # the run itself will meet that, and report it
         return Trial(reason="a trial of one has failed")
-    return Trial(tried=envs, timing=timing, reason="workers would not pay" if timing else _SHARING)
+    return Trial(tried=envs, timing=timing, reason="workers would not pay" if timing else SHARING)
 
 
-def _time_steps(envs: HostEnvs, recipe: Recipe, work: Work) -> Timing | None:
-    """None if the steps change what the environments share."""
+def time_steps(envs: HostEnvs, work: Work, checksum: Callable[[], int] = int) -> Timing | None:
+    """Those of one environment, or None if they change the `checksum`."""
     actions, obs, times = envs.spec.action_space, envs.reset(0), list[Timing]()
-    obs, before = envs.step(first_legal(actions, obs), allows_inf=True).obs, shared_state(recipe)
+    obs, before = envs.step(first_legal(actions, obs), allows_inf=True).obs, checksum()
     while len(times) < 2 or (len(times) < _MOST_STEPS and sum(x for x, _ in times) < _MOST_SECONDS):
         action, start = first_legal(actions, obs), _clocks()
         obs = envs.step(action, allows_inf=True).obs
         seconds, busy, waits, displaced = np.subtract(_clocks(), start)
         times.append(Timing(min(seconds, busy) if displaced and not waits else seconds, busy))
+        if len(times) == 1 and checksum() != before:  # so a counter gets the same steps each time
+            return None
         if len(times) == _FEW_STEPS and _typical(times).seconds * work.steps < _TO_START / 2:
-            return _typical(times)
+            break
     envs.reset(1)
-    return _typical(times) if shared_state(recipe) == before else None
+    return _typical(times) if checksum() == before else None
 
 
 def _clocks() -> tuple[float, ...]:

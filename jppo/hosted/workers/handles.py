@@ -5,20 +5,18 @@ import contextlib
 import os
 import signal
 import time
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jppo.hosted.base import LostConnection
 from jppo.hosted.tape import nameless_file
+from jppo.hosted.workers import messages
 from jppo.hosted.workers.forking import HURRIED, Forker
 from jppo.hosted.workers.worker import Failed
 
 Request = tuple[str, tuple[Any, ...]]
 _PACKAGE = str(Path(__file__).parents[2])
-# What the `warnings` module has shown already.
-_SHOWN: dict[Any, Any] = {}
 
 
 class Fault(Exception):
@@ -36,13 +34,15 @@ class Handle:
         indices: Those of its environments.
         stalled: The seconds for which it has been seen to make no progress.
         failures: How many times in a row it has failed.
-        sound_steps: Its steps since then.
+        sound_steps: Its steps since then. Those before it in its tape count as negative.
+        has_finished: Whether one of its episodes has ended well since then.
     """
 
     def __init__(self, forker: Forker, indices: range, files: Sequence[int]) -> None:
         self._forker, self.indices, self._files = forker, indices, files
         self.requests = collections.deque[Request]()
         self.failures = self.sound_steps = self.progress = 0
+        self.has_finished = False
         self.start()
 
     def start(self) -> None:
@@ -61,13 +61,12 @@ class Handle:
                 self.line.send(self.requests[0])
 
     def receive(self) -> Any:
-        """The answer to the first request. The worker's errors and warnings are given here."""
+        """The answer to the first request. The worker's errors and messages are given here."""
         try:
-            answer, warned = self.line.recv()
+            answer, said = self.line.recv()
         except (EOFError, ConnectionError):
             raise self.died() from None
-        for message, kind, file, line in warned:
-            warnings.warn_explicit(message, kind, file, line, registry=_SHOWN)
+        messages.show(said)
         if not isinstance(answer, Failed):
             return answer
         if isinstance(answer.error, LostConnection):

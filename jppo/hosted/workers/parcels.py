@@ -9,24 +9,23 @@ import contextlib
 import dataclasses
 import importlib
 import io
-import os
 import pickle
-import random
 import sys
-import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import gymnasium
-import numpy as np
 
 from jppo.base.errors import InputError
 from jppo.describing import members, values
 from jppo.describing.code import is_library
 from jppo.describing.objects import Entries, describe
 from jppo.hosted.make import Recipe
+from jppo.hosted.workers.pickling import Pickler, sent_whole
+
+_IN_A_MODULE = "Defining it in a module of its own, or opening files in its constructor, may help"
 
 
 class CannotSend(InputError):
@@ -44,13 +43,13 @@ class Parcel:
     @classmethod
     def of(cls, recipe: Recipe, *, is_whole: bool = False) -> "Parcel":
         specs = _registered()
-        with _sent_whole(_describe(recipe, specs).modules if is_whole else ()):
+        with sent_whole(describe(users_code(recipe, specs)).modules if is_whole else ()):
             specs = {name: x for name, x in specs.items() if _can_pickle(x)}
             try:
-                _Pickler(data := io.BytesIO()).dump((recipe, specs))
+                Pickler(data := io.BytesIO()).dump((recipe, specs))
             except Exception as error:
-                raise CannotSend(f"it can't be pickled ({error})") from error
-        return cls(data.getvalue(), _describe(recipe, specs), is_whole)
+                raise CannotSend(f"it can't be pickled ({error}). {_IN_A_MODULE}") from error
+        return cls(data.getvalue(), describe(users_code(recipe, specs)), is_whole)
 
     def unpack(self) -> Recipe:
         try:
@@ -58,9 +57,9 @@ class Parcel:
             for name in self.description.imports:
                 importlib.import_module(name)
         except Exception as error:
-            raise CannotSend(f"it can't be loaded there ({error!r})") from error
+            raise CannotSend(f"it can't be loaded there ({error!r}). {_IN_A_MODULE}") from error
         gymnasium.registry.update(specs)
-        sent, found = self.description, _describe(recipe, specs)
+        sent, found = self.description, describe(users_code(recipe, specs))
         differing = [x for x, code in sent.code.items() if found.code.get(x, [0])[0] != code[0]]
         differing += [
             path
@@ -68,20 +67,17 @@ class Parcel:
             if path not in sent.passing and not values.alike(x, found.values.get(path))
         ]
         if differing:
-            raise CannotSend(f"its {differing[0].rpartition('.')[2]} would differ there")
+            raise CannotSend(
+                f"its {differing[0].rpartition('.')[2]} would differ there. {_IN_A_MODULE}"
+            )
         return recipe
 
 
-def shared_state(recipe: Recipe) -> int:
-    """A checksum of what the environments of one process have in common, such as a counter."""
-    specs = _registered()
-    found, own = _describe(recipe, specs), _of_users(specs)
-    with _sent_whole(found.modules):
-        for _ in range(2):  # pickling an object leaves a note in its class
-            checksum = _Checksum(zlib.crc32(repr((found.code, found.values)).encode()))
-            with contextlib.suppress(Exception):  # the description alone is then what is known
-                _Viewer(checksum, protocol=5).dump((recipe.make, own))
-    return checksum.value
+def users_code(recipe: Recipe, specs: dict[str, Any] | None = None) -> tuple[Any, ...]:
+    """What makes an environment, and each entry point of the user's that it may look up."""
+    entries = ((x.entry_point, x.kwargs) for x in (specs or _registered()).values())
+    own = (x for x in entries if callable(x[0]) and not is_library(getattr(x[0], "__module__", "")))
+    return recipe.make, *own
 
 
 def modules_of(env: Any) -> set[str]:
@@ -129,67 +125,7 @@ def _registered() -> dict[str, Any]:
     return specs
 
 
-def _of_users(specs: dict[str, Any]) -> dict[str, Any]:
-    entries = {name: (spec.entry_point, spec.kwargs) for name, spec in specs.items()}
-    return {
-        name: x
-        for name, x in entries.items()
-        if callable(x[0]) and not is_library(getattr(x[0], "__module__", None))
-    }
-
-
-def _describe(recipe: Recipe, specs: dict[str, Any]) -> Entries:
-    return describe((recipe.make, *_of_users(specs).values()))
-
-
 def _can_pickle(spec: Any) -> bool:
     with contextlib.suppress(Exception):
         return bool(cloudpickle.dumps(spec))
     return False
-
-
-@contextlib.contextmanager
-def _sent_whole(names: Collection[str]) -> Iterator[None]:
-    fresh = set(names) - cloudpickle.list_registry_pickle_by_value()
-    with contextlib.ExitStack() as stack:
-        for module in filter(None, map(sys.modules.get, fresh)):
-            if str(getattr(module, "__file__", "")).endswith(".py"):
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
-
-
-def _global_generator(index: int) -> Any:
-    return (random.random.__self__, np.random.rand.__self__)[index]  # type: ignore[attr-defined]
-
-
-class _Pickler(cloudpickle.Pickler):
-    """After `from random import choice`, each worker would get a copy of one generator."""
-
-    def reducer_override(self, x: Any) -> Any:
-        for index in range(2):
-            if x is _global_generator(index):
-                return _global_generator, (index,)
-        return super().reducer_override(x)
-
-
-class _Viewer(_Pickler):
-    """Its pickles are never loaded. An iterator that hides its state may have changed."""
-
-    def reducer_override(self, x: Any) -> Any:
-        if (found := super().reducer_override(x)) is not NotImplemented:
-            return found
-        if not (isinstance(x, type) or callable(x) or type(x) in self.dispatch_table):
-            try:
-                x.__reduce_ex__(5)
-            except Exception:
-                return str, (os.urandom(8) if isinstance(x, Iterator) else type(x).__name__,)
-        return NotImplemented
-
-
-@dataclass
-class _Checksum:
-    value: int
-
-    def write(self, data: Any) -> None:
-        self.value = zlib.crc32(pickle.PickleBuffer(data).raw(), self.value)

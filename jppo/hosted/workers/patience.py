@@ -4,7 +4,7 @@
 _LEAST_SECONDS, _TIMES_THE_SLOWEST = 120.0, 50
 # For making the environments, and for a reset or a step before any is known to be quick.
 _SECONDS_TO_START = 1800.0
-_TICK = 0.25
+_TICK, _CALLS_IN_A_TRIAL = 0.25, 6
 
 
 class Patience:
@@ -24,6 +24,8 @@ class Patience:
         """For a request of that `method`, or for each step of it, in a worker with these `envs`."""
         if method == "take" and self._timeout is not None:
             return self._timeout * envs
+        if method == "time" and self._timeout is not None:
+            return self._timeout * _CALLS_IN_A_TRIAL + 1
         least = self._least if method == "take" and self._has_stepped else _SECONDS_TO_START
         return max(least, _TIMES_THE_SLOWEST * self._slowest, (self._timeout or 0) * envs)
 

@@ -19,15 +19,18 @@ from jppo.hosted.actor import Program
 from jppo.hosted.base import EnvironmentFailure, HostEnvs, HostStep, put_rows
 from jppo.hosted.make import Recipe
 from jppo.hosted.tape import Tape, allocate, nameless_file
+from jppo.hosted.workers.choosing import Timing, Work
 from jppo.hosted.workers.forking import HURRIED, PATIENT, Forker
 from jppo.hosted.workers.handles import Fault, Handle, Request
+from jppo.hosted.workers.messages import log_levels
 from jppo.hosted.workers.parcels import CannotSend, Parcel, check_settings
 from jppo.hosted.workers.patience import Patience
 from jppo.hosted.workers.worker import ROLLOUT, STEP, Opened
 from jppo.math.trees import take
 
-# A run stops when a worker fails this often without that many sound steps in between.
-_MOST_FAILURES, _SOUND_STEPS = 5, 128
+# A run stops when a worker fails this often without recovering in between. To recover, it has to
+# take the first number of steps and finish an episode, or else take the second.
+_MOST_FAILURES, _SOUND_STEPS, _MANY_STEPS = 5, 128, 16_384
 
 
 class WorkerEnvs(HostEnvs):
@@ -37,6 +40,7 @@ class WorkerEnvs(HostEnvs):
 
     Attributes:
         workers: How many there are. `inspect` lowers it if they would not fit into `memory`.
+        is_sharing: Whether a worker has changed data that its environments have in common.
     """
 
     def __init__(
@@ -54,6 +58,8 @@ class WorkerEnvs(HostEnvs):
         self._files, self._tapes = (nameless_file(), nameless_file()), dict[int, Tape]()
         self._preparations, self._opened = list[Request](), list[Opened]()
         self._progress, self._seed, self._failures = np.zeros((count, 1), int), 0, 0
+        self.is_sharing, self._reported = False, set[str]()
+        self._timing: Timing | None = None
         self._handles = [self._start(self._shares()[0])]
 
     def inspect(self, read_masks: bool) -> None:
@@ -69,6 +75,12 @@ class WorkerEnvs(HostEnvs):
             self._handles.pop().end()
         self._handles += map(self._start, self._shares()[len(self._handles) :])
         self._wait()
+
+    def time_steps(self, work: Work) -> Timing:
+        """Those of its one environment."""
+        self._ask_all("time", work)
+        assert self._timing is not None
+        return self._timing
 
     def reset(self, seed: int) -> PyTree:
         if STEP not in self._tapes:
@@ -121,7 +133,7 @@ class WorkerEnvs(HostEnvs):
         return handle
 
     def _opening(self, handle: Handle) -> Request:
-        return "open", (self._parcel, handle.indices, self.num_envs)
+        return "open", (self._parcel, handle.indices, self.num_envs, log_levels())
 
     def _prepare_steps(self) -> None:
         """This waits for the first reset, by which `spec` is as the policy sees it."""
@@ -195,10 +207,20 @@ class WorkerEnvs(HostEnvs):
         elif method == "take":
             self.entries.whole &= answer[0]
             self.has_paid_absent |= answer[1]
-            handle.sound_steps += len(self._tapes[arguments[0]].valid)
-            handle.failures *= handle.sound_steps < _SOUND_STEPS
+            self.is_sharing |= answer[2]
+            if handle.failures:
+                self._note_recovery(handle, self._tapes[arguments[0]])
+        elif method == "time":
+            self._timing = answer
         handle.requests.popleft()
         return handle.send_next()
+
+    def _note_recovery(self, handle: Handle, tape: Tape) -> None:
+        own, first = tape.of_envs(handle.indices, self.num_envs), max(-handle.sound_steps, 0)
+        handle.has_finished |= bool(own.game_over[first:].any())
+        handle.sound_steps += len(tape.valid)
+        if handle.sound_steps >= (_SOUND_STEPS if handle.has_finished else _MANY_STEPS):
+            handle.failures = 0
 
     def _watch(self, handle: Handle, waited: float, *, is_quiet: bool) -> None:
         method, progress = handle.requests[0][0], int(self._progress[handle.indices[0], 0])
@@ -217,15 +239,17 @@ class WorkerEnvs(HostEnvs):
     def _replace(self, handle: Handle, fault: Fault) -> None:
         """Start another worker, which goes on with new episodes from the step after."""
         handle.failures, self._failures = handle.failures + 1, self._failures + 1
+        handle.sound_steps, handle.has_finished = 0, False
         who = f"A worker of {self.name or 'the environment'}"
         if handle.failures >= _MOST_FAILURES:
             raise EnvironmentFailure(
                 f"{who} has failed {handle.failures} times in a row. The last one {fault}"
             )
-        if self._failures == 1:
+        if (kind := str(fault).splitlines()[0][:40]) not in self._reported:
+            self._reported.add(kind)
             warnings.warn(
                 f"{who} {fault}\nIts environments are restarted, and their cut episodes are left "
-                "out. The metric env_restarts counts them.",
+                "out. The metric env_restarts counts those environments.",
                 stacklevel=2,
             )
         first, preparations = handle.indices[0], self._preparations

@@ -5,7 +5,6 @@ import faulthandler
 import pickle
 import signal
 import traceback
-import warnings
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -20,7 +19,10 @@ from jppo.envs import spaces
 from jppo.hosted.actor import Actor, Program
 from jppo.hosted.base import EnvironmentFailure, HostEnvs, failure_of
 from jppo.hosted.tape import Tape, allocate, play
+from jppo.hosted.workers.choosing import Timing, Work, time_steps
+from jppo.hosted.workers.messages import Outbox
 from jppo.hosted.workers.parcels import Parcel, modules_of, settings_of
+from jppo.hosted.workers.sharing import SharedData
 from jppo.math.trees import take
 
 # The two tapes: that of one step whose actions are given, and that of a whole rollout.
@@ -57,9 +59,12 @@ class _Share:
 
     def __init__(self, files: tuple[int, ...]) -> None:
         self._files, self._tapes, self.envs = files, dict[int, Tape](), list[HostEnvs]()
+        self.outbox, self._has_stepped = Outbox(), False
+        self._shared: SharedData | None = None
 
-    def open(self, parcel: Parcel, indices: range, count: int) -> Opened:
-        recipe = parcel.unpack()
+    def open(self, parcel: Parcel, indices: range, count: int, levels: dict[str, int]) -> Opened:
+        self.outbox.set_levels(levels)
+        self._recipe = recipe = parcel.unpack()
         first = recipe.make_one(indices[0])
         memory = psutil.Process().memory_full_info().uss
         self.envs.append(envs := recipe.open(indices, [first]))
@@ -67,6 +72,9 @@ class _Share:
         settings = {module: settings_of([module]) for module in modules_of(first)}
         spec = cloudpickle.dumps(envs.spec)
         return Opened(spec, outline_of(envs), envs.has_games, memory, settings)
+
+    def time(self, work: Work) -> Timing | None:
+        return time_steps(self.envs[0], work)
 
     def prepare_steps(self, spec: bytes, layout: PyTree) -> None:
         self.envs[0].spec = pickle.loads(spec)
@@ -85,38 +93,41 @@ class _Share:
         np.random.seed([first, 1])  # every fork starts with the same global generator
         self._tapes[which].begin(t, envs.reset(first), envs.absent)
 
-    def take(self, which: int, allows_inf: bool) -> tuple[set[str], bool]:
-        """Fill the rest of that tape."""
+    def take(self, which: int, allows_inf: bool) -> tuple[set[str], bool, bool]:
+        """Fill the rest of that tape. The last flag says that shared data has changed."""
         (envs,), tape = self.envs, self._tapes[which]
         if which == ROLLOUT:
             self._actor.begin(*self._given)
         choose = self._actor if which == ROLLOUT else lambda t: take(tape.moves, t)
-        play(envs, tape, choose, allows_inf, self._progress)
-        return envs.entries.whole, envs.has_paid_absent
+
+        def watching(t: int) -> PyTree:  # from the second step on, since the first may fill a cache
+            if self._has_stepped and self._shared is None:
+                self._shared = SharedData(self._recipe)
+            self._has_stepped = True
+            return choose(t)
+
+        play(envs, tape, choose if self._shared else watching, allows_inf, self._progress)
+        has_changed = self._shared is not None and self._shared.has_changed()
+        return envs.entries.whole, envs.has_paid_absent, has_changed
 
 
 def serve(line: Connection, log: int, *files: int) -> None:
     """Answer until the end. A crash writes its traceback to `log`, and so does SIGUSR1."""
-    share, warned = _Share(files), list[tuple[Any, ...]]()
+    share = _Share(files)
 
     def leave(number: int, _: object) -> None:
         raise SystemExit(128 + number)
 
-    def keep(message: Any, kind: type[Warning], file: str, number: int, *_: Any) -> None:
-        known = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-        warned.append((str(message), known, file, number))
-
     faulthandler.enable(log, all_threads=False)
     faulthandler.register(signal.SIGUSR1, log, all_threads=False)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    warnings.showwarning = keep  # type: ignore[assignment]
     try:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, leave)
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                line.send((_answer(share, *line.recv()), warned))
-                warned.clear()
+                line.send((_answer(share, *line.recv()), share.outbox.messages))
+                share.outbox.messages.clear()
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)

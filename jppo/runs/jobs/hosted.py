@@ -30,6 +30,7 @@ from jppo.ppo.state import State
 from jppo.ppo.trainer import Trainer
 from jppo.runs.jobs.base import Job, Past, Updates
 from jppo.runs.options import RunOptions
+from jppo.runs.progress import say
 from jppo.train.trainers import algorithm_of, make_trainer
 
 
@@ -50,7 +51,7 @@ class HostJob(Job):
         env_params: PyTree = None,
         options: RunOptions | None = None,
     ) -> None:
-        self._seed = seed
+        self._seed, self._is_talking = seed, bool(options and options.progress)
         with contextlib.ExitStack() as stack:
             envs = self._open(stack, config, parts, options or RunOptions())
             check_env_params(envs.spec, env_params)
@@ -73,10 +74,13 @@ class HostJob(Job):
         return self._reset(self._init(*self._arguments, *weights), 0)
 
     def advance(self, state: State, count: int, past: Past, one_by_one: bool) -> Updates:
-        if one_by_one and self.placement and self.placement.is_outdated():
-            self._source.use(self.placement.move_here())
-            state = self._reset(state, past.updates)
-        state, found = self._learn(self.trainer.length, *self._source.collect(state))
+        placement = self.placement
+        if placement and one_by_one and placement.has_lost_touch():
+            state = self._moved_here(placement, state, past.updates)
+        collected = self._source.collect(state)
+        if placement and placement.has_split_data():  # so that rollout is not the task's
+            collected = self._source.collect(self._moved_here(placement, state, past.updates))
+        state, found = self._learn(self.trainer.length, *collected)
         metrics = {name: np.asarray(x)[None] for name, x in found.items()}
         restarts: PyTree = np.array([self._source.restarts], np.int32)
         # An episode that a restart has cut is no fault of the policy, and so lowers no score.
@@ -93,6 +97,12 @@ class HostJob(Job):
         # Envs take consecutive seeds, so runs with consecutive seeds must start far apart.
         seed = int(np.random.SeedSequence([self._seed, updates]).generate_state(1)[0] >> 2)
         return self._source.init(state, seed)
+
+    def _moved_here(self, placement: Placement, state: State, updates: int) -> State:
+        if self._is_talking:
+            say(f"The environments go on in this process, since {placement.reason}.")
+        self._source.use(placement.move_here())
+        return self._reset(state, updates)
 
     def _trace(self) -> None:
         """A faulty stage raises here, before any step. While workers start, it compiles too."""

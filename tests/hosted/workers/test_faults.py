@@ -1,12 +1,8 @@
 """Simulators that crash, hang or lose their connection."""
 
-import ctypes
 import os
-import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,51 +10,9 @@ import pytest
 
 import jppo
 from jppo.hosted.workers.patience import Patience
-from tests.host_toys import HostWalk
+from tests.host_toys import Flaky
 from tests.hosted.test_hosted import MEMORY, collect_on_host
 from tests.toys import log_of, saved_steps, tiny
-
-
-class Flaky(HostWalk):
-    """Every whole episode has 5 steps that pay 1. Each file in `plan` is one fault at some step.
-
-    Its first step is taken before the run, in search of a mask.
-    """
-
-    def __init__(self, plan, always=None):
-        super().__init__(wild=False)
-        self._plan, self._always = Path(plan), always
-
-    def step(self, action):
-        self._steps, self._state[1] = self._steps + 1, self._state[1] + 0.25
-        if self._steps == self._always:
-            ctypes.string_at(0)
-        for kind in ("segfault", "hang", "exit", "connection"):
-            try:
-                (self._plan / f"{kind}-{self._steps}").unlink()
-            except FileNotFoundError:
-                continue
-            getattr(self, f"_{kind}")()
-        return self._obs(), 1.0, False, self._state[1] >= 1.25, {}
-
-    def close(self):
-        with (self._plan / "closed").open("a") as file:
-            file.write("x")
-
-    def _segfault(self):
-        ctypes.string_at(0)
-
-    def _hang(self):
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        time.sleep(600)
-
-    def _exit(self):
-        if not os.fork():  # a child of its own, which holds all its files open
-            time.sleep(600)
-        os._exit(3)
-
-    def _connection(self):
-        raise BrokenPipeError
 
 
 def planned(folder, *faults, **fields):
@@ -69,7 +23,10 @@ def planned(folder, *faults, **fields):
 
 def test_a_run_survives_a_segfault_and_a_hang_and_their_episodes_count_for_nothing(tmp_path):
     config, others = planned(tmp_path, "segfault-3", "hang-12"), psutil.Process().children(True)
-    with pytest.warns(UserWarning, match=r"(?s)ended by SIGSEGV.+line \d+ in _segfault"):
+    with (
+        pytest.warns(UserWarning, match=r"(?s)ended by SIGSEGV.+line \d+ in _segfault"),
+        pytest.warns(UserWarning, match=r"(?s)took more than 2 s.+line \d+ in _hang"),
+    ):
         result = jppo.run(config, env=Flaky, env_workers=2, env_timeout=1, progress=False)
     metrics = result.metrics
     assert metrics["env_restarts"].tolist() == [2, 2, 0, 0]
@@ -101,13 +58,17 @@ def test_only_the_cut_episodes_are_dropped_and_the_memory_starts_anew(tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A worker")
-def test_failures_that_repeat_stop_the_run_saved_with_the_signal_and_the_line(tmp_path):
-    config = tiny(env_kwargs={"plan": str(tmp_path), "always": 12}, total_timesteps=3200)
+@pytest.mark.parametrize(("always", "length", "saved"), [(12, 5, 192), (141, 140, 2784)])
+def test_failures_that_repeat_stop_the_run_saved_with_the_signal_and_the_line(
+    tmp_path, always, length, saved
+):
+    kwargs = {"plan": str(tmp_path), "always": always, "length": length}
+    config = tiny(env_kwargs=kwargs, total_timesteps=3200)
     with pytest.raises(
         RuntimeError, match=r"(?s)5 times in a row.+SIGSEGV.+line \d+ in step.+kept"
     ):
         jppo.run(config, out=tmp_path / "run", env=Flaky, env_workers=1, progress=False)
-    assert saved_steps(tmp_path / "run") == [log_of(tmp_path / "run")[-1]["step"]] == [192]
+    assert saved_steps(tmp_path / "run") == [log_of(tmp_path / "run")[-1]["step"]] == [saved]
 
 
 @pytest.mark.slow

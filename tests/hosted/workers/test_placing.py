@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import linecache
 import sys
 import threading
 
@@ -129,6 +130,54 @@ def test_a_callback_that_changes_the_environment_reaches_it(monkeypatch):
             return self._obs(), level["pay"], True, False, {}
 
     options = {"env": Paid, "callback": lambda row: level.update(pay=next(levels))}
-    assert jppo.run(tiny(), **options).metrics["episode_return"].tolist() == [0, 1, 2, 3]
+    metrics = jppo.run(tiny(), eval_every=32, eval_episodes=2, **options).metrics
+    assert metrics["episode_return"].tolist() == metrics["eval_return"].tolist() == [0, 1, 2, 3]
     with pytest.raises(ValueError, match="the callback changes data that it reads"):
         jppo.run(tiny(), env_workers=1, **options)
+
+
+@pytest.mark.slow
+def test_a_change_to_shared_data_that_only_the_run_shows_is_not_split(monkeypatch):
+    monkeypatch.setattr(placing, "best_count", lambda *_: 2)
+    monkeypatch.setattr("jppo.hosted.workers.choosing._MOST_STEPS", 2)
+    ended = []
+
+    class Counting(HostWalk):
+        def step(self, action):
+            self._state[1] += 1
+            if is_over := self._state[1] == 6:
+                ended.append(0)
+            return self._obs(), len(ended) * is_over, is_over, False, {}
+
+    returns = jppo.run(tiny(), env=Counting).metrics["episode_return"].tolist()
+    assert (returns, len(ended)) == ([2.5, 6.5, 12.5, 18.5], 20)
+    with pytest.warns(UserWarning, match="Each worker has its own copy"):
+        jppo.run(tiny(), env=Counting, env_workers=2)
+
+
+@pytest.mark.slow
+def test_a_scripts_cached_and_jitted_functions_its_log_and_its_lines_reach_a_worker(caplog):
+    source = """if True:
+        @functools.lru_cache
+        def pay(x):
+            return double(x)
+
+        double = jax.jit(lambda x: 2 * x)
+
+        class Mine(HostWalk):
+            def step(self, action):
+                logging.getLogger("simulator").info("stepped by %s", action)
+                return self._obs(), float(pay(3)) // (1 - int(action)), False, False, {}
+    """
+    script = {"__name__": "__main__", "HostWalk": HostWalk}
+    script |= {name: sys.modules[name] for name in ("functools", "logging", "jax")}
+    linecache.cache["<cell>"] = 0, None, source.splitlines(keepends=True), "<cell>"
+    exec(compile(source, "<cell>", "exec"), script)
+    caplog.set_level("INFO", "simulator")
+    with contextlib.closing(Placement(Recipe(None, script["Mine"]), LONG, None, 60)) as placed:
+        placed.settle().reset(0)
+        caplog.clear()
+        assert placed.settle().step(np.zeros(4, int), False).reward.tolist() == [6] * 4
+        assert caplog.messages == ["stepped by 0"] * 4
+        with pytest.raises(RuntimeError, match=r'"<cell>", line 11, in step\n.+pay\(3\)'):
+            placed.settle().step(np.ones(4, int), False)

@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import jppo
@@ -39,7 +40,7 @@ def path(name, fields, parts, *, is_whole=True, slow=True):
     ("fields", "parts", "is_whole"),
     [
         path("memory", MEMORY, {}, slow=False),
-        path("a block for each", {"hidden_sizes": (128, 128)}, {}),
+        path("a block for each", {"hidden_sizes": (256, 256)}, {}),
         path("own network", {"hidden_sizes": (64, 64)}, {"network": Own()}),
         path("callback", {"hidden_sizes": (64, 64)}, {"network": Own(True)}, is_whole=False),
         path("act", MEMORY, {"algorithm": ALTERNATING}, is_whole=False),
@@ -57,35 +58,40 @@ def test_workers_gather_the_rollout_that_jax_does(fields, parts, is_whole):
     assert_same(collect_on_host(config, HostWalk, 2, workers=0, **parts)[1:], (ours, rollout))
 
 
-class Dice(HostWalk):
-    """It has nested spaces and a mask, and draws from each generator that people use."""
-
-    observation_space = spaces.Dict(
-        draws=spaces.Box(0, 1, (4,)), board=spaces.Box(0, 255, (40, 40, 1), np.uint8)
-    )
-    action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
-
-    def __init__(self):
-        self._maze, self._draw = np.random.rand(), random.random
-
-    def reset(self, *, seed=None, options=None):
-        super(HostWalk, self).reset(seed=seed)
-        return self._observe()
-
-    def step(self, action):
-        assert action[0] != self._illegal
-        obs, info = self._observe()
-        return obs, action[1].sum(), np.random.rand() < 0.1, random.random() < 0.1, info
-
-    def _observe(self):
-        draws = np.float32([self._maze, np.random.rand(), self._draw(), self.np_random.random()])
-        board, self._illegal = self.np_random.integers(256, size=(40, 40, 1)), random.randrange(3)
-        mask = np.arange(3) != self._illegal, None
-        return {"draws": draws, "board": board.astype(np.uint8)}, {"action_mask": mask}
-
-
 @pytest.mark.slow
 def test_each_environment_has_its_own_random_streams_even_of_the_global_generators():
+    class Dice(HostWalk):
+        """It has nested spaces and a mask, and draws from each generator that people use."""
+
+        observation_space = spaces.Dict(
+            draws=spaces.Box(0, 1, (4,)), board=spaces.Box(0, 255, (40, 40, 1), np.uint8)
+        )
+        action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
+
+        def __init__(self):
+            self._maze, self._draw = np.random.rand(), random.random
+
+        def reset(self, *, seed=None, options=None):
+            super(HostWalk, self).reset(seed=seed)
+            return self._observe()
+
+        def step(self, action):
+            assert action[0] != self._illegal
+            obs, info = self._observe()
+            return obs, action[1].sum(), np.random.rand() < 0.1, random.random() < 0.1, info
+
+        def _observe(self):
+            draws = np.float32(
+                [self._maze, np.random.rand(), self._draw(), self.np_random.random()]
+            )
+            draws[1] = (draws[1] + torch.rand(()).item()) % 1
+            board, self._illegal = (
+                self.np_random.integers(256, size=(40, 40, 1)),
+                random.randrange(3),
+            )
+            mask = np.arange(3) != self._illegal, None
+            return {"draws": draws, "board": board.astype(np.uint8)}, {"action_mask": mask}
+
     before = np.random.get_state()[1].copy(), random.getstate()
     here, there = (
         collect_on_host(tiny(num_steps=48, total_timesteps=192), Dice, workers=n)[2] for n in (0, 3)
