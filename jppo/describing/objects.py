@@ -18,13 +18,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jppo.config.base import BaseConfig
 from jppo.describing import members, values
 from jppo.describing.code import Chain, digest, digests, is_library, package_of, uses
 from jppo.envs.catalog import SUITES
-from jppo.extending.algorithm import Algorithm, Stream
 from jppo.math.trees import checksum
-from jppo.policy.policy import Policy
 
 # The objects of other libraries, such as loggers and files, are known only by their class.
 _OPENED = {"flax", "equinox", "ml_collections", *(suite.package for suite in SUITES.values())}
@@ -101,7 +98,7 @@ class _Walk:
             found.passing.update([path] * values.is_passing(path, x))
         elif isinstance(x, np.ndarray | np.generic | jax.Array):
             _add(found.values, path, str(x.shape) if id(x) in self._weights else values.of_array(x))
-        elif isinstance(x, Policy):
+        elif _is_jppos(x, "Policy"):
             _add(found.values, path, f"the weights {checksum((x.params, x.obs_moments)):08x}")
         elif isinstance(x, tuple | frozenset):
             self._items(path, x, is_chosen)
@@ -240,7 +237,7 @@ class _Walk:
             self._attributes(path, members.captured(x), False)
         elif is_env or is_plain or package_of(kind.__module__) in _OPENED:
             attributes = members.attributes_of(x)
-            if isinstance(x, Algorithm | BaseConfig | Stream):  # a newer jppo may fill a None
+            if _is_jppos(x, "Algorithm", "BaseConfig", "Stream"):  # a newer one may fill a None
                 given = (name for name, value in attributes.items() if value is not None)
                 attributes = {name: attributes[name] for name in given if name not in _RECORDED}
             self._attributes(path, attributes, False)
@@ -259,6 +256,11 @@ class _Walk:
         _add(self._found.values if is_public else self._found.names, path, name.rpartition(".")[2])
         if not is_public:
             _add(self._found.names, path, module)
+
+
+def _is_jppos(x: Any, *names: str) -> bool:
+    """`isinstance`, without the imports that would slow the start of a worker."""
+    return any(k.__name__ in names and package_of(k.__module__) == "jppo" for k in type(x).__mro__)
 
 
 def _add(entries: dict[str, Any], path: str, value: Any) -> None:

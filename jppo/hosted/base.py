@@ -6,7 +6,7 @@ import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -21,9 +21,12 @@ from jppo.envs.arrange import arrange, as_observations
 from jppo.envs.base import Env
 from jppo.envs.boundary import is_faulty
 from jppo.envs.info import is_raw
-from jppo.envs.masks import by_choice, read_masks
+from jppo.envs.masks import read_masks
 from jppo.envs.sequences import MaxItems
 from jppo.hosted.infos import InfoReader
+
+if TYPE_CHECKING:
+    from jppo.hosted.tape import Tape
 
 _OF_CONNECTIONS = (ConnectionError, EOFError, TimeoutError)
 _MOST_LINES = 5
@@ -104,6 +107,11 @@ class HostEnvs(abc.ABC):
     def step(self, action: PyTree, allows_inf: bool) -> HostStep:
         """`allows_inf` says whether the policy can take infinite observations."""
 
+    def record(self, tape: "Tape", t: int, action: PyTree, allows_inf: bool) -> None:
+        """Take a step, and write it into a `tape` that has been cleared."""
+        step = self.step(action, allows_inf)
+        tape.write(t, step, self.absent)
+
     @abc.abstractmethod
     def close(self) -> None:
         """Close the environments, unless they are the user's."""
@@ -123,7 +131,8 @@ class HostEnvs(abc.ABC):
     def inspect_raw_info(self) -> None:
         """Take one legal step if entries of the info are kept raw, to learn their shapes."""
         if any(map(is_raw, self.entries.names)):
-            self.step(first_legal(self.spec.action_space, self.reset(0)), allows_inf=True)
+            obs, rng = self.reset(0), np.random.default_rng(0)
+            self.step(some_legal(self.spec.action_space, obs, rng), allows_inf=True)
             self.spec = self.spec.replace(raw_info=self.entries.raw)
 
     def show_as(self, config: ModelConfig) -> None:
@@ -134,10 +143,13 @@ class HostEnvs(abc.ABC):
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except InputError as error:
-            raise InputError(f"Environment {self.name}: {error}") from error
         except Exception as error:
-            raise failure_of(f"Environment {self.name}", error) from error
+            raise self._named(error) from error
+
+    def _named(self, error: Exception) -> Exception:
+        if isinstance(error, InputError):
+            return InputError(f"Environment {self.name}: {error}")
+        return failure_of(f"Environment {self.name}", error)
 
 
 def failure_of(who: str, error: Exception) -> EnvironmentFailure:
@@ -200,18 +212,20 @@ def as_declared(space: Any, value: PyTree, *, clip: bool = False) -> PyTree:
     return declared
 
 
-def first_legal(actions: PyTree, obs: PyTree) -> PyTree:
-    """For each of a batch of observations, an action that its mask allows."""
+def some_legal(actions: PyTree, obs: PyTree, rng: np.random.Generator) -> PyTree:
+    """For each of a batch of observations, an action that its mask allows. Choices are random."""
     batch = jax.tree.leaves(obs)[0].shape[:1]
 
-    def first(leaf: spaces.Leaf, mask: Any) -> np.ndarray:
-        if not (choices := by_choice(leaf, mask)):
+    def some(leaf: spaces.Leaf, mask: Any) -> np.ndarray:
+        if not (sizes := spaces.choices(leaf)):
             return np.zeros(batch + leaf.shape, spaces.dtype(leaf))
-        return np.stack([x.argmax(axis=1) for x in choices], axis=1).reshape(batch + leaf.shape)
+        scores = rng.random((*batch, sum(sizes))) + (0 if mask is None else np.asarray(mask))
+        each = [x.argmax(axis=1) for x in np.split(scores, np.cumsum(sizes)[:-1], axis=1)]
+        return np.stack(each, axis=1).reshape(batch + leaf.shape).astype(np.int32)
 
     legal = read_masks(actions, obs, batch)
     legal = jax.tree.map(lambda _: None, actions) if legal is None else legal
-    return spaces.clip(actions, jax.tree.map(first, actions, legal))
+    return spaces.clip(actions, jax.tree.map(some, actions, legal))
 
 
 def _if_plain(value: Any, space: PyTree, leading: tuple[int, ...]) -> PyTree:

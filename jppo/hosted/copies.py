@@ -60,18 +60,30 @@ class Copies(SyncVectorEnv):
         return rows, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+        rows = empty_batch(self.space, self.num_envs)
+        terminated, truncated = np.zeros((2, self.num_envs), bool)
+        rewards, info = self.step_into(rows, terminated, truncated, actions)
+        return rows, np.array(rewards, float), terminated, truncated, info
+
+    def step_into(
+        self, rows: PyTree, terminations: Any, truncations: Any, actions: Any
+    ) -> tuple[list[Any], Info]:
+        """Write the observations and set the flags, and give the rewards and the info."""
         count, exact, games, keys = self.num_envs, self._exact, self._games, self._info_keys
-        rows, info = empty_batch(self.space, count), Info()
-        rewards, terminations, truncations = np.empty(count), *np.zeros((2, count), bool)
+        rewards, info, numbers = [], Info(), _NUMBERS
         each = actions if type(actions) is np.ndarray else iterate(self.action_space, actions)
-        for i, (env, action) in enumerate(zip(self.envs, each, strict=True)):
-            if type(outputs := env.step(action)) is not tuple or len(outputs) != len(_OF_A_STEP):
+        for i, env, action in zip(range(count), self.envs, each, strict=False):
+            if type(outputs := env.step(action)) is not tuple or len(outputs) != 5:
                 outputs = unpack(outputs, "step", _OF_A_STEP)
             obs, reward, terminated, truncated, own = outputs
-            if not {type(reward), type(terminated), type(truncated)} <= _NUMBERS:
-                numbers = zip(_OF_A_STEP[1:4], outputs[1:4], strict=True)
-                reward, terminated, truncated = (as_number(n, x, np).item() for n, x in numbers)
-            rewards[i] = reward
+            if not (
+                type(reward) in numbers
+                and type(terminated) in numbers
+                and type(truncated) in numbers
+            ):
+                named = zip(_OF_A_STEP[1:4], outputs[1:4], strict=True)
+                reward, terminated, truncated = (as_number(n, x, np).item() for n, x in named)
+            rewards.append(reward)
             if keys:
                 for entry, value in infos.keep(own, keys).items():
                     self._note(info, entry, i, value)
@@ -87,7 +99,7 @@ class Copies(SyncVectorEnv):
                 rows[i] = obs
             else:
                 self._observe(rows, info, i, obs, own)
-        return rows, rewards, terminations, truncations, info
+        return rewards, info
 
     def _reset_one(self, rows: PyTree, info: Info, i: Any, **arguments: Any) -> None:
         outputs = unpack(self.envs[i].reset(**arguments), "reset", ("obs", "info"))

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
-import jax
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
@@ -21,13 +20,15 @@ from jppo.envs import spaces
 from jppo.envs.arguments import as_meant
 from jppo.envs.boundary import statistics_error
 from jppo.envs.masks import has_mask
+from jppo.envs.spaces import ACTION_MASK
 from jppo.envs.suites.parts import refuse_kwargs
 from jppo.hosted import infos
-from jppo.hosted.base import EnvironmentFailure, HostEnvs, as_declared
+from jppo.hosted.base import EnvironmentFailure, HostEnvs, as_declared, empty_batch
 from jppo.hosted.copies import Copies
 from jppo.hosted.make import VECTORIZATION, open_envs
 from jppo.hosted.scores import NEW_GAME, SCORE, hides_score, is_atari
-from jppo.hosted.vector import Info, VectorEnvs
+from jppo.hosted.tape import Tape
+from jppo.hosted.vector import Info, VectorEnvs, looks_finite
 from jppo.math.trees import take
 
 _LEAVES_SCORES = re.compile(
@@ -100,7 +101,7 @@ def reward_terms(name: str, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def of_envs(name: str, envs: list[Any], info_keys: Sequence[str], *, is_ours: bool) -> HostEnvs:
-    return _Envs(name, Copies(envs, info_keys), info_keys, is_ours=is_ours)
+    return _OwnEnvs(name, Copies(envs, info_keys), info_keys, is_ours=is_ours)
 
 
 def adapt(env: Any, kwargs: Mapping[str, Any], info_keys: Sequence[str]) -> HostEnvs:
@@ -139,11 +140,6 @@ class _Envs(VectorEnvs):
                 stacklevel=2,
             )
 
-    def _observe_as(self, space: PyTree) -> None:
-        super()._observe_as(space)
-        if isinstance(self._envs, Copies):
-            self._envs.observe_as(space)
-
     def _reset(self, seed: int) -> tuple[Any, Info]:
         raw, info = super()._reset(seed)
         self.has_games = NEW_GAME in info
@@ -175,17 +171,9 @@ class _Envs(VectorEnvs):
             mask = super()._first_mask(info, actions, read_masks)
         if mask is not None or not read_masks:
             return mask
-        example = spaces.clip(actions, jax.device_get(spaces.example(actions, (self.num_envs,))))
+        example = spaces.clip(actions, empty_batch(actions, self.num_envs))
         info = self._envs.step(as_declared(self._declared_actions, example, clip=True))[-1]
         return super()._first_mask(info, actions, read_masks)
-
-    def _checked(self, raw: Any) -> PyTree:
-        return raw if isinstance(self._envs, Copies) else super()._checked(raw)
-
-    def _final_rows(self, given: Any, ended: np.ndarray) -> PyTree:
-        if isinstance(self._envs, Copies):
-            return take(given, ended)
-        return super()._final_rows(given, ended)
 
     def _game(self, info: Info, valid: np.ndarray, ended: np.ndarray) -> tuple[Any, Any]:
         return infos.read(info, SCORE, self.num_envs), ended & info.get(NEW_GAME, False)
@@ -226,6 +214,51 @@ class _Envs(VectorEnvs):
                 "rewards or end an episode at a lost life. Give a function that makes one "
                 "environment, a plain SyncVectorEnv, or an envpool/ name."
             )
+
+
+class _OwnEnvs(_Envs):
+    """Those of `Copies`."""
+
+    def reset(self, seed: int) -> PyTree:
+        obs = super().reset(seed)
+        self._is_plain = type(obs) is np.ndarray and not (self.has_games or self.entries.names)
+        self._is_plain &= not self._asks_for_masks
+        self._looks_sound = looks_finite(obs)
+        return obs
+
+    def record(self, tape: Tape, t: int, action: PyTree, allows_inf: bool) -> None:
+        """If all is usual, a plain environment's step needs a tenth of the general one's calls."""
+        if not self._is_plain:
+            return super().record(tape, t, action, allows_inf)
+        try:
+            rows, flags = tape.obs[t + 1], (tape.terminated[t], tape.truncated[t])
+            own = as_declared(self._declared_actions, action, clip=True)
+            rewards, info = self._envs.step_into(rows, *flags, own)
+            tape.reward[t] = tape.score[t] = rewards = np.array(rewards, float)
+            finals, was_sound = info.get("final_obs"), self._looks_sound
+            self._looks_sound = looks_finite(rewards, rows)
+            if was_sound and self._looks_sound and ACTION_MASK not in info:
+                if finals is None:
+                    return None
+                if looks_finite(finals):
+                    tape.final_obs[t], tape.game_over[t] = finals, flags[0] | flags[1]
+                    return None
+            self._obs = tape.obs[t]
+            step = self._outcome(rows.copy(), rewards, *flags, info, allows_inf)
+            self._looks_sound = looks_finite(step.obs)
+        except Exception as error:
+            raise self._named(error) from error
+        return tape.write(t, step, None)
+
+    def _observe_as(self, space: PyTree) -> None:
+        super()._observe_as(space)
+        self._envs.observe_as(space)
+
+    def _checked(self, raw: Any) -> PyTree:
+        return raw
+
+    def _final_rows(self, given: Any, ended: np.ndarray) -> PyTree:
+        return take(given, ended)
 
 
 def _changes_score(envs: Any) -> str | None:

@@ -15,7 +15,7 @@ from jppo.multiagent.turns import AgainstPool, InTurns, game_rollout
 from jppo.policy import acting
 from jppo.policy.acting import History
 from jppo.policy.model import Model
-from jppo.policy.networks.base import REWARD
+from jppo.policy.networks.base import REWARD, Inputs
 from jppo.policy.stepping import Envs, Outcome, Stepper
 from jppo.ppo import values as critic
 from jppo.ppo.agent import Agent
@@ -114,15 +114,22 @@ def _replayed(
 
     end = Envs(env_state=None, obs=None, history=start.history, source=start.source)
     notes, values, finals, history = {}, {}, {}, None
+    if record["log_probs"] is None:  # NumPy has acted
+        inputs = Inputs(obs=record["obs"], episode_start=record["valid"])
+        distribution, outputs = acting.forward(policy, (), inputs)
+        log_probs = distribution.log_prob(merge_leading(record["actions"]))
+        log_probs, values = split_leading((log_probs, outputs.values), config.num_steps)
+        record = record | {"log_probs": log_probs}
     if model.has_memory or model.env.in_turns:
         rows = tuple(record[x] for x in ("obs", "actions", "log_probs")), outcomes, more
         chunks = config.num_steps // (config.chunk_length or config.num_steps)
         end, (steps, history) = jax.lax.scan(chunk, end, split_leading(rows, chunks))
-        notes, values, finals = merge_leading(steps)
+        notes, remembered, finals = merge_leading(steps)
+        values = remembered or values
     else:
         end = follow(stepper, end, end.history, take(outcomes, -1), None)
     if not model.has_memory:
-        values = critic.of_steps(policy, record["obs"], config.num_minibatches)
+        values = values or critic.of_steps(policy, record["obs"], config.num_minibatches)
         finals = critic.of_final_steps(policy, more[0], record["truncated"])
     state = with_collector(state, history=end.history, source=end.source)
     return state, Trajectories(record | notes, values, finals, history)

@@ -11,7 +11,10 @@ from jppo.base.types import PyTree, float_dtype
 from jppo.compile import devices
 from jppo.extending.algorithm import info_needs
 from jppo.hosted import infos
-from jppo.hosted.actor import Actor, Weights, block_size, compile_actor, first_carried
+from jppo.hosted.actors.base import Actor
+from jppo.hosted.actors.compiling import Weights, block_size, compile_actor, first_carried
+from jppo.hosted.actors.folding import as_perceptron, fold, moves_of
+from jppo.hosted.actors.perceptron import Perceptron
 from jppo.hosted.base import HostEnvs
 from jppo.hosted.replay import as_rollout
 from jppo.hosted.tape import Tape, allocate, play
@@ -39,12 +42,14 @@ class HostSource:
     def __init__(self, trainer: Trainer, like: State, envs: HostEnvs, workers: int | None) -> None:
         """The environments will be like `envs`. `workers` is None if none could get them."""
         self._trainer, self._like, self._envs, self.restarts = trainer, like, envs, 0
-        self._is_by_rows = workers is not None and _acts_by_rows(trainer)
+        is_by_rows, count = _acts_by_rows(trainer), trainer.config.num_envs
+        self._perceptron = as_perceptron(trainer.model, count) if is_by_rows else None
+        self._is_by_rows = workers is not None and is_by_rows
         self._may_send = bool(workers) and self._is_by_rows
         self._start = trainer.jit(_start)
-        self._draw = trainer.jit(functools.partial(_draw, self._is_by_rows))
+        self._draw = trainer.jit(functools.partial(_draw, self._perceptron, self._is_by_rows))
         self._as_rollout = trainer.jit(functools.partial(as_rollout, envs.resets_late))
-        self._games = np.zeros((2, trainer.config.num_envs))  # in Atari, each's score and length
+        self._games = np.zeros((2, count))  # in Atari, each's score and length
         self._actor: Actor | None = None
 
     def shapes(self) -> tuple[State, Rollout]:
@@ -63,7 +68,7 @@ class HostSource:
             self._actor, self._tape = None, envs.prepare_rollouts(packed, layout, given)
         else:
             self._tape, count = allocate(layout), envs.num_envs
-            self._actor = Actor(program, self._tape, range(count), count)
+            self._actor = program.actor(self._tape, range(count), count)
 
     def init(self, state: State, seed: int) -> State:
         """`state` with new episodes. Its keys and the algorithm's local state go on."""
@@ -79,7 +84,7 @@ class HostSource:
         # This waits for all that may still be reading the tape.
         jax.tree.map(np.copyto, tape.drawn, jax.tree.map(np.asarray, drawn))
         tape.begin(0, jax.tree.map(np.asarray, state.collector.obs), envs.absent)
-        tape.lost[:] = False
+        tape.clear()
         given, allows_inf = map(jax.tree.leaves, (weights, carried)), trainer.model.allows_inf
         if actor is None:
             assert isinstance(envs, WorkerEnvs)
@@ -101,13 +106,18 @@ class HostSource:
         _, drawn, *given = like
         one_step = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), drawn)
         layout = functools.partial(Tape.layout, self._envs, envs, trainer.config.num_steps)
-        block, device = envs, devices.inline() if devices.are_cpus() else None
-        if self._is_by_rows:
+        leaves = [*map(jax.tree.leaves, given)]
+        if self._perceptron:
+            moves = moves_of(self._perceptron, one_step[0].shape[0])
+            return self._perceptron, layout(moves, one_step), leaves
+        if not self._is_by_rows:
+            block, device = envs, devices.inline() if devices.are_cpus() else None
+        else:
             block, device = block_size(envs, given[0].policy), devices.inline(threads=1)
         program, moves = compile_actor(
             trainer, given, layout(None, one_step), block, device, to_pack=self._may_send
         )
-        return program, layout(moves, one_step), [*map(jax.tree.leaves, given)]
+        return program, layout(moves, one_step), leaves
 
     def _example(self) -> PyTree:
         """Arguments of `as_rollout`."""
@@ -168,19 +178,24 @@ def _for_drawing(state: State) -> State:
     return with_learner(few, opt_state=None, eval_params=None)
 
 
-def _draw(is_by_rows: bool, trainer: Trainer, state: State) -> PyTree:
+def _draw(
+    perceptron: Perceptron | None, is_by_rows: bool, trainer: Trainer, state: State
+) -> PyTree:
     """The next keys, each step's randomness, what acts, and what that starts from."""
     model, start = trainer.model, state.collector
     draws = draw_rollout(model, start.key, trainer.config.num_steps)
     agent = dataclasses.replace(trainer.agent(state), _local=None)
     pool = state.learner.source and opponents.pool_of(trainer, state)
-    policy = agent._weights.replace(steps=None)
+    policy, noise = agent._weights.replace(steps=None), jax.vmap(draws.get_noise)(draws.noises)
+    if perceptron:
+        folded, offsets = fold(perceptron, policy, noise)
+        return draws.next_key, (offsets, None, None), folded, None
     if is_by_rows:  # the kernel chooses its way by all the rows that it is given
         policy = policy.replace(model=model.replace(kernel=None).fast)
     has_agent = pool or trainer.stages.act is not sample
     weights = Weights(policy, agent if has_agent else None, pool)
     drawn = (
-        jax.vmap(draws.get_noise)(draws.noises),
+        noise,
         jax.random.key_data(draws.step_keys) if has_agent else None,
         pool and jnp.roll(jax.random.key_data(draws.reset_keys), 1, 0),  # those of the step before
     )

@@ -32,7 +32,7 @@ class Tape:
         absent: Likewise, a team's `HostEnvs.absent`.
         final_obs: It is written only where an episode has ended.
         moves: What was decided at each step.
-        drawn: The random numbers for that.
+        drawn: The random numbers for that. Only the first of them has columns.
     """
 
     obs: PyTree
@@ -84,7 +84,13 @@ class Tape:
         """The columns of some of its `count` environments."""
         each = self.valid.shape[1] // count
         columns = slice(None), slice(indices.start * each, indices.stop * each)
-        return take(dataclasses.replace(self, drawn=None), columns)
+        own = take(dataclasses.replace(self, drawn=None), columns)
+        return dataclasses.replace(own, drawn=self.drawn and take(self.drawn[:1], columns))
+
+    def clear(self) -> None:
+        """Give the flags those values that most steps have, and that so need not be written."""
+        for name in _FLAGS:
+            getattr(self, name).fill(name == "valid")
 
     def begin(self, t: int, obs: PyTree, absent: np.ndarray | None) -> None:
         """What step `t` is taken from."""
@@ -139,8 +145,7 @@ def play(
     `choose` gives the environments' actions for a step.
     """
     for t in range(progress[0], len(tape.valid)):
-        step = envs.step(choose(t), allows_inf)
-        tape.write(t, step, envs.absent)
+        envs.record(tape, t, choose(t), allows_inf)
         progress[0] = t + 1
 
 

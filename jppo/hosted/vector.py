@@ -63,43 +63,7 @@ class VectorEnvs(HostEnvs):
     def step(self, action: PyTree, allows_inf: bool) -> HostStep:
         with self._reporting():
             own = as_declared(self._declared_actions, action, clip=True)
-            raw, reward, terminated, truncated, info = self._step(own)
-            reward = self._column("reward", reward, float)
-            terminated = self._column("terminated", terminated, bool)
-            truncated, valid = self._column("truncated", truncated, bool), ~self._is_due
-            if self.resets_late:
-                reward = np.where(valid, reward, 0)
-                terminated, truncated = terminated & valid, truncated & valid
-            ended = terminated | truncated
-            obs = final_obs = self._observe(checked := self._checked(raw), info)
-            if self.resets_late:
-                self._is_due = ended
-            elif np.count_nonzero(ended):
-                final_obs = self._finals(checked, info, ended)
-            score, game_over = self._game(info, valid, ended) if self.has_games else (reward, ended)
-            faulty = self._none
-            if not _looks_finite(reward, self._obs, final_obs):
-                faulty = valid & faulty_steps(self._obs, reward, terminated, final_obs, allows_inf)
-                if self.resets_late:  # the policy acts on a final observation, and may remember it
-                    obs = jax.tree.map(np.array, obs)
-                    put_rows(obs, ended, jax.tree.map(np.zeros_like, take(obs, ended)))
-                if (going_on := faulty & ~ended).any():
-                    obs, cut = self._restart(obs, going_on)
-                    faulty, truncated = faulty | (cut & valid), truncated | (cut & valid)
-                game_over = game_over | faulty
-            self._obs = obs
-            return HostStep(
-                obs=obs,
-                final_obs=final_obs,
-                reward=reward,
-                terminated=terminated,
-                truncated=truncated,
-                valid=valid,
-                faulty=faulty,
-                info=self.entries.of_batch(info, valid),
-                score=score,
-                game_over=game_over,
-            )
+            return self._outcome(*self._step(own), allows_inf)
 
     def close(self) -> None:
         if self._is_ours:
@@ -142,6 +106,46 @@ class VectorEnvs(HostEnvs):
         """If `has_games`, a step's `score` and `game_over`."""
         raise NotImplementedError
 
+    def _outcome(
+        self, raw: Any, reward: Any, terminated: Any, truncated: Any, info: Info, allows_inf: bool
+    ) -> HostStep:
+        reward = self._column("reward", reward, float)
+        terminated = self._column("terminated", terminated, bool)
+        truncated, valid = self._column("truncated", truncated, bool), ~self._is_due
+        if self.resets_late:
+            reward = np.where(valid, reward, 0)
+            terminated, truncated = terminated & valid, truncated & valid
+        ended = terminated | truncated
+        obs = final_obs = self._observe(checked := self._checked(raw), info)
+        if self.resets_late:
+            self._is_due = ended
+        elif np.count_nonzero(ended):
+            final_obs = self._finals(checked, info, ended)
+        score, game_over = self._game(info, valid, ended) if self.has_games else (reward, ended)
+        faulty = self._none
+        if not looks_finite(reward, self._obs, final_obs):
+            faulty = valid & faulty_steps(self._obs, reward, terminated, final_obs, allows_inf)
+            if self.resets_late:  # the policy acts on a final observation, and may remember it
+                obs = jax.tree.map(np.array, obs)
+                put_rows(obs, ended, jax.tree.map(np.zeros_like, take(obs, ended)))
+            if (going_on := faulty & ~ended).any():
+                obs, cut = self._restart(obs, going_on)
+                faulty, truncated = faulty | (cut & valid), truncated | (cut & valid)
+            game_over = game_over | faulty
+        self._obs = obs
+        return HostStep(
+            obs=obs,
+            final_obs=final_obs,
+            reward=reward,
+            terminated=terminated,
+            truncated=truncated,
+            valid=valid,
+            faulty=faulty,
+            info=self.entries.of_batch(info, valid),
+            score=score,
+            game_over=game_over,
+        )
+
     def _restart(self, obs: PyTree, which: np.ndarray) -> tuple[PyTree, np.ndarray]:
         raw, info, which = self._reset_some(which)
         self._is_due = self._is_due & ~which
@@ -175,11 +179,11 @@ class VectorEnvs(HostEnvs):
         return self._observe(finals, info.get("final_info", {}), is_final=True)
 
 
-def _looks_finite(*values: PyTree) -> bool:
+def looks_finite(*values: PyTree) -> bool:
     """A quick test that all is well, by sums of squares. It may be wrong only if it says no."""
     for x in values:
         if type(x) is not np.ndarray:
-            if not _looks_finite(*jax.tree.leaves(x)):
+            if not looks_finite(*jax.tree.leaves(x)):
                 return False
         elif x.dtype.kind not in "biu" and not float(np.vdot(x, x)) < 1e38:
             return False

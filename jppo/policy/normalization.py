@@ -60,10 +60,14 @@ def normalize_obs(obs: PyTree, obs_moments: PyTree, limit: Scalar | None) -> PyT
         if seen is None:
             return x
         mean, var = (jnp.broadcast_to(m, x.shape) for m in (seen.mean, seen.var))
-        x = (x.astype(float_dtype()) - mean) * jax.lax.rsqrt(var + _OBS_EPS)
+        x = (x.astype(float_dtype()) - mean) * obs_factor(var)
         return x if limit is None else jnp.clip(x, -limit, limit)
 
     return cleared(obs if obs_moments is None else jax.tree.map(normalize, obs, obs_moments))
+
+
+def obs_factor(var: jax.Array) -> jax.Array:
+    return jax.lax.rsqrt(var + _OBS_EPS)
 
 
 def without_glitches(

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jppo.base.errors import InputError
-from jppo.hosted.base import EnvironmentFailure, HostEnvs, first_legal
+from jppo.hosted.base import EnvironmentFailure, HostEnvs, some_legal
 from jppo.hosted.make import Recipe
 from jppo.hosted.workers.sharing import SharedData
 
 # A trial ends after this many steps or seconds, or after the first few if the run is too short.
-_MOST_STEPS, _MOST_SECONDS, _FEW_STEPS = 64, 0.1, 8
+_MOST_STEPS, _MOST_SECONDS, _FEW_STEPS = 256, 0.1, 8
 # The seconds that jppo spends on a step of any number of environments, and on asking a worker.
 _PER_STEP, _PER_REQUEST = 25e-6, 100e-6
 # What starting workers adds to a run. Most of it goes on while the update compiles.
@@ -88,9 +88,10 @@ def try_out(recipe: Recipe, work: Work) -> Trial:
 def time_steps(envs: HostEnvs, work: Work, checksum: Callable[[], int] = int) -> Timing | None:
     """Those of one environment, or None if they change the `checksum`."""
     actions, obs, times = envs.spec.action_space, envs.reset(0), list[Timing]()
-    obs, before = envs.step(first_legal(actions, obs), allows_inf=True).obs, checksum()
+    rng = np.random.default_rng(0)
+    obs, before = envs.step(some_legal(actions, obs, rng), allows_inf=True).obs, checksum()
     while len(times) < 2 or (len(times) < _MOST_STEPS and sum(x for x, _ in times) < _MOST_SECONDS):
-        action, start = first_legal(actions, obs), _clocks()
+        action, start = some_legal(actions, obs, rng), _clocks()
         obs = envs.step(action, allows_inf=True).obs
         seconds, busy, waits, displaced = np.subtract(_clocks(), start)
         times.append(Timing(min(seconds, busy) if displaced and not waits else seconds, busy))
@@ -111,8 +112,8 @@ def _clocks() -> tuple[float, ...]:
 
 
 def _typical(times: list[Timing]) -> Timing:
-    """The mean without the busiest, which may have collected Python's garbage."""
-    kept = sorted(times, key=lambda x: x.busy)[:-1]
+    """The mean of the later steps, without the busiest, which may have collected garbage."""
+    kept = sorted(times[len(times) // 4 :], key=lambda x: x.busy)[:-1]
     return Timing(*(max(sum(x) / len(x) - _PER_STEP, 1e-6) for x in zip(*kept, strict=True)))
 
 

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,10 +22,7 @@ import jax
 from jppo.hosted.base import EnvironmentFailure
 from jppo.hosted.workers import worker
 
-_START = (
-    "import sys; sys.path[:] = sys.argv[3:]; from jppo.hosted.workers.forking import serve; "
-    "serve(*map(int, sys.argv[1:3]))"
-)
+_START = str(Path(__file__).with_name("start.py"))
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 _OF_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # The seconds that environments have to close in: in a hurry, and after a run that has gone well.
@@ -41,7 +39,7 @@ class Forker:
         paths = [os.fspath(path) for path in sys.path]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *paths],
+                [sys.executable, "-P", _START, str(theirs.fileno()), str(os.getpid()), *paths],
                 env={**dict.fromkeys(_OF_THREADS, "1"), **os.environ, **own},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -149,7 +149,7 @@ class Placement:
             return max(1, best_count(one.time_steps(work), work, devices.usable_cores()))
 
     def _in_workers(self, recipe: Recipe, count: int, workers: int) -> WorkerEnvs:
-        memory = _spare_memory() if self._is_chosen else None
+        memory = _memory_limit(workers) if self._is_chosen else None
         envs = WorkerEnvs(self._forker, recipe, count, min(workers, count), self._timeout, memory)
         return self._stop_workers.enter_context(contextlib.closing(envs))
 
@@ -186,8 +186,15 @@ class _Following:
         return self._envs.reset(seed)
 
 
-def _spare_memory() -> int:
-    """Half of what is free, within any limit of this process's container or job."""
+def _memory_limit(workers: int) -> int | None:
+    """Half of what is free in this container or job, or None if the `workers` are sure to fit.
+
+    This process has made an environment too, so no worker needs more than it has ever held.
+    """
+    import resource  # which Windows lacks
+
+    most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
     total = footprint.main_memory_bytes() or psutil.virtual_memory().total
     unheld = total - psutil.Process().memory_info().rss
-    return max(0, min(psutil.virtual_memory().available, unheld) // 2)
+    spare = max(0, min(psutil.virtual_memory().available, unheld) // 2)
+    return None if workers * most <= spare else spare

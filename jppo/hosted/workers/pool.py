@@ -15,7 +15,7 @@ import numpy as np
 from jppo.base.errors import InputError
 from jppo.base.types import PyTree
 from jppo.envs import spaces
-from jppo.hosted.actor import Program
+from jppo.hosted.actors.base import Program
 from jppo.hosted.base import EnvironmentFailure, HostEnvs, HostStep, put_rows
 from jppo.hosted.make import Recipe
 from jppo.hosted.tape import Tape, allocate, nameless_file
@@ -36,7 +36,8 @@ _MOST_FAILURES, _SOUND_STEPS, _MANY_STEPS = 5, 128, 16_384
 class WorkerEnvs(HostEnvs):
     """A worker that dies or hangs is replaced, and the step that it was taking is `lost`.
 
-    The first worker starts at once, and `inspect` waits for it and starts the others.
+    The workers start at once, and `inspect` waits for them. With a limit on their `memory`, the
+    first shows what it takes before the others start.
 
     Attributes:
         workers: How many there are. `inspect` lowers it if they would not fit into `memory`.
@@ -60,11 +61,11 @@ class WorkerEnvs(HostEnvs):
         self._progress, self._seed, self._failures = np.zeros((count, 1), int), 0, 0
         self.is_sharing, self._reported = False, set[str]()
         self._timing: Timing | None = None
-        self._handles = [self._start(self._shares()[0])]
+        self._handles = [*map(self._start, self._shares()[: None if memory is None else 1])]
 
     def inspect(self, read_masks: bool) -> None:
         self._wait()
-        (first,) = self._opened
+        first = self._opened[0]
         self.spec = pickle.loads(first.spec)
         self.name, self.outline, self.has_games = self.spec.name, first.outline, first.has_games
         check_settings(first.settings)
@@ -93,7 +94,7 @@ class WorkerEnvs(HostEnvs):
     def step(self, action: PyTree, allows_inf: bool) -> HostStep:
         tape = self._tapes[STEP]
         tape.begin(0, take(tape.obs, 1), self.absent)
-        tape.lost[:] = False
+        tape.clear()
         put_rows(tape.moves, 0, action)
         self._take(STEP, allows_inf)
         return tape.read(0)
@@ -133,7 +134,8 @@ class WorkerEnvs(HostEnvs):
         return handle
 
     def _opening(self, handle: Handle) -> Request:
-        return "open", (self._parcel, handle.indices, self.num_envs, log_levels())
+        weighs = self._memory is not None
+        return "open", (self._parcel, handle.indices, self.num_envs, log_levels(), weighs)
 
     def _prepare_steps(self) -> None:
         """This waits for the first reset, by which `spec` is as the policy sees it."""

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 import jax
 import numpy as np
-import psutil
 
 from jppo.base.errors import InputError
 from jppo.base.types import PyTree
 from jppo.envs import spaces
-from jppo.hosted.actor import Actor, Program
+from jppo.hosted.actors.base import Program
 from jppo.hosted.base import EnvironmentFailure, HostEnvs, failure_of
 from jppo.hosted.tape import Tape, allocate, play
 from jppo.hosted.workers.choosing import Timing, Work, time_steps
@@ -33,7 +32,7 @@ class Opened(NamedTuple):
     """A worker's environments: their pickled `spec`, and what else it knows of them.
 
     Attributes:
-        memory: The bytes that the worker held for itself when it had made one environment.
+        memory: If it was asked, the bytes that it held for itself when it had made one environment.
         settings: By module, what `parcels.check_settings` takes.
     """
 
@@ -62,11 +61,13 @@ class _Share:
         self.outbox, self._has_stepped = Outbox(), False
         self._shared: SharedData | None = None
 
-    def open(self, parcel: Parcel, indices: range, count: int, levels: dict[str, int]) -> Opened:
+    def open(
+        self, parcel: Parcel, indices: range, count: int, levels: dict[str, int], weighs: bool
+    ) -> Opened:
         self.outbox.set_levels(levels)
         self._recipe = recipe = parcel.unpack()
         first = recipe.make_one(indices[0])
-        memory = psutil.Process().memory_full_info().uss
+        memory = _own_memory() if weighs else 0
         self.envs.append(envs := recipe.open(indices, [first]))
         self._indices, self._count = indices, count
         settings = {module: settings_of([module]) for module in modules_of(first)}
@@ -84,7 +85,7 @@ class _Share:
 
     def prepare_rollouts(self, program: Program, layout: PyTree) -> None:
         tape, self._given = allocate(layout, self._files[ROLLOUT])
-        self._actor = Actor(program.unpacked(), tape, self._indices, self._count)
+        self._actor = program.actor(tape, self._indices, self._count)
         self._tapes[ROLLOUT] = tape.of_envs(self._indices, self._count)
 
     def reset(self, which: int, t: int, seed: int) -> None:
@@ -133,6 +134,12 @@ def serve(line: Connection, log: int, *files: int) -> None:
             signal.signal(number, lambda *_: None)
         for envs in share.envs:
             envs.close()
+
+
+def _own_memory() -> int:
+    import psutil  # which would slow every start
+
+    return psutil.Process().memory_full_info().uss
 
 
 def _answer(share: _Share, method: str, arguments: tuple[Any, ...]) -> Any:

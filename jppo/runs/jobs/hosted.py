@@ -64,9 +64,10 @@ class HostJob(Job):
             super().__init__(trainer=trainer, config=trainer.config, like=like)
             workers = self.placement.workers if self.placement else None
             self._source = HostSource(trainer, like, envs, workers)
+            is_starting = bool(self.placement and self.placement.is_starting)
             # Only a step shows which entries of the info are integers.
-            if not info_needs(trainer.algorithm):
-                self._trace()
+            if (trainer.stages.in_full or is_starting) and not info_needs(trainer.algorithm):
+                self._trace(is_starting)
             self._source.use(self.placement.settle() if self.placement else envs)
             self._stack = stack.pop_all()
 
@@ -104,11 +105,11 @@ class HostJob(Job):
         self._source.use(placement.move_here())
         return self._reset(state, updates)
 
-    def _trace(self) -> None:
+    def _trace(self, is_starting: bool) -> None:
         """A faulty stage raises here, before any step. While workers start, it compiles too."""
         arguments = self.trainer.length, *self._source.shapes()
         self._learn.jitted.eval_shape(*arguments)
-        if self.placement and self.placement.is_starting:
+        if is_starting:
             self._init.compile(*self._arguments)
             self._source.compile()
             self._learn.compile(*arguments)

@@ -111,7 +111,7 @@ def test_what_only_a_worker_shows_brings_the_environments_back(obstacle, monkeyp
     if obstacle == "patch":
         monkeypatch.setattr(cartpole.CartPoleEnv, "close", lambda self: None)
     else:
-        monkeypatch.setattr(placing, "_spare_memory", lambda: 1000)
+        monkeypatch.setattr(placing, "_memory_limit", lambda workers: 1000)
     recipe = Recipe(None, lambda: gymnasium.make("CartPole-v1"))
     with contextlib.closing(Placement(recipe, LONG, None, None)) as placed:
         assert placed.workers > 0

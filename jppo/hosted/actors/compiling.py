@@ -1,29 +1,25 @@
-"""The policy's step as one compiled program, which acts on the rows of a `Tape` in any process.
+"""Compiling the policy's step.
 
 It computes the environments in blocks of one size, each in its own turn of a loop. So an
-environment's action has the same bits whichever others are computed with it, and the number of
-workers changes nothing.
+environment's action does not depend on which other blocks are computed.
 """
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import serialize_executable
 
 from jppo.base.types import PyTree
 from jppo.compile.programs import Jit, outside_the_cache
 from jppo.envs import spaces
 from jppo.envs.spaces import PLAYER
+from jppo.hosted.actors.compiled import Compiled, last_step
 from jppo.hosted.replay import follow, stepper_for
 from jppo.hosted.tape import Tape
-from jppo.math.collectives import fetch
 from jppo.math.randomness import as_key
 from jppo.math.trees import select
 from jppo.multiagent.state import Snapshots
@@ -47,38 +43,6 @@ class Weights(NamedTuple):
     pool: Snapshots | None
 
 
-@dataclass(frozen=True)
-class Program:
-    """`call` maps `(carried, weights, span, obs, last, drawn)` to `(moves, carried)`.
-
-    The first two are flat lists. `moves` are the action, the environment's action if that differs,
-    the log-probability, and the extras of a stage `act`.
-
-    Attributes:
-        device: Where it runs. None is the default one.
-        block: How many environments it computes together.
-        has_feedback: Whether it reads the last reward.
-    """
-
-    call: Any
-    device: Any
-    block: int
-    has_feedback: bool
-
-    def packed(self) -> "Program | None":
-        """For another process, or None if it calls code that only this one has."""
-        if "custom-call" in self.call.as_text():
-            return None
-        return dataclasses.replace(
-            self, call=serialize_executable.serialize(self.call), device=None
-        )
-
-    def unpacked(self) -> "Program":
-        (data, *trees), device = self.call, jax.devices()[0]
-        call = serialize_executable.deserialize_and_load(data, trees[0], trees[1], None, [device])
-        return dataclasses.replace(self, call=call)
-
-
 def block_size(envs: int, policy: Policy) -> int:
     weights = sum(x.size for x in jax.tree.leaves(policy.params))
     most = min(max(envs // _MANY_WORKERS, _ALMOST_FREE // max(weights, 1), 1), _LARGEST_BLOCK)
@@ -87,7 +51,7 @@ def block_size(envs: int, policy: Policy) -> int:
 
 def compile_actor(
     trainer: Trainer, given: PyTree, tape: Tape, block: int, device: Any, *, to_pack: bool
-) -> tuple[Program, PyTree]:
+) -> tuple[Compiled, PyTree]:
     """The program for a `tape` and `(weights, carried)` of these shapes, and those of its moves."""
     (weights_like, weights_tree), (carried_like, tree) = map(jax.tree.flatten, given)
 
@@ -105,7 +69,7 @@ def compile_actor(
 
     has_feedback = trainer.model.config.memory_feedback
     row = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), tape)
-    last = _last_step(row, has_feedback) if carried_like else None
+    last = last_step(row, has_feedback) if carried_like else None
     span = jax.device_put(np.zeros(3, np.int32), device)
     arguments = carried_like, weights_like, span, row.obs, last, row.drawn
     # A program that was read from JAX's cache loses its code when it is packed. So one that is to
@@ -113,45 +77,7 @@ def compile_actor(
     act.__name__ += "_in_workers" * to_pack
     with outside_the_cache() if to_pack else contextlib.nullcontext():
         call: Any = Jit(act, donate_argnums=0).compile(*arguments)
-    return Program(call, device, block, has_feedback), call.out_info[0]
-
-
-class Actor:
-    """Decides for the environments of some `indices`, out of the `count` that the `tape` has."""
-
-    def __init__(self, program: Program, tape: Tape, indices: range, count: int) -> None:
-        self._program, self._moves = program, tape.of_envs(indices, count).moves
-        each, block = tape.valid.shape[1] // count, program.block
-        self._columns = slice(indices.start * each, indices.stop * each)
-        blocks = indices.start // block, -(-indices.stop // block)
-        self._spans = [self._placed(np.array([*blocks, first], np.int32)) for first in (0, 1)]
-        # Making these views takes a tenth of a cheap step, so it is done once.
-        last = _last_step(tape, program.has_feedback)
-        self._rows = [
-            (_row((tape.obs, tape.drawn), t), _row(last, t - 1), _row(self._moves, t))
-            for t in range(len(tape.valid))
-        ]
-        self._written = [jax.tree.leaves(moves) for *_, moves in self._rows]
-
-    def begin(self, weights: list[Any], carried: list[Any]) -> None:
-        """`carried` is from before the rollout's first step."""
-        self._weights = self._placed(weights)
-        self.carried = self._placed([x.copy() for x in carried])  # since acting uses it up
-
-    def __call__(self, t: int) -> PyTree:
-        """Write the moves of step `t`, and give the environments' actions."""
-        (obs, drawn), last, (action, env_action, *_) = self._rows[t]
-        carried, span, columns = self.carried, self._spans[t == 0], self._columns
-        moves, self.carried = self._program.call(
-            carried, self._weights, span, obs, last if carried else None, drawn
-        )
-        for row, x in zip(self._written[t], jax.tree.leaves(moves), strict=True):
-            row[:] = np.asarray(x)[columns]
-        return action if env_action is None else env_action
-
-    def _placed(self, arrays: PyTree) -> PyTree:
-        device = self._program.device
-        return jax.device_put(arrays if device is None else fetch(arrays), device)
+    return Compiled(call, device, block, has_feedback), call.out_info[0]
 
 
 def first_carried(trainer: Trainer, start: Envs, weights: Weights) -> PyTree:
@@ -225,13 +151,3 @@ def _in_blocks(
     like = once.eval_shape(*jax.eval_shape(block, 0, carried))[0]
     moves = jax.tree.map(lambda x: jnp.zeros((count * x.shape[0], *x.shape[1:]), x.dtype), like)
     return jax.lax.fori_loop(span[0], span[1], turn, (moves, carried))
-
-
-def _last_step(tape: Tape, has_feedback: bool) -> tuple[Any, ...]:
-    """What `follow` takes."""
-    reward = tape.reward if has_feedback else None
-    return tape.terminated, tape.truncated, tape.valid, tape.faulty, reward
-
-
-def _row(tree: PyTree, t: int) -> PyTree:
-    return jax.tree.map(lambda x: x[t], tree)
