@@ -85,14 +85,14 @@ def run_jppo(task: Task, seed: int, cache: str) -> dict[str, Any]:
     config = config.replace(num_epochs=1, shared_torso=True) if task.has_images else config
     is_named, times, collecting = isinstance(task.env, str), [], []
     if source := getattr(sys.modules.get("jppo.hosted.source"), "HostSource", None):
-        collect = source.collect
+        collect = source.take_steps
 
         def timed_collect(*arguments: Any) -> Any:
             start, found = time.perf_counter(), collect(*arguments)
             collecting.append(time.perf_counter() - start)
             return found
 
-        source.collect = timed_collect
+        source.take_steps = timed_collect
     start = time.perf_counter()
     result = jppo.run(
         config.replace(env=f"gymnasium/{task.env}") if is_named else config,

@@ -1,5 +1,7 @@
 """From the steps that Python has taken to their rollout: the critic's values, and the memory."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -23,6 +25,21 @@ from jppo.ppo.collect import Trajectories, make_rollout, next_values
 from jppo.ppo.rollout import Rollout
 from jppo.ppo.state import State, with_collector
 from jppo.ppo.trainer import Trainer
+
+
+class Steps(NamedTuple):
+    """Those of one rollout, as Python has taken them.
+
+    Attributes:
+        record: As that of `Trajectories`, with one more row of observations.
+        reset_keys: Against a pool, the data of those that choose the seats of new games.
+        key: The collector's for the next rollout.
+    """
+
+    record: dict[str, PyTree]
+    final_obs: PyTree
+    reset_keys: PyTree
+    key: jax.Array
 
 
 def stepper_for(model: Model, agent: Agent | None, pool: Snapshots | None) -> Stepper:
@@ -49,13 +66,10 @@ def follow(stepper: Stepper, now: Envs, acted: History, step: PyTree, reset_keys
 
 
 def as_rollout(
-    resets_late: bool, trainer: Trainer, state: State, record: dict[str, PyTree], more: PyTree
+    resets_late: bool, trainer: Trainer, state: State, taken: Steps
 ) -> tuple[State, Rollout]:
-    """`record` has the steps that began at `state`, with one more row of observations.
-
-    `more` are their final observations, and against a pool the keys of their resets.
-    """
-    env, (final_obs, reset_keys), seen = trainer.model.env, more, record["obs"]
+    """Like a source's `collect`, for the steps that were `taken` from `state`."""
+    env, (record, final_obs, reset_keys, key), seen = trainer.model.env, taken, taken.record["obs"]
     record = record | {"obs": take(seen, slice(-1))}
     led_to = select(
         record["terminated"] | record["truncated"], final_obs, take(seen, slice(1, None))
@@ -63,7 +77,7 @@ def as_rollout(
     record["next_obs"] = led_to if "next_obs" in trainer.stages.needs else None
     players = led_to[PLAYER] if env.in_turns else None
     state, steps = _replayed(trainer, state, record, (final_obs, players, reset_keys))
-    state = with_collector(state, obs=take(seen, -1))
+    state = with_collector(state, obs=take(seen, -1), key=key)
     if env.team or env.in_turns:
         return (team_rollout if env.team else game_rollout)(trainer, state, steps)
     if not resets_late:

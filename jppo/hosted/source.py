@@ -16,21 +16,20 @@ from jppo.hosted.actors.compiling import Weights, block_size, compile_actor, fir
 from jppo.hosted.actors.folding import as_perceptron, fold, moves_of
 from jppo.hosted.actors.perceptron import Perceptron
 from jppo.hosted.base import HostEnvs
-from jppo.hosted.replay import as_rollout
+from jppo.hosted.replay import Steps, as_rollout
 from jppo.hosted.tape import Tape, allocate, play
 from jppo.hosted.workers.pool import WorkerEnvs
 from jppo.math.collectives import fetch
 from jppo.math.randomness import as_key
 from jppo.multiagent import opponents
 from jppo.ppo.draws import draw_rollout
-from jppo.ppo.rollout import Rollout
 from jppo.ppo.stages import sample
 from jppo.ppo.state import State, with_collector, with_learner
 from jppo.ppo.trainer import Trainer
 
 
 class HostSource:
-    """`init` and `collect` as Python loops, with the same keys and so the same actions as in JAX.
+    """It takes steps in a Python loop, with the same keys and so the same actions as in JAX.
 
     Workers take a whole rollout by themselves, unless the policy needs all the environments at
     once. It then acts in this process, and they take each step together.
@@ -48,18 +47,18 @@ class HostSource:
         self._may_send = bool(workers) and self._is_by_rows
         self._start = trainer.jit(_start)
         self._draw = trainer.jit(functools.partial(_draw, self._perceptron, self._is_by_rows))
-        self._as_rollout = trainer.jit(functools.partial(as_rollout, envs.resets_late))
+        self.as_rollout = functools.partial(as_rollout, envs.resets_late)
         self._games = np.zeros((2, count))  # in Atari, each's score and length
         self._actor: Actor | None = None
+        self._ahead: tuple[State | None, PyTree] = None, None
 
-    def shapes(self) -> tuple[State, Rollout]:
-        """Those of what `collect` gives."""
-        return self._as_rollout.jitted.eval_shape(*self._example())
+    def example(self) -> Steps:
+        """Zeros like what `take_steps` gives."""
+        return self._steps(allocate(self._compiled[1]), self._like.collector.key)
 
     def compile(self) -> None:
         self._start.compile(self._trainer.length, self._like)
         self._draw.compile(self._trainer.length, _for_drawing(self._like))
-        self._as_rollout.compile(*self._example())
 
     def use(self, envs: HostEnvs) -> None:
         """Step these from now on. Call `init` next."""
@@ -76,11 +75,18 @@ class HostSource:
         state = self._start(self._trainer.length, state)
         return with_collector(state, obs=self._envs.reset(seed))
 
-    def collect(self, state: State) -> tuple[State, Rollout]:
+    def look_ahead(self, state: State) -> None:
+        """Begin what `take_steps` needs of a `state` that is still being computed."""
+        self._ahead = state, self._draw(self._trainer.length, _for_drawing(state))
+
+    def take_steps(self, state: State) -> tuple[State, Steps]:
+        """The arguments of `as_rollout`. Their arrays are written again by the next call."""
         trainer, envs, tape, actor = self._trainer, self._envs, self._tape, self._actor
         if trainer.config.reset_each_rollout:
             state = self.init(state, int(np.asarray(state.collector.key)[0, 0] >> 2))
-        key, drawn, weights, carried = self._draw(trainer.length, _for_drawing(state))
+        if self._ahead[0] is not state:
+            self.look_ahead(state)
+        key, drawn, weights, carried = self._ahead[1]
         # This waits for all that may still be reading the tape.
         jax.tree.map(np.copyto, tape.drawn, jax.tree.map(np.asarray, drawn))
         tape.begin(0, jax.tree.map(np.asarray, state.collector.obs), envs.absent)
@@ -96,7 +102,7 @@ class HostSource:
                 end = jax.tree.unflatten(jax.tree.structure(carried), actor.carried)[0]
                 state = with_collector(state, local=fetch(end.local))
         self.restarts = int(tape.lost.sum()) * envs.num_envs // tape.lost.shape[1]
-        return self._as_rollout(trainer.length, with_collector(state, key=key), *self._record(tape))
+        return state, self._steps(tape, key)
 
     @functools.cached_property
     def _compiled(self) -> PyTree:
@@ -119,12 +125,7 @@ class HostSource:
         )
         return program, layout(moves, one_step), leaves
 
-    def _example(self) -> PyTree:
-        """Arguments of `as_rollout`."""
-        return self._trainer.length, self._like, *self._record(allocate(self._compiled[1]))
-
-    def _record(self, tape: Tape) -> tuple[dict[str, PyTree], PyTree]:
-        """The last two arguments of `as_rollout`."""
+    def _steps(self, tape: Tape, key: jax.Array) -> Steps:
         trainer, envs, faulty = self._trainer, self._envs, tape.faulty
         actions, _, log_probs, extras = tape.moves
         record = {
@@ -143,8 +144,8 @@ class HostSource:
             record["is_out"] = tape.is_out
         if envs.has_games:  # whole games are reported, and not lives
             record["_sums"] = self._sum_games(tape)
-        reset_keys = tape.drawn[2]
-        return record, (tape.final_obs, None if reset_keys is None else np.roll(reset_keys, -1, 0))
+        reset_keys = None if tape.drawn[2] is None else np.roll(tape.drawn[2], -1, 0)
+        return Steps(record, tape.final_obs, reset_keys, key)
 
     def _sum_games(self, tape: Tape) -> dict[str, np.ndarray]:
         """Over the games that have ended in these steps."""

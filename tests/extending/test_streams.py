@@ -11,6 +11,7 @@ import jppo
 from jppo.policy.parts import Parts
 from jppo.runs.jobs.hosted import HostJob
 from tests.host_toys import vector
+from tests.hosted.test_hosted import collect
 from tests.toys import Toy, assert_close, shaken, tiny
 
 KEY = jax.random.key(0)
@@ -69,7 +70,7 @@ def test_a_stream_bootstraps_from_the_final_observation_or_runs_on_into_the_next
 def test_an_endless_stream_passes_over_the_step_in_which_a_host_only_resets():
     parts = Parts(env=vector("NextStep"), algorithm=paying(1, endless=jppo.Stream(episodic=False)))
     with contextlib.closing(HostJob(tiny(num_steps=16, hidden_sizes=(4,)), 0, parts)) as job:
-        rollout = jax.device_get(job._source.collect(shaken(job.start()))[1])
+        rollout = jax.device_get(collect(job, shaken(job.start()))[1])
     assert not rollout.valid.all()
     for env in range(4):
         real = rollout.valid[:, env]

@@ -21,6 +21,7 @@ from jppo.policy.parts import Parts
 from jppo.ppo.draws import draw_rollout
 from jppo.runs.jobs.hosted import HostJob
 from tests.agent_toys import Crew
+from tests.hosted.test_hosted import collect
 from tests.toys import assert_close, assert_same, tiny
 
 KEY, STEPS = jax.random.key(0), 32
@@ -220,7 +221,7 @@ def test_the_perfect_player_beats_one_that_takes_the_first_free_square():
 
 def host_rollout(config, **parts):
     with contextlib.closing(HostJob(config, 0, Parts(**parts))) as job:
-        return job._source.collect(job.start())[1]
+        return collect(job, job.start())[1]
 
 
 def test_pettingzoo_gives_the_transitions_of_its_own_step():

@@ -19,6 +19,7 @@ from jppo.math.trees import take
 from jppo.policy.parts import Parts
 from jppo.ppo.draws import draw_rollout
 from jppo.runs.jobs.hosted import HostJob
+from tests.hosted.test_hosted import collect
 from tests.toys import assert_close, tiny
 
 LIMIT, ENVS, STEPS = 4, 4, 10
@@ -228,7 +229,7 @@ def test_a_host_suite(suite, reference):
     ) as job:
         state = job.start()
         state = state.replace(collector=state.collector.replace(obs=job._envs.reset(7)))
-        state, rollout = jax.device_get(job._source.collect(state))
+        state, rollout = jax.device_get(collect(job, state))
     valid = np.ones((STEPS, ENVS), bool) if rollout.valid is None else rollout.valid
     firsts, step, reset = reference(7)
     finals, terminated = np.zeros_like(rollout.obs), np.zeros_like(valid)

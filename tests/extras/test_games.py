@@ -19,6 +19,7 @@ from jppo.policy.parts import Parts
 from jppo.runs.jobs.hosted import HostJob
 from jppo.runs.options import RunOptions
 from tests.extras.aec_toys import RACE_LIMIT, RACE_SPACE, HostRace, Script, race_move, race_view
+from tests.hosted.test_hosted import collect
 from tests.toys import assert_close, assert_same, log_of, shaken, tiny
 
 KEY = jax.random.key(0)
@@ -48,7 +49,7 @@ def collected(config, env, times, workers=0, algorithm=None):
     with contextlib.closing(HostJob(config, 0, parts, options=options)) as job:
         state = shaken(job.start())
         for _ in range(times):
-            state, rollout = job._source.collect(state)
+            state, rollout = collect(job, state)
             rollout = jax.tree.map(np.array, rollout)
         return jax.tree.map(np.array, state), rollout
 

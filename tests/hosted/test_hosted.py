@@ -17,12 +17,22 @@ from tests.toys import Walk, assert_close, assert_same, log_of, saved_steps, sha
 MEMORY = {"memory": "lstm", "memory_size": 8, "memory_feedback": True, "normalize_obs": True}
 
 
+def collect(job, state):
+    """The first half of a job's update."""
+    source, trainer = job._source, job.trainer
+    return trainer.jit(source.as_rollout)(trainer.length, *source.take_steps(state))
+
+
+def learn(job, state, rollout):
+    return jppo.PPO(job.trainer).learn(state, rollout)
+
+
 def collect_on_host(config, env, times=1, workers=None, **parts):
     options = RunOptions(env_workers=workers)
     with contextlib.closing(HostJob(config, 0, Parts(env=env, **parts), None, options)) as job:
         state = shaken(job.start(), 0.1)
         for _ in range(times):
-            state, rollout = job._source.collect(state)
+            state, rollout = collect(job, state)
         return job, state, rollout
 
 
@@ -50,7 +60,7 @@ def test_the_step_that_only_resets_counts_for_nothing():
     assert set(real.totals.episode_length[real.truncated].tolist()) == {5}
     assert real.obs[:, 1].max() == 1  # never a final observation, whose clock may read 1.25
 
-    state, metrics = job._learn(job.trainer.length, state, rollout)
+    state, metrics = learn(job, state, rollout)
     assert int(state.learner.steps) == int(state.learner.statistics.obs.count) == len(real.obs)
     assert_close(state.learner.statistics.obs.mean, real.obs.mean(axis=0))
     assert metrics["clip_fraction"] == 0  # the memory is replayed as it was gathered
@@ -84,7 +94,7 @@ def test_a_mask_in_the_info_is_obeyed():
     with contextlib.closing(
         HostJob(tiny(env="gymnasium/Taxi-v4", num_steps=32), 0, Parts())
     ) as job:
-        _, rollout = job._source.collect(job.start())
+        _, rollout = collect(job, job.start())
     taxi = gymnasium.make("Taxi-v4").unwrapped
     for state, action in zip(
         rollout.obs["observation"].ravel(), rollout.actions.ravel(), strict=True

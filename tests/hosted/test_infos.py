@@ -11,6 +11,7 @@ from jppo.hosted.make import open_envs
 from jppo.policy.parts import Parts
 from jppo.runs.jobs.hosted import HostJob
 from tests.host_toys import HostWalk
+from tests.hosted.test_hosted import collect
 from tests.toys import tiny
 
 SMALL = tiny(hidden_sizes=(), num_devices=1)
@@ -29,7 +30,7 @@ class Seeded(HostWalk):
 
 def rollout_with_seeds(env):
     with contextlib.closing(HostJob(SMALL, 0, Parts(env=env, algorithm=NEEDS_SEED))) as job:
-        return job._source.collect(job.start())[1]
+        return collect(job, job.start())[1]
 
 
 @pytest.mark.parametrize("is_vector", [False, True])

@@ -12,7 +12,7 @@ from jppo.math.statistics import Moments, moments
 from jppo.math.trees import all_finite
 from jppo.policy.normalization import without_glitches
 from tests.host_toys import HostWalk
-from tests.hosted.test_hosted import MEMORY, collect_on_host
+from tests.hosted.test_hosted import MEMORY, collect_on_host, learn
 from tests.toys import Toy, Walk, assert_close, assert_same, random_rollout, shaken, tiny
 
 KEY = jax.random.key(0)
@@ -159,7 +159,7 @@ def test_a_reward_too_large_for_float32_is_a_fault_on_a_host_too():
 def test_a_vector_env_that_can_only_reset_all_still_recovers():
     envs = gymnasium.vector.SyncVectorEnv([lambda: HostFragile(wild=False)] * 4)
     job, state, rollout = collect_on_host(tiny(num_steps=32), gymnasium.vector.VectorWrapper(envs))
-    metrics = job._learn(job.trainer.length, state, rollout)[1]
+    metrics = learn(job, state, rollout)[1]
     assert metrics["dropped_episodes"] > metrics["skipped_updates"] == 0
     assert np.isfinite(rollout.obs[rollout.valid]).all()
 

@@ -52,6 +52,9 @@ class _Actor(Actor):
         self._x = np.zeros((tape.valid.shape[1], 1, ends[-1]), self._offsets.dtype)
         parts = zip(program.inputs, np.split(self._x, ends[:-1], axis=2), strict=True)
         self._inputs = [(obs[i], part, _one_hot(space)) for (i, space), part in parts]
+        is_as_given = len(self._inputs) == 1 and self._inputs[0][0].dtype == self._x.dtype
+        self._given = self._inputs.pop()[0] if is_as_given else None
+        self._is_box = isinstance(program.action_space, Box)
         self._masks = None if program.mask is None else obs[program.mask]
 
     def begin(self, weights: list[Any], carried: list[Any]) -> None:
@@ -61,7 +64,7 @@ class _Actor(Actor):
 
     @np.errstate(all="ignore")  # the step that an observation spoils is dropped
     def __call__(self, t: int) -> PyTree:
-        x = self._x
+        x = self._x if self._given is None else self._given[t]
         for obs, part, one_hot in self._inputs:
             part[...] = obs[t] if one_hot is None else obs[t][..., one_hot[0]] == one_hot[1]
         if self._scaling:
@@ -73,7 +76,7 @@ class _Actor(Actor):
             self._activate(x)
         x = x @ self._head
         x += self._offsets[t]
-        if not isinstance(self._program.action_space, Box):
+        if not self._is_box:
             if self._masks is not None:
                 x[self._masks[t] == 0] = -np.inf
             self._actions[t] = actions = x.argmax(2)[:, 0]

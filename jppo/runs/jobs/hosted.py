@@ -18,6 +18,7 @@ from jppo.extending.algorithm import info_keys, info_needs
 from jppo.extending.parts import with_fields_of
 from jppo.hosted.base import HostEnvs
 from jppo.hosted.make import VECTORIZATION, Recipe, check_count, maker_of, open_envs, reward_terms
+from jppo.hosted.replay import Steps
 from jppo.hosted.source import HostSource
 from jppo.hosted.workers.choosing import Work
 from jppo.hosted.workers.placing import Placement
@@ -25,7 +26,6 @@ from jppo.math.randomness import check_key, key_of_seed
 from jppo.policy.parts import Parts
 from jppo.ppo import train as ppo
 from jppo.ppo.metrics import join_metrics
-from jppo.ppo.rollout import Rollout
 from jppo.ppo.state import State
 from jppo.ppo.trainer import Trainer
 from jppo.runs.jobs.base import Job, Past, Updates
@@ -57,7 +57,7 @@ class HostJob(Job):
             check_env_params(envs.spec, env_params)
             trainer = make_trainer(config._with_choices(num_devices=1), parts, env=envs.spec)
             envs.show_as(trainer.model.config)
-            self._init, self._learn = trainer.jit(_init), trainer.jit(_learn)
+            self._init, self._update = trainer.jit(_init), trainer.jit(self._learn_from)
             self._arguments = trainer.length, key_of_seed(seed), check_hyperparams(trainer, None)
             like = self._init.jitted.eval_shape(*self._arguments)
             _check_fits(like, trainer.config.num_steps)
@@ -78,10 +78,11 @@ class HostJob(Job):
         placement = self.placement
         if placement and one_by_one and placement.has_lost_touch():
             state = self._moved_here(placement, state, past.updates)
-        collected = self._source.collect(state)
+        taken = self._source.take_steps(state)
         if placement and placement.has_split_data():  # so that rollout is not the task's
-            collected = self._source.collect(self._moved_here(placement, state, past.updates))
-        state, found = self._learn(self.trainer.length, *collected)
+            taken = self._source.take_steps(self._moved_here(placement, state, past.updates))
+        state, found = self._update(self.trainer.length, *taken)
+        self._source.look_ahead(state)
         metrics = {name: np.asarray(x)[None] for name, x in found.items()}
         restarts: PyTree = np.array([self._source.restarts], np.int32)
         # An episode that a restart has cut is no fault of the policy, and so lowers no score.
@@ -99,6 +100,10 @@ class HostJob(Job):
         seed = int(np.random.SeedSequence([self._seed, updates]).generate_state(1)[0] >> 2)
         return self._source.init(state, seed)
 
+    def _learn_from(self, trainer: Trainer, state: State, steps: Steps) -> tuple[State, PyTree]:
+        state, rollout = self._source.as_rollout(trainer, state, steps)
+        return ppo.learn(trainer, state, check_rollout(trainer, rollout, 1, False))
+
     def _moved_here(self, placement: Placement, state: State, updates: int) -> State:
         if self._is_talking:
             say(f"The environments go on in this process, since {placement.reason}.")
@@ -107,12 +112,12 @@ class HostJob(Job):
 
     def _trace(self, is_starting: bool) -> None:
         """A faulty stage raises here, before any step. While workers start, it compiles too."""
-        arguments = self.trainer.length, *self._source.shapes()
-        self._learn.jitted.eval_shape(*arguments)
+        arguments = self.trainer.length, self.like, self._source.example()
+        self._update.jitted.eval_shape(*arguments)
         if is_starting:
             self._init.compile(*self._arguments)
             self._source.compile()
-            self._learn.compile(*arguments)
+            self._update.compile(*arguments)
 
     def _open(
         self, stack: contextlib.ExitStack, config: Config, parts: Parts, options: RunOptions
@@ -167,10 +172,6 @@ def refuse_workers(options: RunOptions) -> None:
 
 def _init(trainer: Trainer, key: jax.Array, hyperparams: Hyperparams, *weights: PyTree) -> State:
     return ppo.init(trainer, check_key(key), hyperparams, None, *weights)
-
-
-def _learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, PyTree]:
-    return ppo.learn(trainer, state, check_rollout(trainer, rollout, 1, False))
 
 
 def _check_fits(like: State, num_steps: int) -> None:

@@ -96,7 +96,7 @@ class Mine(gymnasium.Env):
 
     def step(self, action):
         if os.path.exists("trained"):
-            print(os.environ["JAX_PLATFORMS"], repr(os.environ["CUDA_VISIBLE_DEVICES"]), flush=True)
+            os.write(1, b"%(JAX_PLATFORMS)s %(CUDA_VISIBLE_DEVICES)r\\n" % os.environb)
             sum(range(10**12))  # which no signal handler interrupts
         return [0.0], 0.0, False, False, {}
 
@@ -118,7 +118,7 @@ def test_workers_serve_standard_input_and_do_not_outlive_a_killed_parent(tmp_pat
     with subprocess.Popen([sys.executable, "-"], cwd=tmp_path, env=env, **pipes) as parent:
         parent.stdin.write(SCRIPT)
         parent.stdin.close()
-        assert parent.stdout.readline() == "cpu ''\n"
+        assert parent.stdout.readline() == "cpu b''\n"
         family = psutil.Process(parent.pid).children(recursive=True)
         parent.kill()
         parent.stdout.read()  # which ends when none of them holds the pipe

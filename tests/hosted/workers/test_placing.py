@@ -174,7 +174,7 @@ def test_a_scripts_cached_and_jitted_functions_its_log_and_its_lines_reach_a_wor
     linecache.cache["<cell>"] = 0, None, source.splitlines(keepends=True), "<cell>"
     exec(compile(source, "<cell>", "exec"), script)
     caplog.set_level("INFO", "simulator")
-    with contextlib.closing(Placement(Recipe(None, script["Mine"]), LONG, None, 60)) as placed:
+    with contextlib.closing(Placement(Recipe(None, script["Mine"]), LONG, 2, None)) as placed:
         placed.settle().reset(0)
         caplog.clear()
         assert placed.settle().step(np.zeros(4, int), False).reward.tolist() == [6] * 4

@@ -40,7 +40,7 @@ def path(name, fields, parts, *, is_whole=True, slow=True):
     ("fields", "parts", "is_whole"),
     [
         path("memory", MEMORY, {}, slow=False),
-        path("a block for each", {"hidden_sizes": (256, 256)}, {}),
+        path("a block for each", {"hidden_sizes": (256, 256), "activation": "elu"}, {}),
         path("own network", {"hidden_sizes": (64, 64)}, {"network": Own()}),
         path("callback", {"hidden_sizes": (64, 64)}, {"network": Own(True)}, is_whole=False),
         path("act", MEMORY, {"algorithm": ALTERNATING}, is_whole=False),
@@ -52,7 +52,7 @@ def test_workers_gather_the_rollout_that_jax_does(fields, parts, is_whole):
     state, expected = ppo.collect(ppo.collect(shaken(ppo.init(jax.random.key(0)), 0.1))[0])
     job, ours, rollout = collect_on_host(config, HostWalk, 2, workers=3, **parts)
     assert isinstance(job._source._envs, WorkerEnvs)
-    assert (job._source._actor is None) == is_whole
+    assert (job._source._actor is None, job._source._perceptron) == (is_whole, None)
     assert_close(rollout, expected)
     assert_close(ours.collector, state.collector.replace(env_state=()))
     assert_same(collect_on_host(config, HostWalk, 2, workers=0, **parts)[1:], (ours, rollout))
@@ -111,6 +111,7 @@ def test_workers_get_their_program_also_when_the_compilation_cache_is_full(tmp_p
         jppo.setup(compilation_cache={str(tmp_path)!r})
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
         config = jppo.Config(env="gymnasium/CartPole-v1", num_steps=8, total_timesteps=128)
+        config = config.replace(layer_norm=True)  # which NumPy leaves to XLA
         for workers in (0, 1, 1):
             jax.clear_caches()
             print(jppo.run(config, env_workers=workers, progress=False).metrics["entropy"].tolist())
