@@ -27,7 +27,7 @@ def twins(observations, actions):
     observations.seed(0)
     script = jax.tree.map(lambda *x: np.stack(x), *(observations.sample() for _ in range(6)))
     if isinstance(script, dict):
-        script["action_mask"][np.arange(6), np.arange(6) % 4] = 1
+        script["action_mask"][:] = np.arange(4) != np.arange(6)[:, None] % 4
 
     class InJax:
         observation_space, action_space = observations, actions
