@@ -66,6 +66,7 @@ nav:
       - guides/own-environment.md
       - guides/runs.md
       - guides/sweeps.md
+      - guides/experiments.md
       - guides/own-network.md
       - guides/own-method.md
       - guides/recipes.md
@@ -88,6 +89,7 @@ nav:
           - reference/training.md
           - reference/policies.md
           - reference/sweeps-api.md
+          - reference/experiments-api.md
           - reference/algorithm-api.md
           - reference/shipped-methods.md
           - reference/datasets.md
@@ -99,5 +101,6 @@ nav:
           - reference/teams-and-games.md
           - reference/metrics.md
           - reference/run-folders.md
+          - reference/experiments.md
   - benchmarks.md
   - changelog.md

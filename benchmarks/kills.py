@@ -7,6 +7,7 @@ The exit status is 1 if any array of the last checkpoint, or any byte of the log
 import argparse
 import json
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -62,7 +63,7 @@ def is_saving(folder: Path) -> bool:
 
 
 def differences(whole: Path, broken: Path) -> list[str]:
-    """The names of what differs, by the arrays' own bytes."""
+    """The names of what differs, by the bytes of the arrays, and of the log but its seconds."""
     import orbax.checkpoint as ocp
 
     def arrays(folder: Path) -> dict[str, bytes]:
@@ -70,7 +71,8 @@ def differences(whole: Path, broken: Path) -> list[str]:
         stored = ocp.PyTreeCheckpointer().restore(last.absolute() / "state")
         step = json.loads((last / "checkpoint.json").read_text())["step"]
         found = {name: x.tobytes() for name, x in stored.items()}
-        return found | {"step": step, "log": (folder / "metrics.jsonl").read_bytes()}
+        log = re.sub(rb'"seconds": [^,}]+', b"", (folder / "metrics.jsonl").read_bytes())
+        return found | {"step": step, "log": log}
 
     ours, theirs = arrays(whole), arrays(broken)
     return [name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)]

@@ -8,6 +8,10 @@ from jppo.config.hyperparams import Hyperparams
 from jppo.config.offline import OfflineConfig
 from jppo.envs.make import make_env
 from jppo.evaluation.checking import check_env
+from jppo.experiments.comparing.comparison import compare
+from jppo.experiments.entry import run_experiment
+from jppo.experiments.table import load_runs
+from jppo.experiments.tuning.entry import tune
 from jppo.extending.algorithm import Algorithm, Stream
 from jppo.extending.combining import combine
 from jppo.math.advantages import gae, normalize_advantages
@@ -61,6 +65,7 @@ __all__ = [
     "algorithms",
     "check_env",
     "combine",
+    "compare",
     "evaluate",
     "export",
     "gae",
@@ -68,6 +73,7 @@ __all__ = [
     "load_config",
     "load_dataset",
     "load_policy",
+    "load_runs",
     "make_env",
     "make_offline",
     "make_ppo",
@@ -82,11 +88,13 @@ __all__ = [
     "rate",
     "record",
     "run",
+    "run_experiment",
     "run_offline",
     "run_sweep",
     "save_dataset",
     "save_video",
     "setup",
     "summarize",
+    "tune",
     "value_loss",
 ]

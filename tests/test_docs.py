@@ -13,7 +13,9 @@ import nbformat
 import pytest
 
 import jppo
+from jppo.cli.experiment_files import read_experiment
 from jppo.cli.parser import parse
+from jppo.experiments.specs import resolve
 from jppo.extending.algorithm import STAGES
 from tests.manual import NEED_EXTRAS, PAGES, ROOT, blocks, code_of
 
@@ -70,7 +72,11 @@ def test_the_commands_are_valid():
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page, "yaml")])
 def test_the_config_files_load(page, tmp_path):
     (tmp_path / "config.yaml").write_text(code_of(page, "yaml"), "utf-8")
-    assert jppo.load_config(tmp_path / "config.yaml") != jppo.Config()
+    if "jppo experiment" in PAGES[page]:
+        found = read_experiment(tmp_path / "config.yaml", [])
+        assert len({resolve(found["config"], x, {}).program for x in found["settings"]}) == 12
+    else:
+        assert jppo.load_config(tmp_path / "config.yaml") != jppo.Config()
 
 
 @pytest.mark.slow
@@ -116,7 +122,6 @@ def test_the_notebook_runs_and_shows_bars_and_pictures(tmp_path, monkeypatch):
         ),
         ("offline_speed growth --scale 0.01 --repeats 1", r"td3bc: .+ MB"),
         ("scores CartPole-v1 --racers jppo --seeds 2", r"reached by \d of 2.+32,768 steps"),
-        ("tune CartPole-v1 --rounds 1 --settings 2 --seeds 1", r"learning_rate = 0\.\d+"),
         ("scaling seeds --scale 0.01 --repeats 1", r"'seeds': 40.* peak +[\d.]+ MB"),
         ("breakdown small --repeats 1", r"small .*learn +[\d.]+ ms.+\d% of [\d,]+ steps/s"),
         ("wait again --repeats 1", r"make_sweep, second call / first +[\d.]+ s"),

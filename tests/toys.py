@@ -174,14 +174,19 @@ def any_gain(key, params, progress):
     return params | {"gain": jax.random.uniform(key, minval=2, maxval=3)}
 
 
-def log_of(folder):
-    """The rows of a run's log, which must be strict JSON."""
+def log_of(folder, *, timed=False):
+    """The rows of a run's log, which must be strict JSON. No two runs have the same seconds."""
 
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
     lines = (folder / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line, parse_constant=refuse) for line in lines]
+    rows = [json.loads(line, parse_constant=refuse) for line in lines]
+    return rows if timed else [*map(untimed, rows)]
+
+
+def untimed(row):
+    return {name: x for name, x in row.items() if name != "seconds"}
 
 
 def saved_steps(folder):

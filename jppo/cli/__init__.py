@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from jppo.base.errors import InputError
-from jppo.cli import distilling, tools, training
+from jppo.cli import distilling, experiments, tools, training
 from jppo.cli.parser import parse
 from jppo.compile import footprint
 from jppo.compile.devices import check_nodes_alike
@@ -29,12 +29,16 @@ from jppo.runs.writer import StorageFailure
 _COMMANDS = {
     "train": training.train,
     "sweep": training.sweep,
+    "experiment": experiments.experiment,
+    "compare": experiments.compare,
+    "tune": experiments.tune,
     "distill": distilling.distill,
     "offline": training.offline,
     "eval": tools.evaluate,
     "rate": tools.rate,
     "record": tools.record,
     "plot": tools.plot,
+    "track": experiments.track,
     "export": tools.export,
     "envs": tools.list_envs,
 }

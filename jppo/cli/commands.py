@@ -9,6 +9,7 @@ from jppo.config.fields import FIELDS
 from jppo.config.limits import MOST_RUNS
 from jppo.config.offline import OFFLINE_FIELDS
 from jppo.runs.records import SUITES_RANDOMIZER
+from jppo.runs.tracking.tracker import TRACKERS
 
 Options = list[Option | Group]
 _ALGORITHMS = ", ".join(name for name in algorithms.__all__ if name != "distill")
@@ -27,6 +28,9 @@ _WORKERS = [
     text("--env-timeout SECONDS",
         "Restart a worker whose step takes longer. Default: 2 minutes, or more for slow steps."),
 ]
+_VIDEOS = count("--video-every STEPS", "Film one episode this often. Default: never.")
+_EXECUTOR = text("--executor NAME",
+    """Where jobs run: local, here, slurm or ray, or with options as '{"slurm": {"mem_gb": 8}}'.""")
 _RUN = count("--run I", "In a sweep, which of its runs.", least=0)
 _SEED = count("--seed N", "Default: 0.", least=0, default=0)
 _CHECKPOINT = text("--checkpoint WHICH", "last (the default), best, or a step.", default="last")
@@ -48,6 +52,7 @@ _OF_ANY_RUN: Options = [
         action=argparse.BooleanOptionalAction),
     count("--eval-episodes N", "For each evaluation. Default: 32."),
     switch("--tensorboard", "Also log for TensorBoard.", default=None),
+    text("--tracker NAME", "Also send the config, the log and the videos to wandb or mlflow."),
     text("--network NAME", f"One of {', '.join(NETWORKS)}, or module:name for your own."),
 ]
 _IN_AN_ENV: Options = [
@@ -84,15 +89,15 @@ def _of_training(default_preset: str) -> Options:
             text("--preset NAME",
                 f"Tuned values for the fields, or none. Default: {default_preset}."),
         ]),
-        Group("several nodes", [
-            switch("--distributed", "Find the other nodes from Slurm or a TPU pod."),
-            text("--coordinator HOST:PORT", "Without a cluster: an address of the first node."),
-            count("--num-hosts N", "Without a cluster: how many nodes there are."),
-            count("--host-index I", "Without a cluster: which this is, from 0.", least=0),
-        ]),
     ]
 
 
+_NODES = Group("several nodes", [
+    switch("--distributed", "Find the other nodes from Slurm or a TPU pod."),
+    text("--coordinator HOST:PORT", "Without a cluster: an address of the first node."),
+    count("--num-hosts N", "Without a cluster: how many nodes there are."),
+    count("--host-index I", "Without a cluster: which this is, from 0.", least=0),
+])
 _OWN_CODE: Options = [
     text("--network MODULE:NAME", "The run's own network, if it had one."),
     text("--algorithm MODULE:NAME",
@@ -110,8 +115,10 @@ _OF_PLAYING: Options = [
 COMMANDS: dict[str, tuple[str, str, Options]] = {
     "train": ("ENV", "train an agent, and show its return as it learns", [
         *_of_training("that of ENV, if it has one and no --config is given"),
+        _NODES,
         _ENV_PARAMS,
         *_WORKERS,
+        _VIDEOS,
     ]),
     "sweep": ("ENV", "train many seeds and settings, and rank them", [
         count("--seeds N", "For each setting. Default: 8.", most=MOST_RUNS),
@@ -129,6 +136,43 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
             text("--population-metric NAME", "What ranks the runs. Default: the return."),
         ]),
         *_of_training("none"),
+        _NODES,
+    ]),
+    "experiment": ("FILE", "train the methods, environments and seeds of a file", [
+        path("file FILE", "In TOML, YAML or JSON. Options override it."),
+        switch("--dry-run", "Only check the settings, and show the plan."),
+        path("--out DIR", "The experiment's folder. Default: runs/NAME, after the file."),
+        count("--seeds N", "For each setting.", most=MOST_RUNS),
+        _EXECUTOR,
+        repeated("--import MODULE", "Import this, and let the file name its code.", dest="imports"),
+        text("--tracker NAME", "Also send the runs to wandb or mlflow."),
+        text("--allow-changes PARTS", "Keep the runs, although these, such as env, have changed."),
+        switch("--overwrite", "Train every setting anew."),
+    ]),
+    "compare": ("DIR [DIR ...]", "compare methods across environments, as tables and a figure", [
+        path("folders DIR", "Runs, sweeps or experiments, or folders of them.", nargs="+"),
+        text("--by COLUMNS",
+            "What names a method, such as algorithm,gamma. Default: all that differs."),
+        text("--baseline METHOD", "What the probability of improvement is over."),
+        text("--metric NAME", "Default: the return."),
+        text("--normalize MAPPING",
+            """Each environment's 0 and 1, as '{"CartPole-v1": [22, 500]}'."""),
+        text("--x {step,seconds}", "The axis of the curves. Default: step.",
+            choices=("step", "seconds"), default="step"),
+        path("--out DIR", "Where the files comparison.* go. Default: the first DIR."),
+    ]),
+    "tune": ("ENV", "search for the best config, and write it to a file", [
+        count("--trials N", "How many to try.", most=MOST_RUNS),
+        text("--seconds S", "How long to take."),
+        repeated("--vary NAME=VALUES",
+            "A field or hyperparameter, and its values: 2,4,8, LOW:HIGH or LOW:HIGH:log. Default: "
+            "those that matter for this task."),
+        count("--seeds N", "The new seeds that confirm each leader. Default: 4.", default=4),
+        text("--metric NAME", "What to make as high as possible. Default: the return."),
+        _EXECUTOR,
+        *_of_training("none"),
+        _ENV_PARAMS,
+        *_WORKERS,
     ]),
     "distill": ("TEACHER", "train a student to act like the policy of a run", [
         path("teacher TEACHER", "A run's folder. Its config is the base."),
@@ -139,11 +183,13 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
         *_IN_AN_ENV,
         _ENV_PARAMS,
         *_WORKERS,
+        _VIDEOS,
     ]),
     "offline": ("DATA", "learn from logged data", [
         text("data DATA", "An .npz or HDF5 file, or a Minari dataset. Several are joined.",
             nargs="+"),
         *_OF_ANY_RUN,
+        _VIDEOS,
         of_fields(OFFLINE_FIELDS),
     ]),
     "eval": ("DIR", "score a run's policy over whole episodes", [
@@ -188,6 +234,10 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
         switch("--diagnostics", "Draw every metric."),
         text("--title TEXT"),
         path("--out FILE", "Default: plot.png or diagnostics.png in the first DIR."),
+    ]),
+    "track": ("TRACKER DIR [DIR ...]", "send runs, or what is left of them, to a tracker", [
+        text("tracker TRACKER", "wandb or mlflow.", choices=tuple(TRACKERS)),
+        path("folders DIR", "Runs, sweeps or experiments, or folders of them.", nargs="+"),
     ]),
     "envs": ("[SUITE]", "list the suites, or the environments of one", [
         text("suite SUITE", nargs="?"),

@@ -55,20 +55,20 @@ def load_algorithm(text: str) -> Algorithm:
     """The algorithms that `text` lists, combined."""
     members = []
     for name in text.split(","):
-        found = _import("--algorithm", name) if names_code(name) else shipped(name)
+        found = load("--algorithm", name) if names_code(name) else shipped(name)
         members.append(_instance("--algorithm", name, found, Algorithm))
     return combine(*members)
 
 
 def load_offline_algorithm(text: str) -> OfflineAlgorithm:
-    return _instance("--algorithm", text, _import("--algorithm", text), OfflineAlgorithm)
+    return _instance("--algorithm", text, load("--algorithm", text), OfflineAlgorithm)
 
 
 def load_network(text: str) -> Any:
     """What `network=` takes. A linen class, or a function without arguments, is called first."""
     if not names_code(text):
         raise unknown("network", text, [*NETWORKS, "module:name"])
-    found = _import("--network", text)
+    found = load("--network", text)
     if inspect.isclass(found) and issubclass(found, nn.Module):
         return _call("--network", text, found)
     return found() if inspect.isfunction(found) and _takes_nothing(found) else found
@@ -82,12 +82,12 @@ def load_randomizer(text: str) -> Any:
         raise InputError(
             f"--randomize takes module:name, or none, or no value for the task's own; got {text!r}."
         )
-    return _import("--randomize", text)
+    return load("--randomize", text)
 
 
 def load_env(text: str, kwargs: Mapping[str, Any]) -> Any:
     """What `env=` takes. A class or a function is called with those `kwargs` that it accepts."""
-    found = _import("--env", text)
+    found = load("--env", text)
     if not (inspect.isclass(found) or (callable(found) and not hasattr(found, "reset"))):
         return found
     accepted = inspect.signature(found).parameters
@@ -103,12 +103,13 @@ def load_env(text: str, kwargs: Mapping[str, Any]) -> Any:
     return functools.update_wrapper(functools.partial(found, **own), found, updated=())
 
 
-def _import(flag: str, text: str) -> Any:
+def import_module(flag: str, text: str) -> Any:
+    """That of `module:name`, or of `module`."""
     if os.getcwd() not in sys.path:  # as `python -m` has it, and an installed command does not
         sys.path.append(os.getcwd())
     module = text.partition(":")[0]
     try:
-        imported = pkgutil.resolve_name(f"{module}:")
+        return pkgutil.resolve_name(f"{module}:")
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):  # one that the user's module imports
             raise
@@ -117,6 +118,10 @@ def _import(flag: str, text: str) -> Any:
             f"{flag} {text}: there is no module {module} in this folder or among the installed "
             f"packages. {advice}."
         ) from None
+
+
+def load(flag: str, text: str) -> Any:
+    imported, module = import_module(flag, text), text.partition(":")[0]
     try:
         return pkgutil.resolve_name(text)
     except AttributeError:

@@ -29,8 +29,8 @@ def text(usage: str, help: str | None = None, **more: Any) -> Option:
     return Option(flag, {"metavar": metavar, "help": help, **more})
 
 
-def repeated(usage: str, help: str) -> Option:
-    return text(usage, f"{help} Repeat it for more.", action="append", default=[])
+def repeated(usage: str, help: str, **more: Any) -> Option:
+    return text(usage, f"{help} Repeat it for more.", action="append", default=[], **more)
 
 
 def switch(flag: str, help: str, **more: Any) -> Option:

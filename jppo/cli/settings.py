@@ -1,5 +1,6 @@
 """Options of the form NAME=VALUE: a sweep's settings, its population, and hyperparameters."""
 
+import contextlib
 import math
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -45,26 +46,43 @@ def read_population(
 def read_settings(varied: Sequence[str], samples: int | None, seed: int) -> list[Setting]:
     values = {}
     for name, spec in read_pairs("--vary", varied).items():
-        text = f"{name}={spec}" if spec else name
         if ":" in spec and samples is None:
-            raise InputError(f"--vary {text} is a range, which needs --samples N.")
+            raise InputError(f"--vary {name}={spec} is a range, which needs --samples N.")
         try:
-            values[name] = _range(spec) if ":" in spec else [float(x) for x in spec.split(",")]
+            values[name] = (
+                as_distribution(name, spec) if ":" in spec else [*map(float, spec.split(","))]
+            )
         except ValueError:
-            raise InputError(
-                f"--vary takes NAME=A,B,... or NAME=LOW:HIGH[:log] with LOW below HIGH (and above "
-                f"0 for log); got {text!r}."
-            ) from None
+            raise _misspelt("--vary", name, spec) from None
     if samples is not None and not values:
         raise InputError("--samples needs something to --vary.")
     return grid(values) if samples is None else random_search(values, samples, seed=seed)
 
 
-def _range(spec: str) -> Any:
+def read_space(varied: Sequence[str]) -> dict[str, Any]:
+    """That of `tune`. The config's own parsers read the values of a list."""
+    pairs = read_pairs("--vary", varied).items()
+    return {name: _range("--vary", name, x) if ":" in x else x.split(",") for name, x in pairs}
+
+
+def as_distribution(name: str, spec: str) -> Any:
     from scipy import stats  # slow to import
 
+    low, high, scale = _range("A range", name, spec)
+    return stats.loguniform(low, high) if scale == "log" else stats.uniform(low, high - low)
+
+
+def _range(what: str, name: str, spec: str) -> tuple[float, float, str]:
     is_log = spec.endswith(":log")
-    low, high = map(float, spec.removesuffix(":log").split(":"))
-    if not (0 if is_log else -math.inf) < low < high < math.inf:
-        raise InputError(spec)
-    return stats.loguniform(low, high) if is_log else stats.uniform(low, high - low)
+    with contextlib.suppress(ValueError):
+        low, high = map(float, spec.removesuffix(":log").split(":"))
+        if (0 if is_log else -math.inf) < low < high < math.inf:
+            return low, high, "log" if is_log else "linear"
+    raise _misspelt(what, name, spec)
+
+
+def _misspelt(what: str, name: str, spec: str) -> InputError:
+    return InputError(
+        f"{what} takes NAME=A,B,... or NAME=LOW:HIGH[:log] with LOW below HIGH (and above 0 for "
+        f"log); got {f'{name}={spec}' if spec else name!r}."
+    )

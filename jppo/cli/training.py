@@ -34,7 +34,7 @@ _OPTIONS = (
     *("out", "resume", "overwrite", "checkpoint_every", "keep_checkpoints"),
     *("eval_every", "eval_episodes", "eval_randomize", "eval_opponent"),
     *("eval_greedy", "eval_metric", "tensorboard", "init_from", "allow_changes"),
-    *("env_workers", "env_timeout"),
+    *("env_workers", "env_timeout", "tracker", "video_every"),
 )
 NOTHING_KEPT = "Nothing is kept. Give --out DIR for a log and checkpoints."
 
@@ -44,7 +44,7 @@ def train(args: Namespace) -> None:
     fields, seed = read_config_fields(args, FIELDS, stored)
     own = read_parts(args, fields, stored)
     is_plain = args.config is None and args.from_brax is None and args.from_sb3 is None
-    config = _config(args, fields, stored, own, has_own_preset=is_plain)
+    config = config_of(args, fields, stored, own, has_own_preset=is_plain)
     config, own = with_hyperparams(args, config, own, stored or record_given_as_config(args))
     start_run(config, seed, **own, **run_options(args))
     if args.out is None:
@@ -63,7 +63,7 @@ def sweep(args: Namespace) -> None:
     if before and not args.vary:
         settings = [{k: v for k, v in label.items() if k != "seed"} for label in before]
     own = read_parts(args, fields, stored)
-    config = _config(args, fields, stored, own, has_own_preset=False)
+    config = config_of(args, fields, stored, own, has_own_preset=False)
     config, own = with_hyperparams(args, config, own, stored or record_given_as_config(args))
     population = read_population(
         args, stored.population if stored else None, config.total_timesteps
@@ -176,7 +176,7 @@ def _converted(args: Namespace, env: str | None, changes: Mapping[str, Any]) -> 
     return {}
 
 
-def _config(
+def config_of(
     args: Namespace,
     fields: dict[str, Any],
     stored: Record | None,

@@ -10,7 +10,9 @@ import hashlib
 import inspect
 import math
 import re
+import time
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar, cast
 
 import jax
@@ -38,7 +40,7 @@ class _Recent(Generic[T]):
 
 # Each program holds memory maps, of which Linux gives a process only 65,530.
 _COMPILED = _Recent[jax.stages.Compiled](48)
-_generation = 0
+_generation, _seconds_compiling = 0, 0.0
 
 
 class Jit:
@@ -49,18 +51,38 @@ class Jit:
         self.jitted = jax.jit(_anew(function), keep_unused=True, **options)
         self._options = tuple(jax.tree.leaves(options))
         self._programs: dict[Hashable, Callable[..., Any]] = {}
+        self._begun: dict[Hashable, Future[Callable[..., Any]]] = {}
 
     def __call__(self, *args: PyTree) -> Any:
         return (self.jitted if is_transformed() else self.compile(*args))(*args)
 
     def compile(self, *args: PyTree) -> Callable[..., Any]:
         """The program for arguments like these, which may be just shapes."""
+        global _seconds_compiling
+        if (key := self._key(args)) not in self._programs:
+            before, start, begun = (
+                _seconds_compiling,
+                time.perf_counter(),
+                self._begun.pop(key, None),
+            )
+            self._programs[key] = (
+                begun.result() if begun else _compile(self.jitted.lower(*args), key[-1])
+            )
+            _seconds_compiling = before + time.perf_counter() - start
+        return self._programs[key]
+
+    def begin_compiling(self, *args: PyTree) -> None:
+        """Trace now, and leave XLA's part to another thread."""
+        if (key := self._key(args)) not in self._programs and key not in self._begun:
+            thread = ThreadPoolExecutor(1)
+            self._begun[key] = thread.submit(_compile, self.jitted.lower(*args), key[-1])
+            thread.shutdown(wait=False)
+
+    def _key(self, args: tuple[PyTree, ...]) -> tuple[Hashable, ...]:
         leaves, tree = jax.tree.flatten(args)
         placed = tuple(x.sharding if getattr(x, "committed", False) else None for x in leaves)
         context = placed, self._options, devices.default(), jax.sharding.get_mesh(), _jax_state()
-        if (key := (tree, *map(jax.typeof, leaves), context)) not in self._programs:
-            self._programs[key] = _compile(self.jitted.lower(*args), context)
-        return self._programs[key]
+        return tree, *map(jax.typeof, leaves), context
 
 
 def jit(*static: str) -> Callable[[Function], Function]:
@@ -90,6 +112,11 @@ def traced_once(function: Function) -> Function:
         return recent.get(_generation, lambda: cast(Function, jax.jit(_anew(function))))(*args)
 
     return cast(Function, call)
+
+
+def clock() -> float:
+    """In seconds. It stands still while a program is traced or compiled."""
+    return time.perf_counter() - _seconds_compiling
 
 
 def forget_traces() -> None:

@@ -215,7 +215,7 @@ def _open(
         kwargs = {}
 
     if catalog.is_host(name, env):
-        if rendered and env is None:
+        if rendered and (env is None or _takes_render_mode(env)):
             kwargs["render_mode"] = "rgb_array"
         keys, masks = [key for _, key in model.costs], has_mask(model.env.observation_space)
         opener = functools.partial(
@@ -244,6 +244,10 @@ def _on_host(
     envs = opener(min(count, _MOST_HOST_ENVS))
     envs.show_as(model.config)
     return _HostRunner(envs, count)
+
+
+def _takes_render_mode(env: Any) -> bool:
+    return can_open_more(env) and "render_mode" in inspect.signature(env).parameters
 
 
 def _taken_by(env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -249,7 +249,7 @@ class Algorithm:
         for name in self.hyperparams:
             if (
                 name in FIELDS
-                or name in ("seed", "run", "step", "parent")
+                or name in ("seed", "run", "step", "seconds", "parent")
                 or hasattr(Hyperparams, name)
             ):
                 raise InputError(

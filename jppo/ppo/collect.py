@@ -164,7 +164,8 @@ def make_rollout(
     fields["values"], fields["stream_values"] = split_values(steps.values)
     fields["next_values"], fields["stream_next_values"] = split_values(following)
     rollout = Rollout(history=steps.history, **fields)
-    rollout = rollout.replace(dropped=spoiled_steps(record["faulty"], rollout.ended))
+    if rollout.dropped is None:
+        rollout = rollout.replace(dropped=spoiled_steps(record["faulty"], rollout.ended))
 
     ends, gamma, tracked = breaks(rollout), agent.hyperparams.gamma, dict(end.tracked)
     totals, so_far = add_up(end.totals, rollout.rewards, ends, gamma, rollout._waiting)

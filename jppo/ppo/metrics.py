@@ -24,7 +24,7 @@ OF_GAMES = ("eval_win_rate", "eval_draw_rate", "eval_loss_rate", "eval_score")
 # Counts to which several stages and the epochs may each add.
 _SUMMED = ("skipped_updates", "nan_extras")
 # Names that jppo gives in only some runs, or only once the stages have run.
-RESERVED = ("step", "parent", "empty_masks", *_SUMMED, *OF_EVALUATIONS, *OF_GAMES)
+RESERVED = ("step", "seconds", "parent", "empty_masks", *_SUMMED, *OF_EVALUATIONS, *OF_GAMES)
 
 
 def describe_update(

@@ -39,6 +39,8 @@ def run(
     callback: Callable[[Row], object] | None = None,
     progress: bool = True,
     tensorboard: bool | None = None,
+    tracker: str | None = None,
+    video_every: int | None = None,
     env_workers: int | None = None,
     env_timeout: float | None = None,
     checkpoint_every: int | None = None,
@@ -78,12 +80,16 @@ def run(
             the run that this one resumes, starts from or imitates.
         overwrite: Replace the run in `out`. Other files in that folder stay.
         init_from: The folder of a run, offline or not, whose weights this one starts from.
-        callback: Gets each update's row, a dict of `step` and the metrics. If it returns True, the
-            run stops at that update. After a crash, a resume gives it the rows since the last
-            checkpoint again. It never changes what is learned, but it can slow a very small run.
+        callback: Gets each update's row, a dict of `step`, `seconds` and the metrics. If it returns
+            True, the run stops at that update. After a crash, a resume gives it the rows since the
+            last checkpoint again. It never changes what is learned, but can slow a very small run.
         progress: Whether to print the sizes and show the progress. The return that is shown is the
             mean of the episodes within the last 5% of the run.
         tensorboard: Also log for TensorBoard. It needs the extra `tensorboard`.
+        tracker: "wandb" or "mlflow" also sends the config, the log and the videos there, from a
+            process of its own. It needs the extra of that name. On a resume, "none" turns it off.
+        video_every: Steps between videos of one episode, in the folder's `videos`. There is also
+            one at the start and at the end. It needs the extra `render`.
         env_workers: How many processes step a Python environment, where 0 is this one. By default
             jppo chooses, by the cores and by a few timed steps. It changes nothing that is learned.
         env_timeout: The seconds after which a step counts as hung, and its worker is restarted. A
@@ -115,7 +121,10 @@ def run(
     return start_run(**locals())
 
 
-@refuses(eval_env="Each run of a sweep is evaluated in its own environment.")
+@refuses(
+    eval_env="Each run of a sweep is evaluated in its own environment.",
+    video_every="A sweep films nothing, but jppo.save_video takes each run's policy.",
+)
 def run_sweep(
     config: Config | Mapping[str, Any],
     settings: Sequence[Setting] = ({},),
@@ -141,6 +150,7 @@ def run_sweep(
     callback: Callable[[Row], object] | None = None,
     progress: bool = True,
     tensorboard: bool | None = None,
+    tracker: str | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoints: int | None = None,
     eval_every: int | None = None,
@@ -191,6 +201,8 @@ def run_offline(
     callback: Callable[[Row], object] | None = None,
     progress: bool = True,
     tensorboard: bool | None = None,
+    tracker: str | None = None,
+    video_every: int | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoints: int | None = None,
     eval_every: int | None = None,

@@ -1,6 +1,6 @@
 """A run's metrics so far, as arrays and as the rows of its log."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -16,13 +16,6 @@ class MetricHistory:
         self._columns = dict(columns or {})
         self._length = len(next(iter(self._columns.values()), ()))
 
-    @classmethod
-    def of_rows(cls, rows: Iterable[Row]) -> "MetricHistory":
-        history = cls()
-        for row in rows:
-            history.add_row(row)
-        return history
-
     def __len__(self) -> int:
         return self._length
 
@@ -30,7 +23,8 @@ class MetricHistory:
         self._length -= 1
 
     def add_row(self, row: Row) -> None:
-        dtypes = {n: np.int32 if n in COUNTS else float_dtype() for n in row if n != "step"}
+        names = row.keys() - {"step", "seconds"}
+        dtypes = {name: np.int32 if name in COUNTS else float_dtype() for name in names}
         self.add({name: np.array([row[name]], dtype) for name, dtype in dtypes.items()})
 
     def add(self, metrics: Mapping[str, np.ndarray]) -> None:

@@ -26,6 +26,7 @@ from jppo.runs.signals import StopSignals, leave
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
 from jppo.runs.summaries import summarize
+from jppo.runs.tracking.tracker import TRACKERS, Tracker
 from jppo.runs.writer import RunWriter, StorageFailure, last_saved
 from jppo.train.result import Result
 
@@ -86,7 +87,7 @@ def _carry_out(
     stack: contextlib.ExitStack, run: PreparedRun, folder: Folder | None, signals: StopSignals
 ) -> tuple[RunResult | None, int]:
     """The result, or None and the signal that has ended the run."""
-    job, options, writer = run.job, run.options, None
+    job, options, writer, tracker = run.job, run.options, None, None
     cluster.on_first(lambda: _claim(stack, folder, run.stored, options))
     start = run.start or resume(
         job, folder, lambda: first_start(job, options), allowed_changes(options.allow_changes)
@@ -94,6 +95,8 @@ def _carry_out(
     if folder is not None:
         step = start.updates * job.steps_per_update
         writer = RunWriter(folder, run.record, step, options, run.watch.revised)
+        if options.tracker in TRACKERS:
+            tracker = stack.enter_context(Tracker(folder, options.tracker, options.tracked_as))
         stack.callback(writer.close)
 
     progress = Progress(job, visible=options.progress and cluster.is_first())
@@ -107,6 +110,9 @@ def _carry_out(
     result = _result(job, loop)
     if writer and result.labels and (metric := run.goal.metric(result.metrics)):
         writer.summarize(summarize(result, metric=metric).to_csv())
+    if tracker is not None:
+        with signals.interruptible(with_grace=False):
+            tracker.finish()
     return result, 0
 
 

@@ -1,5 +1,6 @@
 """From a run's folder to its policy, or to the start of another run."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jppo.base.errors import InputError
+from jppo.base.paths import local_path
 from jppo.base.signatures import checks_keywords
 from jppo.base.types import PyTree
 from jppo.config.config import Config
@@ -56,7 +58,7 @@ def load_policy(
     Args:
         folder: The run's folder.
         checkpoint: "last", "best", or a step.
-        run: In a sweep's folder, the index of one of its runs.
+        run: In a sweep's folder, the index of one of its runs. `FOLDER#INDEX` means the same.
         algorithm: Your own, if it brought a part of the network. A shipped one is not needed.
         network: The one that the run was given, if any.
         encoder: Likewise.
@@ -65,6 +67,9 @@ def load_policy(
         value_head: Likewise.
     """
     given = Parts.among(locals())
+    sweep, mark, index = os.fspath(local_path(folder, "A run's folder")).rpartition("#")
+    if mark and sweep and index.isdecimal() and run is None and not Folder(folder).path.exists():
+        folder, run = sweep, int(index)
     record, arrays = _read(Folder(folder), checkpoint, run)
     given = rebuilding.for_loading(record, given, folder)
     for name in NETWORK_PARTS:

@@ -15,9 +15,8 @@ from jppo.config.plain import to_plain
 from jppo.envs import parameters, spaces
 from jppo.math.collectives import fetch
 from jppo.offline.dataset import Spaces
-from jppo.runs.history import MetricHistory
 from jppo.runs.storage.folder import Folder
-from jppo.runs.storage.log import read_rows
+from jppo.runs.storage.log import read_columns
 from jppo.sweeps.labels import Labels, labels_of
 
 
@@ -98,8 +97,8 @@ def _apply_labels(sources: list[Any], labels: Any) -> tuple[list[Any], Labels | 
 
 def _of_folder(source: str | os.PathLike[str]) -> Logged:
     folder = Folder(source)
-    record, rows = folder.record(), [row for row, _ in read_rows(folder.log)]
-    if not rows:
+    record, (steps, metrics) = folder.record(), read_columns(folder.log)
+    if not len(steps):
         raise InputError(f"The run in {folder.path} has logged nothing yet.")
     path, part_names = Path(os.path.abspath(folder.path)), record.part_names or {}
     alike = [
@@ -112,15 +111,14 @@ def _of_folder(source: str | os.PathLike[str]) -> Logged:
     env = None if "env" in record.parts else record.config["env"]
     known = Spaces.from_plain(record.spaces)
     values = record.env_params["values"] if record.env_params else {}
-    columns = MetricHistory.of_rows(rows).columns()
     return Logged(
         name=path.name,
         path=path,
         env=env or record.env_name or part_names.get("env", ""),
         task=_task(record.config["env_kwargs"], values, known.observation, known.action),
         method=json.dumps(to_plain(alike)),
-        metrics={name: x.reshape(len(rows), -1).T for name, x in columns.items()},
-        steps=np.array([row["step"] for row in rows]),
+        metrics={name: x for name, x in metrics.items() if name != "seconds"},
+        steps=steps,
         labels=record.runs or [{}],
         population=record.population,
         in_turns=record.players > 1,

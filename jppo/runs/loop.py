@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jppo.base.types import PyTree
+from jppo.compile.programs import clock
 from jppo.math.trees import take
 from jppo.runs import cluster
 from jppo.runs.alerts import Alerts
@@ -51,12 +52,14 @@ class Loop:
         self._job, self._goal, self._evaluator = job, run.goal, run.evaluator
         self._callback, self._writer = options.callback, writer
         self._progress, self._signals, self._alerts = progress, signals, Alerts()
-        self.updates, self.history = start.updates, start.history
+        self.updates, self.history, self._seconds = start.updates, start.history, start.seconds
+        self._camera = run.camera
         self._total = job.config.num_updates
         self._save_every = job.in_updates(options.checkpoint_every or 0)
         # No segment goes past a multiple of any of these.
         self._marks = [self._total, self._save_every, job.updates_per_generation]
         self._marks += run.evaluator.intervals if run.evaluator else ()
+        self._marks += [run.camera.interval] if run.camera else ()
         self._scorer = Scorer(job, run.goal, writer, self.history, progress.window)
         self._failed_updates, self._is_stopped = 0, False
         with signals.interruptible(with_grace=False):
@@ -99,6 +102,7 @@ class Loop:
 
     def _advance(self) -> None:
         length = 1
+        self._film()
         while self.updates < self._total and not (self._is_stopped or self.signal):
             count = min(length, *(mark - self.updates % mark for mark in self._marks if mark))
             if self._keeps_copy:
@@ -116,6 +120,7 @@ class Loop:
             is_due = self.updates % self._save_every == 0 if self._save_every else is_late
             if (is_best or is_due) and not self._failed_updates:
                 self._save()
+            self._film()
 
     def _segment(self, count: int) -> None:
         """A callback may stop the run at any update, so with one they come one by one."""
@@ -126,9 +131,9 @@ class Loop:
         updates = job.advance(state, count, past, bool(self._has_callback))
         while len(rows) < count and failed < patience and not self._is_stopped:
             with self._signals.interruptible(with_grace=True):
-                state, metrics = next(updates)
+                start, (state, metrics) = clock(), next(updates)
             done = self.updates + len(rows)
-            new = as_rows(metrics, (done + 1) * steps, steps)
+            new = self._timed(as_rows(metrics, (done + 1) * steps, steps), clock() - start)
             metrics = {**metrics, **self._evaluation(done + len(new), state, metrics, new[-1])}
             streaks = _streaks(_learned_nothing(job, metrics), failed)
             kept = next((i + 1 for i, n in enumerate(streaks) if n >= patience), len(new))
@@ -153,6 +158,24 @@ class Loop:
                 f"{self._writer.last_saved() if self._writer else ''}".strip()
             )
 
+    def _timed(self, rows: list[Row], seconds: float) -> list[Row]:
+        """`rows`, which took that long together. The runs of a sweep have equal shares of it."""
+        labels = self._job.labels
+        for row in rows:
+            self._seconds += seconds / len(rows)
+            share = round(self._seconds / len(labels or [0]), 7)
+            row["seconds"] = [share] * len(labels) if labels else share
+        return rows
+
+    def _film(self) -> None:
+        camera, step = self._camera, self.updates * self._job.steps_per_update
+        if camera and not self.signal and camera.is_due(self.updates):
+            policy = self._job.policy(self.state)
+            if self._writer and not self._writer.has_video(step):
+                with self._signals.interruptible(with_grace=False):
+                    video = camera.film(policy)
+                self._writer.add_video(step, video)
+
     def _evaluation(
         self, updates: int, state: PyTree, metrics: MetricColumns, last_row: Row
     ) -> MetricColumns:
@@ -170,7 +193,7 @@ class Loop:
         if not (is_due and len(self.history) == self.updates > 0) or is_evaluated(last):
             return
         metrics = without_evaluation(last)
-        (row,) = as_rows(metrics, self.updates * steps, steps)
+        (row,) = self._timed(as_rows(metrics, self.updates * steps, steps), 0)
         if not (columns := self._evaluation(self.updates, self.state, metrics, row)):
             (self.signal,) = cluster.largest(self._signals.number)
             return

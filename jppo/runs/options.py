@@ -10,10 +10,11 @@ from typing import Any
 from jppo.base.errors import InputError
 from jppo.base.paths import local_path
 from jppo.config.base import unused_error
-from jppo.config.parsers import boolean, parse_argument, real, text, whole
+from jppo.config.parsers import boolean, choice, parse_argument, real, text, whole
 from jppo.config.plain import PathLike
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.log import Row
+from jppo.runs.tracking.tracker import TRACKERS
 
 # The options that a run's record keeps, so that a resume need not repeat them.
 _KEPT = {
@@ -25,10 +26,16 @@ _KEPT = {
     "eval_greedy": boolean,
     "eval_metric": text,
     "tensorboard": boolean,
+    "tracker": choice((*TRACKERS, "none")),
+    "video_every": whole(),
     "env_workers": whole(0),
     "env_timeout": real(0.001, 1e9),
     "init_from": lambda path: str(path.absolute()),
 }
+_NEED_A_FOLDER = (
+    *("resume", "overwrite", "checkpoint_every", "keep_checkpoints"),
+    *("tensorboard", "tracker", "video_every"),
+)
 _DEFAULTS = {"keep_checkpoints": 3, "eval_episodes": 32, "tensorboard": False}
 # A game's return says nothing, so it is evaluated this often, and keeps that many checkpoints.
 _STAGES_OF_A_GAME = 20
@@ -57,6 +64,8 @@ class RunOptions:
     eval_opponent: Any = None
     eval_metric: str | None = None
     tensorboard: bool | None = None
+    tracker: str | None = None
+    video_every: int | None = None
     env_workers: int | None = None
     env_timeout: float | None = None
     init_from: PathLike | None = None
@@ -64,6 +73,8 @@ class RunOptions:
     part_names: dict[str, str] | None = None
     # For how long `jppo distill` goes on with PPO after this run.
     finetune_steps: int | None = None
+    # In an experiment, what a tracker calls its group, and each of the runs.
+    tracked_as: tuple[str, list[str]] | None = None
 
     def __post_init__(self) -> None:
         for name, parser in _KEPT.items():
@@ -81,7 +92,7 @@ class RunOptions:
             raise unused_error("env_timeout", "workers, which env_workers=0 turns off")
         if self.callback is not None and not callable(self.callback):
             raise InputError(f"callback must be a function of a row; got {self.callback!r}.")
-        for name in ("resume", "overwrite", "checkpoint_every", "keep_checkpoints", "tensorboard"):
+        for name in _NEED_A_FOLDER:
             if self.out is None and getattr(self, name):
                 raise InputError(f"{name} needs a folder: give --out DIR, or out=.")
 

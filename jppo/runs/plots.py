@@ -1,7 +1,6 @@
 """`plot`: learning curves, and a panel of the diagnostics."""
 
 import fnmatch
-import io
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,15 +10,13 @@ import numpy as np
 
 from jppo.base.errors import InputError
 from jppo.base.names import unknown
-from jppo.base.paths import local_path
 from jppo.config.plain import PathLike
 from jppo.runs.curves import Curve, group_curves, on_grid
+from jppo.runs.figures import add_legend, finish_axes, line_style, new_figure, saved
 from jppo.runs.logged import Logged, read_sources
-from jppo.runs.storage import files
 
 _POINTS = 100
 _BAND = (10, 90)
-_STYLES = ("-", "--", ":", "-.")
 
 
 def plot(
@@ -56,27 +53,27 @@ def plot(
     seeds: dict[str, list[int]] = {}
     for label, curves in (item for group in groups.values() for item in group.items()):
         seeds.setdefault(label, []).append(len(curves))
-    styles = {label: _style(i, len(seeds)) for i, label in enumerate(seeds)}
+    styles = {label: line_style(i, len(seeds)) for i, label in enumerate(seeds)}
 
     columns = min(len(panels), 4 if len(panels) > 9 else 3)
     rows = math.ceil(len(panels) / columns)
-    figure = _figure((7, 4.2) if len(panels) == 1 else (3.6 * columns, 2.5 * rows + 0.6))
+    figure = new_figure((7, 4.2) if len(panels) == 1 else (3.6 * columns, 2.5 * rows + 0.6))
     for i, (env, metric) in enumerate(panels):
         axes = figure.add_subplot(rows, columns, i + 1)
         for label, curves in groups[env].items():
             _plot_curves(axes, curves, metric, styles[label])
-        _finish_axes(axes, f"{env or 'other'}\n{metric}" if len(groups) > 1 else metric)
-    _add_legend(figure, [*styles.values()], [_label(*item) for item in seeds.items()])
+        finish_axes(axes, f"{env or 'other'}\n{metric}" if len(groups) > 1 else metric)
+    add_legend(figure, [*styles.values()], [_label(*item) for item in seeds.items()])
     if title:
         figure.suptitle(title, parse_math=False)
-    return _saved(figure, out)
+    return saved(figure, out)
 
 
 def plot_ratings(rows: Sequence[Mapping[str, Any]], out: PathLike | None) -> Any:
     """Each run's `elo` over its `step`, in a band of two standard errors."""
-    figure = _figure((7, 4.2))
+    figure = new_figure((7, 4.2))
     axes, runs = figure.add_subplot(), list(dict.fromkeys(row["run"] for row in rows))
-    styles = [_style(i, len(runs)) for i in range(len(runs))]
+    styles = [line_style(i, len(runs)) for i in range(len(runs))]
     for run, style in zip(runs, styles, strict=True):
         own = [
             [row[name] for name in ("step", "elo", "error")] for row in rows if row["run"] == run
@@ -85,35 +82,9 @@ def plot_ratings(rows: Sequence[Mapping[str, Any]], out: PathLike | None) -> Any
         axes.plot(steps, elo, marker="o", markersize=3, **style)
         band = elo - 2 * error, elo + 2 * error
         axes.fill_between(steps, *band, color=style["color"], alpha=0.18, linewidth=0)
-    _finish_axes(axes, "Elo rating, with random play at 0")
-    _add_legend(figure, styles, runs if runs[1:] else [])
-    return _saved(figure, out)
-
-
-def _add_legend(figure: Any, styles: Sequence[dict[str, Any]], labels: Sequence[str]) -> None:
-    from matplotlib.lines import Line2D
-
-    if not any(labels):
-        return
-    width, height = figure.get_size_inches()
-    across = max(1, min(len(labels), int(11 * width // (8 + max(map(len, labels))))))
-    figure.set_figheight(height + 0.22 * math.ceil(len(labels) / across))
-    lines = [Line2D([], [], **style) for style in styles]
-    blanks = ["x"] * len(lines)  # the legend would drop a label that starts with "_"
-    legend = figure.legend(lines, blanks, loc="outside lower center", ncols=across, frameon=False)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)
-
-
-def _saved(figure: Any, out: PathLike | None) -> Any:
-    if out is not None:
-        path, data = local_path(out, "out"), io.BytesIO()
-        ending, known = path.suffix[1:].lower() or "png", figure.canvas.get_supported_filetypes()
-        if ending not in known:
-            raise unknown("file type for a plot", ending, known)
-        figure.savefig(data, format=ending, dpi=130)
-        files.write_bytes(path, data.getvalue())
-    return figure
+    finish_axes(axes, "Elo rating, with random play at 0")
+    add_legend(figure, styles, runs if runs[1:] else [])
+    return saved(figure, out)
 
 
 def _panels(
@@ -159,41 +130,7 @@ def _plot_curves(axes: Any, curves: Sequence[Curve], metric: str, style: Mapping
         axes.fill_between(ends, *band, color=style["color"], alpha=0.18, linewidth=0)
 
 
-def _finish_axes(axes: Any, title: str) -> None:
-    from matplotlib.ticker import EngFormatter
-
-    axes.set_title(title, loc="left", fontsize=10, parse_math=False)
-    axes.set(xlabel="steps", xlim=(0, None))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-
-
-def _style(index: int, count: int) -> dict[str, Any]:
-    """No two curves look alike: ten colours in four kinds of line, or else a range of colours."""
-    from matplotlib import colormaps
-
-    if count <= 10 * len(_STYLES):
-        color, kind = colormaps["tab10"](index % 10), index // 10
-    else:
-        color, kind = colormaps["turbo"].resampled(count)(index), index % len(_STYLES)
-    return {"color": color, "linestyle": _STYLES[kind], "linewidth": 1.6}
-
-
 def _label(label: str, seeds: Sequence[int]) -> str:
     """`seeds` is its number of runs in each environment."""
     counts = " to ".join(map(str, sorted({min(seeds), max(seeds)})))
     return f"{label} ({counts} seeds)".strip() if max(seeds) > 1 else label
-
-
-def _figure(size: tuple[float, float]) -> Any:
-    """One that pyplot doesn't know of, so that it opens no window and is freed like any object."""
-    from matplotlib.figure import Figure
-
-    class Shown(Figure):
-        def _repr_png_(self) -> bytes:
-            data = io.BytesIO()
-            self.savefig(data, format="png")
-            return data.getvalue()
-
-    return Shown(size, layout="constrained")

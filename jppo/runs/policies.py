@@ -195,10 +195,10 @@ def save_video(
         env_params=env_params, randomize=randomize, opponent=as_opponent(opponent)
     )
     with _runner(policy, env, 1, seed, max_steps, conditions, rendered=True) as opened:
-        files.write_bytes(path, _film(*opened, greedy, fps, encode))
+        files.write_bytes(path, film(*opened, greedy, fps, encode))
 
 
-def _film(
+def film(
     runner: EpisodeRunner,
     policy: Policy,
     seed: int,

@@ -15,6 +15,7 @@ from jppo.policy.parts import Parts
 from jppo.runs import cluster, continuity, loading, rebuilding, records
 from jppo.runs.descriptions import Watch, objects_of, registered
 from jppo.runs.evaluating import Evaluator, open_evaluator
+from jppo.runs.filming import Camera
 from jppo.runs.goals import Goal, choose_goal
 from jppo.runs.history import MetricHistory
 from jppo.runs.jobs.base import Job
@@ -23,6 +24,7 @@ from jppo.runs.storage import files
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
 from jppo.runs.storage.tensorboard import tensorboard_module
+from jppo.runs.tracking.tracker import check_tracker
 
 # It takes the config, the seed, the parts, the `env_params` that the run inherits, and the options.
 MakeJob = Callable[[Any, int, Parts, Mapping[str, Any], RunOptions], Job]
@@ -30,11 +32,15 @@ MakeJob = Callable[[Any, int, Parts, Mapping[str, Any], RunOptions], Job]
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    """Where a loop begins. `state` is a function, since making one compiles."""
+    """Where a loop begins. `state` is a function, since making one compiles.
+
+    `seconds` are those of the training so far, or NaN if the log does not say.
+    """
 
     state: Callable[[], PyTree]
     updates: int = 0
     history: MetricHistory = dataclasses.field(default_factory=MetricHistory)
+    seconds: float = 0.0
 
 
 class PreparedRun(NamedTuple):
@@ -43,6 +49,7 @@ class PreparedRun(NamedTuple):
     job: Job
     goal: Goal
     evaluator: Evaluator | None
+    camera: Camera | None
     options: RunOptions
     record: Record
     stored: Record | None
@@ -87,6 +94,7 @@ def prepare(
     seed = parse_argument("seed", whole(0, 2**32 - 1), 0 if seed is None else seed)
     if options.tensorboard:
         tensorboard_module()
+    check_tracker(options.tracker)
 
     is_kept = options.out is not None and cluster.is_first()
     watch = Watch(objects_of(config, parts, options.eval_env) if is_kept else {})
@@ -111,6 +119,8 @@ def prepare(
     goal = choose_goal(job.model.env, options.eval_metric, bool(options.eval_every), job.population)
     if evaluator := open_evaluator(job, goal, parts, options):
         stack.callback(evaluator.close)
+    if camera := options.video_every and Camera(job, parts, options):
+        stack.callback(camera.close)
     start = first_start(job, options) if stored is None else None
     for origin in origins if stored is None else ():
         continuity.refuse_omissions(origin, record, parts, allowed)
@@ -126,7 +136,7 @@ def prepare(
             record = continuity.with_same_parts(stored, record, step, allowed, options.out)
 
     cluster.on_first(complete)
-    return PreparedRun(job, goal, evaluator, options, record, stored, start, watch)
+    return PreparedRun(job, goal, evaluator, camera or None, options, record, stored, start, watch)
 
 
 def first_start(job: Job, options: RunOptions) -> Start:

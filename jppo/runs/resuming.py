@@ -16,31 +16,33 @@ from jppo.runs.preparing import Start
 from jppo.runs.storage.arrays import from_arrays
 from jppo.runs.storage.checkpoints import Checkpoint
 from jppo.runs.storage.folder import Folder
-from jppo.runs.storage.log import read_rows
+from jppo.runs.storage.log import Row, read_rows
 
 
 def resume(
     job: Job, folder: Folder | None, first_start: Callable[[], Start], allowed: Collection[str]
 ) -> Start:
     """The start from the last checkpoint, or if there is none the `first_start`."""
-    step, arrays, columns, log_size = cluster.on_first(lambda: _read(job, folder, allowed))
+    found = cluster.on_first(lambda: _read(job, folder, allowed))
+    step, arrays, columns, seconds, log_size = found
     if arrays is None:
         start = first_start()
     else:
         exported, updates = from_arrays(arrays, job.like), step // job.steps_per_update
         history = MetricHistory(jax.tree.map(np.array, columns))
-        start = Start(lambda: job.adopt(exported, updates), updates, history)
+        start = Start(lambda: job.adopt(exported, updates), updates, history, float(seconds))
     cluster.on_first(lambda: _rewind(folder, step, log_size))
     return start
 
 
 def _read(job: Job, folder: Folder | None, allowed: Collection[str]) -> list[Any]:
-    """The step, the checkpoint's arrays, the metrics up to it, and the size of their lines."""
+    """The step, the checkpoint's arrays, the metrics and seconds up to it, and its lines' size."""
     assert folder is not None
     if (checkpoint := folder.checkpoints.load()) is None:
-        return [0, None, {}, 0]
+        return [0, None, {}, 0.0, 0]
     _check(job, folder, checkpoint)
     log_size, history, logged = 0, MetricHistory(), set()
+    row: Row = {}
     for row, log_size in read_rows(folder.log, checkpoint.step):  # noqa: B007
         history.add_row(row)
         logged.add(row["step"] // job.steps_per_update)
@@ -59,7 +61,9 @@ def _read(job: Job, folder: Folder | None, allowed: Collection[str]) -> list[Any
             "far. Training continues, but the log will have a gap.",
             stacklevel=2,
         )
-    return [checkpoint.step, checkpoint.arrays, history.columns(), log_size]
+    seconds = row.get("seconds") if updates in logged else None
+    total = np.array(seconds, float).sum()
+    return [checkpoint.step, checkpoint.arrays, history.columns(), np.asarray(total), log_size]
 
 
 def _check(job: Job, folder: Folder, checkpoint: Checkpoint) -> None:

@@ -20,7 +20,8 @@ from jppo.runs.jobs.population import population_job
 from jppo.runs.jobs.sweep import sweep_job
 from jppo.runs.launch import RunResult, launch
 from jppo.runs.options import RunOptions
-from jppo.sweeps.plans import Setting, plan_sweep
+from jppo.runs.preparing import MakeJob
+from jppo.sweeps.plans import Plan, Setting, plan_sweep
 from jppo.sweeps.population import Population
 from jppo.sweeps.summary import check_label_names
 
@@ -28,7 +29,11 @@ from jppo.sweeps.summary import check_label_names
 def start_run(
     config: Config | Mapping[str, Any], seed: int | None, env_params: PyTree = None, **keywords: Any
 ) -> RunResult:
-    config, (parts, options) = Config.of(config), _split(keywords)
+    return launch(job_maker(env_params), Config.of(config), seed, *_split(keywords))
+
+
+def job_maker(env_params: PyTree) -> MakeJob:
+    """That of a single run."""
 
     def make_job(
         config: Config, seed: int, parts: Parts, inherited: Mapping[str, Any], options: RunOptions
@@ -41,7 +46,7 @@ def start_run(
         refuse_workers(options)
         return agent_job(config, seed, parts, values)
 
-    return launch(make_job, config, seed, parts, options)
+    return make_job
 
 
 def start_sweep(
@@ -54,6 +59,17 @@ def start_sweep(
 ) -> RunResult:
     config, (parts, options) = Config.of(config), _split(keywords)
     plan = plan_sweep(config, settings, seeds=seeds, env=parts.env, algorithm=parts.algorithm)
+    return start_plan(config, plan, parts, options, runs_per_batch, population)
+
+
+def start_plan(
+    config: Config,
+    plan: Plan,
+    parts: Parts,
+    options: RunOptions,
+    runs_per_batch: int | None = None,
+    population: Population | None = None,
+) -> RunResult:
     if not isinstance(population, Population | None):
         raise InputError(f"population must be a jppo.Population; got {population!r}.")
     check_label_names([*plan.labels[0], *(population.ranges if population else ())])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jppo.base.errors import InputError
 from jppo.runs.options import RunOptions
+from jppo.runs.storage import files
 from jppo.runs.storage.arrays import Arrays
 from jppo.runs.storage.checkpoints import Checkpoint, Score
 from jppo.runs.storage.folder import Folder
@@ -40,6 +41,9 @@ class RunWriter:
         self._lock = folder.lock_file.stat()
         with self._reporting():
             folder.write_record(record)
+            for later, path in folder.own_videos().items() if options.video_every else ():
+                if later > step:  # its weights were lost, and are trained again
+                    path.unlink()
             self._log = Log(folder.log)
             self._logs: list[Log | TensorBoard] = [self._log]
             if options.tensorboard:
@@ -85,6 +89,14 @@ class RunWriter:
             checkpoint = self._checkpoints.load(step)
             return checkpoint.arrays if checkpoint else None
         return None
+
+    def has_video(self, step: int) -> bool:
+        return step in self._folder.own_videos()
+
+    def add_video(self, step: int, data: bytes) -> None:
+        self._check_ours()
+        with self._reporting():
+            files.write_bytes(self._folder.video(step), data)
 
     def summarize(self, table: str) -> None:
         self._check_ours()

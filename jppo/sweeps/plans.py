@@ -1,7 +1,7 @@
 """From the values to try to the arguments of a sweep.
 
-A setting maps names to numbers. A name is a hyperparameter, or `env.NAME` for a parameter of the
-environment.
+In a sweep, a setting maps names to numbers. A name is a hyperparameter, or `env.NAME` for a
+parameter of the environment.
 """
 
 import dataclasses
@@ -35,10 +35,10 @@ _ENV = "env."
 
 
 def grid(values: Mapping[str, Iterable[Any]]) -> list[Setting]:
-    """Every combination of `values`, as the settings of a sweep.
+    """Every combination of `values`, as the settings of a sweep or an experiment.
 
     Args:
-        values: For each hyperparameter, or `env.NAME`, the list of values to try.
+        values: For each name of a setting, the list of values to try.
 
     >>> grid({"gamma": [0.9, 0.99], "env.gravity": [9.8]})
     [{'gamma': 0.9, 'env.gravity': 9.8}, {'gamma': 0.99, 'env.gravity': 9.8}]
@@ -125,19 +125,24 @@ def plan_sweep(
         The `keys`, `hyperparams` and `env_params` for the function of `make_sweep`, and the
         `labels` for `summarize`.
     """
-    config = Config.of(config)
-    if isinstance(seeds, Iterable):
-        seeds = [parse_argument("a seed", whole(0, 2**32 - 1), s) for s in _listed("seeds", seeds)]
-    else:
-        seeds = range(parse_argument("seeds", whole(1, MOST_RUNS), seeds))
-    names = _shared_names(settings)
+    config, seeds, names = Config.of(config), parse_seeds(seeds), _shared_names(settings)
     rows = dict.fromkeys(tuple(_number(name, s[name]) for name in names) for s in settings)
     _check_count("The settings and seeds make", len(rows) * len(seeds), "runs")
-    labels = [
-        dict(zip(names, row, strict=True)) | {"seed": seed}
-        for row in rows
-        for seed in dict.fromkeys(seeds)
-    ]
+    labels = [dict(zip(names, row, strict=True)) | {"seed": seed} for row in rows for seed in seeds]
+    return plan_runs(config, labels, env, algorithm)
+
+
+def parse_seeds(seeds: int | Iterable[int]) -> list[int]:
+    """A list of them, each once, or a number of them from 0."""
+    if not isinstance(seeds, Iterable):
+        return list(range(parse_argument("seeds", whole(1, MOST_RUNS), seeds)))
+    listed = (parse_argument("a seed", whole(0, 2**32 - 1), x) for x in _listed("seeds", seeds))
+    return list(dict.fromkeys(listed))
+
+
+def plan_runs(config: Config, labels: list[dict[str, Any]], env: Any, algorithm: Any) -> Plan:
+    """A run for each label, which has a `seed` and the same names as the others."""
+    names = [name for name in labels[0] if name != "seed"]
     columns = {name: np.array([label[name] for label in labels]) for name in (*names, "seed")}
     of_env = {name: columns[name] for name in names if name.startswith(_ENV)}
     of_config = {name: columns[name] for name in names if name not in of_env}
@@ -146,8 +151,8 @@ def plan_sweep(
     hyperparams = default_hyperparams(config, algorithm)
     if fixed := [name for name in of_config if name in FIELDS.keys() - as_dict(hyperparams)]:
         raise InputError(
-            f"{fixed[0]} sets a shape or a branch, so it can't vary within one program. Run a "
-            f"sweep for each of its values. These can vary: {', '.join(as_dict(hyperparams))} and "
+            f"{fixed[0]} sets a shape or a branch, so it can't vary within one program. Use "
+            f"jppo.run_experiment for that. These can vary: {', '.join(as_dict(hyperparams))} and "
             "env.NAME."
         )
     return Plan(

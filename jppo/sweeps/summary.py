@@ -40,7 +40,7 @@ class Summary:
     def to_csv(self) -> str:
         """The table as CSV, with numbers in full."""
         text = io.StringIO()
-        csv.writer(text).writerows([_inert(cell) for cell in row] for row in self._table())
+        csv.writer(text).writerows([inert(cell) for cell in row] for row in self._table())
         return text.getvalue()
 
     def _table(self) -> list[list[Any]]:
@@ -70,7 +70,7 @@ def _shown(name: str, *cells: Any) -> list[str]:
     return [text if text.isprintable() else repr(text) for text in texts]
 
 
-def _inert(cell: Any) -> Any:
+def inert(cell: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell

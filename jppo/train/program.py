@@ -84,10 +84,18 @@ class Program:
 
     def check_fits(self, advice: str) -> None:
         """Refuse a run that can't fit in memory, with `advice`."""
+        footprint.check_fits(sum(self.sizes), self._num_devices, advice)
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, int]:
+        """The bytes that each device holds between updates, and at least needs beside those."""
         shards = jax.tree.map(_shard_of, self.like, self._shardings)
         held = footprint.total_bytes(jax.tree.leaves((shards, self._shared)))
-        working = footprint.peak_bytes(self._traced.jaxpr.jaxpr, fused=True)
-        footprint.check_fits(held + working, self._num_devices, advice)
+        return held, footprint.peak_bytes(self._traced.jaxpr.jaxpr, fused=True)
+
+    @property
+    def calls_python(self) -> bool:
+        return identity.calls_python(self._traced.jaxpr.jaxpr)
 
     def init(self, *arguments: PyTree) -> PyTree:
         return self._init(*arguments)
@@ -129,8 +137,7 @@ class Program:
     @functools.cached_property
     def _may_go_ahead(self) -> bool:
         is_small = footprint.total_bytes(jax.tree.leaves(self.like)) <= _MOST_COPIED_BYTES
-        is_pure = not identity.calls_python(self._traced.jaxpr.jaxpr)
-        return is_small and is_pure and jax.process_count() == 1
+        return is_small and not self.calls_python and jax.process_count() == 1
 
 
 def can_run_now(*arguments: PyTree) -> bool:

@@ -9,14 +9,14 @@ import jppo
 from jppo.policy.parts import NETWORK_PARTS, PARTS
 from jppo.runs.options import RunOptions
 
-OF_THE_COMMAND_LINE = {"part_names", "finetune_steps"}
+PRIVATE = {"part_names", "finetune_steps", "tracked_as"}
 OPTIONS = {f.name: f.default for f in dataclasses.fields(RunOptions)}
-SHARED = dict.fromkeys(PARTS) | {k: x for k, x in OPTIONS.items() if k not in OF_THE_COMMAND_LINE}
+SHARED = dict.fromkeys(PARTS) | {k: x for k, x in OPTIONS.items() if k not in PRIVATE}
 NOT_OFFLINE = {"randomize", "extra_loss", "init_from"}
 NOT_OFFLINE |= {"eval_randomize", "eval_opponent", "eval_metric"}
 TAKEN = {
     jppo.run: SHARED.keys(),
-    jppo.run_sweep: SHARED.keys() - {"eval_env"},
+    jppo.run_sweep: SHARED.keys() - {"eval_env", "video_every"},
     jppo.run_offline: SHARED.keys() - NOT_OFFLINE,
     jppo.make_ppo: PARTS,
     jppo.make_train: PARTS,

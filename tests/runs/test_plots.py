@@ -51,7 +51,10 @@ def test_returns_are_weighted_by_their_episodes():
 
 def test_the_diagnostics_have_a_panel_for_each_metric(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "run")
-    names = set(json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])) - {"step"}
+    names = set(json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])) - {
+        "step",
+        "seconds",
+    }
     assert {axes.get_title("left") for axes in jppo.plot(folder, diagnostics=True).axes} == names
     with pytest.raises(ValueError, match="Did you mean 'entropy'"):
         jppo.plot(folder, metrics="entrpy")

@@ -88,7 +88,7 @@ def test_an_evaluation_is_given_up_and_made_on_the_resume(tmp_path):
 
     jppo.run(tiny(), out=tmp_path / "a", resume=True, allow_changes="eval_env", **options)
     jppo.run(tiny(), out=tmp_path / "b", **options)
-    assert (tmp_path / "a/metrics.jsonl").read_text() == (tmp_path / "b/metrics.jsonl").read_text()
+    assert log_of(tmp_path / "a") == log_of(tmp_path / "b")
     assert checkpoints.Checkpoints(tmp_path / "a/checkpoints").score(64)[:2] == (True, 3)
 
 

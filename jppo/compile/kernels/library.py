@@ -12,6 +12,7 @@ from jppo.compile.kernels.build import FOLDER, INSTRUCTION_SETS, library_name
 TARGET = "jppo_layers"
 
 _chosen: str | None = None
+_TURNED_OFF = "is turned off"
 _reason = "is off until jppo.setup() is called"
 
 
@@ -27,7 +28,7 @@ def load(path: Path | None = None) -> tuple[str, ...]:
 def switch(on: bool) -> None:
     """Choose the path of the networks that are made from now on."""
     global _chosen, _reason
-    _chosen, _reason = None, "is turned off"
+    _chosen, _reason = None, _TURNED_OFF
     if not on:
         return
     if not (FOLDER / library_name()).exists():
@@ -42,6 +43,11 @@ def switch(on: bool) -> None:
 def chosen() -> str | None:
     """The instruction set of the kernel, or None for plain XLA."""
     return _chosen if _chosen and devices.are_cpus() else None
+
+
+def is_turned_off() -> bool:
+    """Whether the user has asked for plain XLA."""
+    return _reason is _TURNED_OFF and _chosen is None
 
 
 def why_off() -> str:

@@ -44,7 +44,7 @@ def obstacle(name: str) -> str | None:
 
 
 def makers(name: str) -> tuple[Any, ...]:
-    return (_imported().registration._registry[name],)
+    return tuple(filter(None, [_imported().registration._registry.get(name)]))
 
 
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Env:

@@ -1,8 +1,8 @@
-"""Sending a `Recipe` to a worker, so that it makes the very environments that this process would.
+"""Sending the user's objects to another process, so that they act there as they would here.
 
 A module is first sent by its name. But what a script has changed in it since its import is then
-lost, so the worker compares what it got with a description. If they differ, the user's modules are
-sent whole, as what a notebook or a script defines always is.
+lost, so the receiver compares what it got with a description. If they differ, the user's modules
+are sent whole, as what a notebook or a script defines always is.
 """
 
 import contextlib
@@ -22,45 +22,45 @@ from jppo.base.errors import InputError
 from jppo.describing import members, values
 from jppo.describing.code import is_library
 from jppo.describing.objects import Entries, describe
-from jppo.hosted.make import Recipe
 from jppo.hosted.workers.pickling import Pickler, sent_whole
 
 _IN_A_MODULE = "Defining it in a module of its own, or opening files in its constructor, may help"
 
 
 class CannotSend(InputError):
-    """A worker can't have the same environment. The message goes on from "since"."""
+    """Another process can't have the same objects. The message goes on from "since"."""
 
 
 @dataclass(frozen=True)
 class Parcel:
-    """A recipe and Gymnasium's registry, in which it may look a name up."""
+    """Any content, and Gymnasium's registry, in which that may look a name up."""
 
     data: bytes
-    description: Entries
+    description: Entries = dataclasses.field(compare=False)
     is_whole: bool
 
     @classmethod
-    def of(cls, recipe: Recipe, *, is_whole: bool = False) -> "Parcel":
+    def of(cls, content: Any, code: Any, *, is_whole: bool = False) -> "Parcel":
+        """`code` is the part of the `content` that the user has written."""
         specs = _registered()
-        with sent_whole(describe(users_code(recipe, specs)).modules if is_whole else ()):
+        with sent_whole(describe(users_code(code, specs)).modules if is_whole else ()):
             specs = {name: x for name, x in specs.items() if _can_pickle(x)}
             try:
-                Pickler(data := io.BytesIO()).dump((recipe, specs))
+                Pickler(data := io.BytesIO()).dump((content, code, specs))
             except Exception as error:
                 raise CannotSend(f"it can't be pickled ({error}). {_IN_A_MODULE}") from error
-        return cls(data.getvalue(), describe(users_code(recipe, specs)), is_whole)
+        return cls(data.getvalue(), describe(users_code(code, specs)), is_whole)
 
-    def unpack(self) -> Recipe:
+    def unpack(self) -> Any:
         try:
-            recipe, specs = pickle.loads(self.data)
+            content, code, specs = pickle.loads(self.data)
             for name in self.description.imports:
                 importlib.import_module(name)
         except Exception as error:
             raise CannotSend(f"it can't be loaded there ({error!r}). {_IN_A_MODULE}") from error
         gymnasium.registry.update(specs)
-        sent, found = self.description, describe(users_code(recipe, specs))
-        differing = [x for x, code in sent.code.items() if found.code.get(x, [0])[0] != code[0]]
+        sent, found = self.description, describe(users_code(code, specs))
+        differing = [path for path, x in sent.code.items() if found.code.get(path, [0])[0] != x[0]]
         differing += [
             path
             for path, x in sent.values.items()
@@ -70,14 +70,14 @@ class Parcel:
             raise CannotSend(
                 f"its {differing[0].rpartition('.')[2]} would differ there. {_IN_A_MODULE}"
             )
-        return recipe
+        return content
 
 
-def users_code(recipe: Recipe, specs: dict[str, Any] | None = None) -> tuple[Any, ...]:
-    """What makes an environment, and each entry point of the user's that it may look up."""
+def users_code(code: Any, specs: dict[str, Any] | None = None) -> tuple[Any, ...]:
+    """`code`, and each entry point of the user's that it may look up."""
     entries = ((x.entry_point, x.kwargs) for x in (specs or _registered()).values())
     own = (x for x in entries if callable(x[0]) and not is_library(getattr(x[0], "__module__", "")))
-    return recipe.make, *own
+    return code, *own
 
 
 def modules_of(env: Any) -> set[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import linecache
 import marshal
 import random
@@ -11,7 +12,9 @@ from types import CodeType
 from typing import Any
 
 import cloudpickle
+import jax
 import numpy as np
+from jax._src.tree_util import _registry as _PYTREES
 
 from jppo.describing.code import is_library
 
@@ -31,7 +34,10 @@ class Pickler(cloudpickle.Pickler):
         if type(x).__name__ == "PjitFunction" and not is_library(getattr(x, "__module__", None)):
             make, arguments, state = x.__reduce_ex__(4)[:3]
             return make, arguments, (state, x.__wrapped__), None, None, _set_jitted
-        return super().reducer_override(x)
+        found = super().reducer_override(x)
+        if isinstance(x, type) and x in _PYTREES and found is not NotImplemented and found[2:]:
+            return _as_pytree(x, *found)
+        return found
 
     def reduce_code(self, code: CodeType) -> Any:
         """With its file's name and lines, for tracebacks. A notebook has them only in memory."""
@@ -48,6 +54,27 @@ def sent_whole(names: Collection[str]) -> Iterator[None]:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         yield
+
+
+def _as_pytree(kind: type, make: Any, arguments: Any, state: Any, *more: Any) -> tuple[Any, ...]:
+    """A class that is sent whole must be registered with JAX again, once it has its fields."""
+    metaclass, name, bases, first, *rest = arguments
+    if "_flax_dataclass" in vars(kind):  # or a PyTreeNode would register itself with none
+        first = first | {"_flax_dataclass": True}
+    state = state, more[-1], tuple(_PYTREES[kind])
+    return make, (metaclass, name, bases, first, *rest), state, None, None, _set_pytree
+
+
+def _set_pytree(kind: type, given: tuple[Any, ...]) -> None:
+    state, set_state, (flatten, unflatten) = given
+    set_state(kind, state)
+    if kind in _PYTREES:
+        return
+    if getattr(flatten, "__qualname__", "").startswith("register_dataclass."):
+        fields = inspect.getclosurevars(flatten).nonlocals  # whose names a checkpoint goes by
+        jax.tree_util.register_dataclass(kind, fields["data_fields"], fields["meta_fields"])
+    else:
+        jax.tree_util.register_pytree_node(kind, flatten, unflatten)
 
 
 def _is_sent_whole(module: str) -> bool:

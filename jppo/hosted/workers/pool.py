@@ -54,7 +54,8 @@ class WorkerEnvs(HostEnvs):
         memory: int | None = None,
     ) -> None:
         super().__init__(recipe.name or "", count, recipe.info_keys)
-        self.workers, self._memory, self._parcel = workers, memory, Parcel.of(recipe)
+        self.workers, self._memory = workers, memory
+        self._parcel = Parcel.of(recipe, recipe.make)
         self._forker, self._recipe, self._patience = forker, recipe, Patience(timeout)
         self._files, self._tapes = (nameless_file(), nameless_file()), dict[int, Tape]()
         self._preparations, self._opened = list[Request](), list[Opened]()
@@ -194,7 +195,7 @@ class WorkerEnvs(HostEnvs):
         except CannotSend:
             if arguments[0].is_whole:
                 raise
-            self._parcel = Parcel.of(self._recipe, is_whole=True)
+            self._parcel = Parcel.of(self._recipe, self._recipe.make, is_whole=True)
             handle.end()
             handle.start()
             return handle.ask(self._opening(handle), *[*handle.requests][1:])

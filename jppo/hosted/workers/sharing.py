@@ -23,7 +23,7 @@ _WATCHING = 0.03
 
 class SharedData:
     def __init__(self, recipe: Recipe) -> None:
-        found = describe(code := users_code(recipe))
+        found = describe(code := users_code(recipe.make))
         self._code = code, [sys.modules[name] for name in sorted(found.imports)]
         self._modules, self._next_look = found.modules | found.imports, 0.0
         self.checksum()  # since pickling an object leaves a note in its class

@@ -64,14 +64,18 @@ class HostJob(Job):
             super().__init__(trainer=trainer, config=trainer.config, like=like)
             workers = self.placement.workers if self.placement else None
             self._source = HostSource(trainer, like, envs, workers)
-            is_starting = bool(self.placement and self.placement.is_starting)
-            # Only a step shows which entries of the info are integers.
-            if (trainer.stages.in_full or is_starting) and not info_needs(trainer.algorithm):
-                self._trace(is_starting)
+            # A faulty stage raises now, unless it needs the info, whose dtypes only a step shows.
+            if trainer.stages.in_full and not info_needs(trainer.algorithm):
+                self._update.jitted.eval_shape(trainer.length, like, self._source.example())
+            if self.placement and self.placement.is_starting:
+                self._begin_compiling()
+                self._init.compile(*self._arguments)
+                self._source.compile()
             self._source.use(self.placement.settle() if self.placement else envs)
             self._stack = stack.pop_all()
 
     def start(self, *weights: PyTree) -> State:
+        self._begin_compiling()
         return self._reset(self._init(*self._arguments, *weights), 0)
 
     def advance(self, state: State, count: int, past: Past, one_by_one: bool) -> Updates:
@@ -90,6 +94,7 @@ class HostJob(Job):
         yield state, join_metrics(metrics, {"env_restarts": restarts})  # type: ignore[arg-type,misc]
 
     def adopt(self, exported: State, updates: int) -> State:
+        self._begin_compiling()
         return self._reset(jax.device_put(exported), updates)
 
     def close(self) -> None:
@@ -110,14 +115,10 @@ class HostJob(Job):
         self._source.use(placement.move_here())
         return self._reset(state, updates)
 
-    def _trace(self, is_starting: bool) -> None:
-        """A faulty stage raises here, before any step. While workers start, it compiles too."""
-        arguments = self.trainer.length, self.like, self._source.example()
-        self._update.jitted.eval_shape(*arguments)
-        if is_starting:
-            self._init.compile(*self._arguments)
-            self._source.compile()
-            self._update.compile(*arguments)
+    def _begin_compiling(self) -> None:
+        """The update takes longest, so it goes on beside the other programs and the first steps."""
+        if not info_needs(self.trainer.algorithm):
+            self._update.begin_compiling(self.trainer.length, self.like, self._source.example())
 
     def _open(
         self, stack: contextlib.ExitStack, config: Config, parts: Parts, options: RunOptions

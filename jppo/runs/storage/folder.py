@@ -25,13 +25,25 @@ from jppo.sweeps.summary import is_summary_csv
 _WITHOUT_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
+class FolderInUse(InputError):
+    """Another process holds its lock."""
+
+
 class Folder:
     def __init__(self, path: PathLike) -> None:
         self.path = local_path(path, "A run's folder")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.log, self.tensorboard = self.path / "metrics.jsonl", self.path / "tensorboard"
         self.summary, self.record_file = self.path / "summary.csv", self.path / "run.json"
-        self.lock_file = self.path / ".lock"
+        self.lock_file, self.tracked = self.path / ".lock", self.path / "tracked.json"
+
+    def video(self, step: int) -> Path:
+        return self.path / "videos" / f"step-{step}.mp4"
+
+    def own_videos(self) -> dict[int, Path]:
+        """By step."""
+        named = {path.stem[5:]: path for path in self.path.glob("videos/step-*.mp4")}
+        return {int(step): path for step, path in named.items() if step.isdecimal()}
 
     def find_record(self) -> Record | None:
         return read_record(self.record_file) if self.record_file.is_file() else None
@@ -66,6 +78,9 @@ class Folder:
         if (record := self._own_record()) is not None:
             self.checkpoints.clear()
             self._remove_log()
+            for path in self.own_videos().values() if record.options.get("video_every") else ():
+                path.unlink()
+            self.tracked.unlink(missing_ok=True)
             for path, is_ours in event_files(self.tensorboard):
                 if is_ours:
                     path.unlink()
@@ -98,7 +113,7 @@ class Folder:
         try:
             lock = self._acquire()
         except filelock.Timeout:
-            raise InputError(
+            raise FolderInUse(
                 f"Another run is writing to {self.path} now. Stop it, or choose another folder. If "
                 "you are sure that none is, a run was killed on a file system without flock, and "
                 f"left its lock behind: delete {self.lock_file}."
@@ -116,7 +131,7 @@ class Folder:
 
     def _own_record(self) -> Record | None:
         """The record, or None if there is no run. Raises for another program's files."""
-        paths = (self.checkpoints.path, self.log, self.tensorboard, self.record_file)
+        paths = (self.checkpoints.path, self.log, self.tensorboard, self.tracked, self.record_file)
         if not (found := [path for path in paths if os.path.lexists(path)]):
             return None
         try:

@@ -4,13 +4,16 @@ import json
 import math
 import os
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jppo.base.errors import InputError
 from jppo.runs.storage import files
 
-# One update's `step` and metrics. In a sweep each metric is a list with a value for each run.
+# One update's `step`, `seconds` and metrics. In a sweep, all but the step are lists, by run.
 Row = dict[str, Any]
 
 # The metrics that are whole numbers. Any other is a float, or null if it is not finite.
@@ -18,6 +21,7 @@ COUNTS = (
     *("episodes", "dropped_episodes", "empty_masks", "skipped_updates"),
     *("env_restarts", "parent"),
 )
+_NUMBERS = {int, float, bool, type(None)}
 
 
 def read_rows(path: Path, until: float = math.inf) -> Iterator[tuple[Row, int]]:
@@ -35,7 +39,7 @@ def read_rows(path: Path, until: float = math.inf) -> Iterator[tuple[Row, int]]:
                 continue
             try:
                 row = json.loads(line)
-                shapes |= {_length(name, x) for name, x in row.items() if name != "step"}
+                shapes |= _lengths(row)
                 if len(shapes) != 1 or not isinstance(row["step"], int) or row["step"] <= 0:
                     raise ValueError(line)
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
@@ -56,13 +60,29 @@ def read_rows(path: Path, until: float = math.inf) -> Iterator[tuple[Row, int]]:
                 yield row, file.tell()
 
 
-def _length(name: str, value: Any) -> int | None:
-    """The number of runs that a metric has a value for, or None outside a sweep."""
-    for x in value if isinstance(value, list) else [value]:
-        is_count = isinstance(x, int) and 0 <= x < 2**31
-        if not (is_count if name in COUNTS else isinstance(x, int | float | None)):
-            raise ValueError(name)
-    return len(value) if isinstance(value, list) else None
+def read_columns(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The steps, and all else as `[runs, updates]`. What a row lacks is NaN, or a count of 0."""
+    rows, columns = [row for row, _ in read_rows(path)], {}
+    for name in sorted(set().union(*rows) - {"step"}):
+        first = next(row[name] for row in rows if name in row)
+        blank: Any = 0 if name in COUNTS else None
+        blank = [blank] * len(first) if isinstance(first, list) else blank
+        values = np.array([row.get(name, blank) for row in rows], int if name in COUNTS else float)
+        columns[name] = values.reshape(len(rows), -1).T
+    return np.array([row["step"] for row in rows], int), columns
+
+
+def _lengths(row: Row) -> set[int | None]:
+    """The numbers of runs that its metrics have values for, or None outside a sweep."""
+    values = [x for name, x in row.items() if name != "step"]
+    counts = [row[name] for name in COUNTS if name in row]
+    lengths: set[int | None] = {None} if values else set()
+    if values and isinstance(values[0], list):
+        lengths, values, counts = set(map(len, values)), [*chain(*values)], [*chain(*counts)]
+    are_counts = all(isinstance(x, int) and 0 <= x < 2**31 for x in counts)
+    if not (are_counts and set(map(type, values)) <= _NUMBERS):
+        raise ValueError(row)
+    return lengths
 
 
 class Log:

@@ -1,0 +1,1 @@
+"""Studies of many settings and seeds: running, reading, comparing and tuning them."""

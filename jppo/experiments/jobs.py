@@ -1,0 +1,198 @@
+"""What one job of an experiment does, wherever it runs: check a program, or train its runs."""
+
+import contextlib
+import dataclasses
+import shutil
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jppo.base.errors import InputError
+from jppo.checks.hyperparams import check_hyperparams
+from jppo.compile import devices
+from jppo.config.fields import FIELDS
+from jppo.config.hyperparams import as_dict
+from jppo.config.plain import to_plain
+from jppo.experiments.manifest import DONE, FAILURE
+from jppo.experiments.specs import Spec
+from jppo.experiments.splitting import split
+from jppo.hosted.base import EnvironmentFailure
+from jppo.runs.jobs.compiled import CompiledJob
+from jppo.runs.launch import launch
+from jppo.runs.loop import Diverged
+from jppo.runs.options import RunOptions
+from jppo.runs.preparing import prepare
+from jppo.runs.starting import job_maker, start_plan
+from jppo.runs.storage import files
+from jppo.runs.storage.folder import Folder, FolderInUse
+from jppo.runs.storage.log import Row
+from jppo.sweeps.plans import plan_runs
+
+# What a job comes to, if it is no failure's cause. It is busy while another has its folder.
+FINISHED, BUSY, STOPPED = "finished", "busy", "stopped"
+
+
+class Checked(NamedTuple):
+    """What a check has shown of a program.
+
+    Attributes:
+        held: The bytes of one run's state.
+        working: The bytes that it needs beside those.
+        can_batch: Whether several runs can be one sweep.
+        chosen: The fields that jppo has resolved.
+        unused: The hyperparameters that have no effect.
+        failure: Why its simulator does not start, if it doesn't.
+    """
+
+    held: int = 0
+    working: int = 0
+    can_batch: bool = False
+    chosen: Mapping[str, Any] = {}
+    unused: tuple[str, ...] = ()
+    env_name: str | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """The `runs` that one job trains in `folder`, all within `out`.
+
+    Attributes:
+        values: Those of the first run.
+        labels: For each run, its seed and the values that differ among them.
+        is_split: Whether a batch's runs get their own folders at its end.
+    """
+
+    out: Path
+    folder: str
+    runs: list[str]
+    values: dict[str, float]
+    labels: list[dict[str, Any]]
+    is_split: bool = True
+
+    @property
+    def is_batch(self) -> bool:
+        return self.runs != [self.folder]
+
+    @property
+    def path(self) -> Path:
+        return self.out / self.folder
+
+    def is_done(self) -> bool:
+        folders = self.runs if self.is_split else [self.folder]
+        return all(is_done(self.out / folder) for folder in folders)
+
+    def note_failure(self, cause: str) -> None:
+        with contextlib.suppress(OSError):  # which may be the cause
+            files.write_bytes(self.path / FAILURE, cause.encode(errors="replace"))
+
+
+def is_done(path: Path) -> bool:
+    return (path / DONE).exists() and Folder(path).log.exists()
+
+
+def check(spec: Spec, options: RunOptions, others: list[dict[str, float]]) -> Checked:
+    """Raises what `run` would before it writes anything, also for the `others`' values."""
+    options = _for(spec, options)
+    if spec.is_host and options.env_workers is None and options.env_timeout is None:
+        options = dataclasses.replace(options, env_workers=0)
+    config = _on_one_device(spec)
+    with contextlib.ExitStack() as stack:
+        try:
+            job = prepare(stack, job_maker(spec.env_params), config, 0, spec.parts, options).job
+        except EnvironmentFailure as error:
+            return Checked(failure=cause_of(error))
+        labels = [values | {"seed": 0} for values in others]
+        env = job.model.env if spec.parts.env is None or not spec.is_host else None
+        plan = plan_runs(config, labels, env, spec.parts.algorithm)
+        check_hyperparams(job.trainer, plan.hyperparams, len(labels))
+    names = FIELDS.keys() - {"num_devices", *spec.values}
+    chosen = {x: getattr(job.config, x) for x in names if getattr(job.config, x) != vars(config)[x]}
+    unused = tuple(name for name in as_dict(plan.hyperparams) if name in job.trainer.unused)
+    found = Checked(chosen=to_plain(chosen), unused=unused, env_name=job.model.env.name)
+    if not isinstance(job, CompiledJob):
+        return found
+    is_alone = options.eval_env is not None or options.video_every or job.program.calls_python
+    can_batch = spec.has_scalar_params and config.num_devices == 1 and not is_alone
+    return found._replace(
+        held=job.program.sizes[0], working=job.program.sizes[1], can_batch=can_batch
+    )
+
+
+def train(spec: Spec, options: RunOptions, work: Work) -> str:
+    """What it has come to. A signal raises, once the runs are saved."""
+    if work.is_done():
+        return FINISHED
+    try:
+        (work.path / FAILURE).unlink(missing_ok=True)
+        options = dataclasses.replace(
+            _for(spec, options),
+            out=work.path,
+            resume=True,
+            progress=False,
+            callback=options.callback and _each_run(options.callback, work),
+            tracked_as=(work.out.name, work.runs),
+        )
+        return _train(spec.with_values(work.values), options, work)
+    except FolderInUse:
+        return BUSY
+    except Exception as error:
+        work.note_failure(cause := cause_of(error))
+        return cause
+
+
+def cause_of(error: BaseException) -> str:
+    """Its first line says it briefly."""
+    if isinstance(error, InputError | EnvironmentFailure | Diverged):
+        return "\n".join([str(error), *getattr(error, "__notes__", ())])
+    return "".join([f"{type(error).__name__}: {error}\n\n", *traceback.format_exception(error)])
+
+
+def _train(spec: Spec, options: RunOptions, work: Work) -> str:
+    config, parts = spec.config, spec.parts
+    # To go on would only give the same again.
+    with contextlib.suppress(Diverged):
+        if work.is_batch:
+            count = min(len(work.runs), 1 if devices.is_named() else len(devices.of_platform()))
+            labels = [
+                {k: x for k, x in work.values.items() if k.startswith("env.")} | label
+                for label in work.labels
+            ]
+            plan = plan_runs(config, labels, parts.env, parts.algorithm)
+            result = start_plan(config.replace(num_devices=count), plan, parts, options)
+        else:
+            seed, config = work.labels[0]["seed"], _on_one_device(spec)
+            result = launch(job_maker(spec.env_params), config, seed, parts, options)
+        if result.metrics["learning_rate"].shape[-1] < config.num_updates:
+            return STOPPED
+    if not (work.is_batch and work.is_split):
+        files.write_bytes(work.path / DONE, b"")
+        return FINISHED
+    with Folder(work.path).locked():
+        split(Folder(work.path), [work.out / run for run in work.runs], spec)
+        shutil.rmtree(work.path, ignore_errors=True)
+    return FINISHED
+
+
+def _for(spec: Spec, options: RunOptions) -> RunOptions:
+    """The options for workers concern only the Python environments of an experiment."""
+    unused = {} if spec.is_host else dict.fromkeys(("env_workers", "env_timeout"))
+    return dataclasses.replace(options, overwrite=False, **unused)  # type: ignore[arg-type]
+
+
+def _on_one_device(spec: Spec) -> Any:
+    """As in a sweep, so that a run does not depend on the job that it falls to."""
+    return spec.config.replace(num_devices=spec.config.num_devices or 1)
+
+
+def _each_run(callback: Any, work: Work) -> Any:
+    def call(row: Row) -> bool:
+        answers = []
+        for i, run in enumerate(work.runs):
+            own = {name: x[i] if isinstance(x, list) else x for name, x in row.items()}
+            answers.append(callback({"run": str(work.out / run), **own}))
+        return any(getattr(x, "dtype", type(x)) == bool and x for x in answers)  # noqa: E721
+
+    return call

@@ -1,0 +1,1 @@
+"""Searching for a config, in rounds that are experiments."""

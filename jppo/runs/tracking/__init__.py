@@ -1,0 +1,1 @@
+"""Sending what a run has written to Weights & Biases or MLflow."""
