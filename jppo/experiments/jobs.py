@@ -12,19 +12,22 @@ from typing import Any, NamedTuple
 from jppo.base.errors import InputError
 from jppo.checks.hyperparams import check_hyperparams
 from jppo.compile import devices
+from jppo.config.config import Config
 from jppo.config.fields import FIELDS
 from jppo.config.hyperparams import as_dict
 from jppo.config.plain import to_plain
 from jppo.experiments.manifest import DONE, FAILURE
-from jppo.experiments.specs import Spec
+from jppo.experiments.specs import ENV, Spec
 from jppo.experiments.splitting import split
 from jppo.hosted.base import EnvironmentFailure
+from jppo.policy.parts import Parts
 from jppo.runs.jobs.compiled import CompiledJob
-from jppo.runs.launch import launch
+from jppo.runs.jobs.sweep import SweepJob, sweep_job
+from jppo.runs.launch import RunResult, launch
 from jppo.runs.loop import Diverged
 from jppo.runs.options import RunOptions
 from jppo.runs.preparing import prepare
-from jppo.runs.starting import job_maker, start_plan
+from jppo.runs.starting import job_maker
 from jppo.runs.storage import files
 from jppo.runs.storage.folder import Folder, FolderInUse
 from jppo.runs.storage.log import Row
@@ -32,6 +35,8 @@ from jppo.sweeps.plans import plan_runs
 
 # What a job comes to, if it is no failure's cause. It is busy while another has its folder.
 FINISHED, BUSY, STOPPED = "finished", "busy", "stopped"
+# The batches of one program that a process has traced, by their shape. A search meets them again.
+Traced = dict[Any, SweepJob]
 
 
 class Checked(NamedTuple):
@@ -121,7 +126,7 @@ def check(spec: Spec, options: RunOptions, others: list[dict[str, float]]) -> Ch
     )
 
 
-def train(spec: Spec, options: RunOptions, work: Work) -> str:
+def train(spec: Spec, options: RunOptions, work: Work, traced: Traced) -> str:
     """What it has come to. A signal raises, once the runs are saved."""
     if work.is_done():
         return FINISHED
@@ -135,7 +140,7 @@ def train(spec: Spec, options: RunOptions, work: Work) -> str:
             callback=options.callback and _each_run(options.callback, work),
             tracked_as=(work.out.name, work.runs),
         )
-        return _train(spec.with_values(work.values), options, work)
+        return _train(spec.with_values(work.values), options, work, traced)
     except FolderInUse:
         return BUSY
     except Exception as error:
@@ -150,22 +155,14 @@ def cause_of(error: BaseException) -> str:
     return "".join([f"{type(error).__name__}: {error}\n\n", *traceback.format_exception(error)])
 
 
-def _train(spec: Spec, options: RunOptions, work: Work) -> str:
-    config, parts = spec.config, spec.parts
-    # To go on would only give the same again.
-    with contextlib.suppress(Diverged):
+def _train(spec: Spec, options: RunOptions, work: Work, traced: Traced) -> str:
+    with contextlib.suppress(Diverged):  # to go on would only give the same again
         if work.is_batch:
-            count = min(len(work.runs), 1 if devices.is_named() else len(devices.of_platform()))
-            labels = [
-                {k: x for k, x in work.values.items() if k.startswith("env.")} | label
-                for label in work.labels
-            ]
-            plan = plan_runs(config, labels, parts.env, parts.algorithm)
-            result = start_plan(config.replace(num_devices=count), plan, parts, options)
+            result = _train_batch(spec, options, work, traced)
         else:
             seed, config = work.labels[0]["seed"], _on_one_device(spec)
-            result = launch(job_maker(spec.env_params), config, seed, parts, options)
-        if result.metrics["learning_rate"].shape[-1] < config.num_updates:
+            result = launch(job_maker(spec.env_params), config, seed, spec.parts, options)
+        if result.metrics["learning_rate"].shape[-1] < spec.config.num_updates:
             return STOPPED
     if not (work.is_batch and work.is_split):
         files.write_bytes(work.path / DONE, b"")
@@ -176,13 +173,28 @@ def _train(spec: Spec, options: RunOptions, work: Work) -> str:
     return FINISHED
 
 
+def _train_batch(spec: Spec, options: RunOptions, work: Work, traced: Traced) -> RunResult:
+    of_env = {name: x for name, x in work.values.items() if name.startswith(ENV)}
+    labels = [of_env | label for label in work.labels]
+    plan = plan_runs(spec.config, labels, spec.parts.env, spec.parts.algorithm)
+    shape = len(labels), *labels[0]
+
+    def make_job(config: Config, seed: int, parts: Parts, *_: Any) -> SweepJob:
+        if shape not in traced or of_env:  # whose values may decide a dtype
+            traced[shape] = sweep_job(config, parts, plan, None)
+        return traced[shape].for_plan(config, plan)
+
+    count = min(len(labels), 1 if devices.is_named() else len(devices.of_platform()))
+    return launch(make_job, spec.config.replace(num_devices=count), 0, spec.parts, options)
+
+
 def _for(spec: Spec, options: RunOptions) -> RunOptions:
     """The options for workers concern only the Python environments of an experiment."""
     unused = {} if spec.is_host else dict.fromkeys(("env_workers", "env_timeout"))
     return dataclasses.replace(options, overwrite=False, **unused)  # type: ignore[arg-type]
 
 
-def _on_one_device(spec: Spec) -> Any:
+def _on_one_device(spec: Spec) -> Config:
     """As in a sweep, so that a run does not depend on the job that it falls to."""
     return spec.config.replace(num_devices=spec.config.num_devices or 1)
 

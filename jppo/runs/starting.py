@@ -21,7 +21,7 @@ from jppo.runs.jobs.sweep import sweep_job
 from jppo.runs.launch import RunResult, launch
 from jppo.runs.options import RunOptions
 from jppo.runs.preparing import MakeJob
-from jppo.sweeps.plans import Plan, Setting, plan_sweep
+from jppo.sweeps.plans import Setting, plan_sweep
 from jppo.sweeps.population import Population
 from jppo.sweeps.summary import check_label_names
 
@@ -59,17 +59,6 @@ def start_sweep(
 ) -> RunResult:
     config, (parts, options) = Config.of(config), _split(keywords)
     plan = plan_sweep(config, settings, seeds=seeds, env=parts.env, algorithm=parts.algorithm)
-    return start_plan(config, plan, parts, options, runs_per_batch, population)
-
-
-def start_plan(
-    config: Config,
-    plan: Plan,
-    parts: Parts,
-    options: RunOptions,
-    runs_per_batch: int | None = None,
-    population: Population | None = None,
-) -> RunResult:
     if not isinstance(population, Population | None):
         raise InputError(f"population must be a jppo.Population; got {population!r}.")
     check_label_names([*plan.labels[0], *(population.ranges if population else ())])

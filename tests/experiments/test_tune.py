@@ -44,6 +44,9 @@ def test_a_search_that_is_cut_goes_on_and_reports_the_score_of_new_seeds(tmp_pat
     assert not {*runs.seed[is_confirming]} & {*runs.seed[~is_confirming]}
     own = runs[is_confirming & (runs.learning_rate == resumed.config.learning_rate)]
     assert [*own.episode_return] == pytest.approx(resumed.scores)
+    reused = runs[runs.index.str.contains("round-2/")].iloc[0]  # with the first round's program
+    alone = jppo.run(CONFIG.replace(learning_rate=reused.learning_rate), reused.seed, env=ENV)
+    assert reused.value_loss == pytest.approx(alone.metrics["value_loss"][-1], rel=1e-3)
     assert search("a", callback=pytest.fail).config == resumed.config
     with pytest.raises(jppo.InputError, match="holds another search: its space was"):
         search("a", {"gamma": [0.5]})
@@ -106,10 +109,12 @@ def test_each_kind_of_space_is_drawn_from_and_later_rounds_follow_the_scores():
 
 def test_a_budget_of_seconds_leaves_time_to_confirm():
     budget = Budget(trials=1000, seconds=100, seeds=4, is_host=False, stops_early=False)
-    cost = Cost(fixed=2, each=1)  # so that confirming takes 18 s
-    assert [budget.next_round(8, spent, cost) for spent in (48, 49, 76, 77)] == [32, 16, 4, 0]
-    assert (budget.next_round(0, 500, Cost()), budget.next_round(990, 0, cost)) == (8, 10)
-    assert (budget.confirmed(82, cost), budget.confirmed(83, cost)) == (4, 1)
+    cost = budget.measured(Cost(new=6), 8, 10, 1)
+    assert cost == Cost(fixed=2, each=1, new=6)  # so that confirming takes 22 s
+    sizes = [budget.next_round([8], spent, cost) for spent in (40, 41, 57, 68, 69)]
+    assert sizes == [32, 16, 8, 8, 0]
+    assert (budget.next_round([], 500, Cost()), budget.next_round([990], 0, cost)) == (8, 10)
+    assert (budget.confirmed(78, cost), budget.confirmed(79, cost)) == (4, 1)
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ class Comparison:
         return formats.markdown(self._cells(), len(self._study.by), self.notes)
 
     def to_latex(self, *, notes: bool = True) -> str:
-        """A `tabular` that needs no package.
+        """A `tabular` that needs no package. If it is too wide, put it into a `resizebox`.
 
         Args:
             notes: Whether its last row has the notes. Without, put `notes` into your caption.

@@ -112,7 +112,7 @@ def _profiles(axes: Any, study: Study, styles: Any) -> None:
     thresholds = np.linspace(low - 0.02 * (high - low or 1), high + 0.02 * (high - low or 1), 200)
     for method, own in scores.items():
         _band(axes, thresholds, statistics.profile(own, thresholds), styles[method])
-    axes.set(xlabel=_unit(study), ylabel="share of runs above it", ylim=(-0.02, 1.02))
+    axes.set(xlabel=_unit(study), ylabel="share above it", ylim=(-0.02, 1.02))
     _finish(axes, "Performance profile")
 
 

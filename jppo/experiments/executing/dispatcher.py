@@ -1,6 +1,7 @@
 """`Dispatcher`: it checks programs as they will be run, and hands their jobs to an executor."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
@@ -55,6 +56,7 @@ class Dispatcher(contextlib.AbstractContextManager["Dispatcher"]):
         self._stack, self._cpu_devices = contextlib.ExitStack(), 1
         self._local: LocalProcesses | None = None
         self._parcels: dict[Hashable, Parcel] = {}
+        self._traced: Callable[[Hashable], jobs.Traced] = functools.lru_cache(4)(lambda program: {})
         self.checked: dict[Hashable, Checked] = {}
 
     def __exit__(self, *_: object) -> None:
@@ -108,7 +110,9 @@ class Dispatcher(contextlib.AbstractContextManager["Dispatcher"]):
                     ready = []
                 elif ready:
                     spec, work = item = ready.pop(0)
-                    ended = [(item, jobs.train(spec, self._options, work))]
+                    ended = [
+                        (item, jobs.train(spec, self._options, work, self._traced(spec.program)))
+                    ]
                 for future in [future for future in running if future.done()]:
                     ended.append((item := running.pop(future), _outcome(future, item[1])))
                 for item, outcome in ended:

@@ -32,7 +32,7 @@ def pack(spec: Spec, options: RunOptions, *, is_whole: bool) -> Parcel:
 def check(parcel: Parcel, others: list[dict[str, float]]) -> tuple[jobs.Checked, Any] | Refusal:
     """What the check shows, and what `check_settings` takes."""
     try:
-        found = jobs.check(*_unpacked(parcel), others)
+        found = jobs.check(*_unpacked(parcel)[:2], others)
     except Exception as error:
         return Refusal(jobs.cause_of(error), isinstance(error, CannotSend))
     modules = [name for name in [*sys.modules] if name.partition(".")[0] in _WATCHED]
@@ -44,13 +44,14 @@ def train(parcel: Parcel, work: jobs.Work, memory: float | None) -> str | Refusa
     if memory is not None:
         os.environ["JPPO_MEMORY_GB"] = str(memory / 1e9)
     try:
-        spec, options = _unpacked(parcel)
+        spec, options, traced = _unpacked(parcel)
     except CannotSend as error:
         return Refusal(f"Its code has changed since it was checked, since {error}.", True)
-    return jobs.train(spec, options, work)
+    return jobs.train(spec, options, work, traced)
 
 
 @functools.lru_cache(16)
-def _unpacked(parcel: Parcel) -> tuple[Spec, RunOptions]:
+def _unpacked(parcel: Parcel) -> tuple[Spec, RunOptions, jobs.Traced]:
     """Once, since its code may change the data of a module that was sent by name."""
-    return parcel.unpack()
+    spec, options = parcel.unpack()
+    return spec, options, {}

@@ -13,7 +13,7 @@ from jppo.experiments.conducting import Experiment
 from jppo.experiments.executing.dispatcher import Dispatcher
 from jppo.experiments.reading import DIVERGED, DONE, FAILED, StoredRun, read_runs
 from jppo.experiments.specs import Spec, resolve
-from jppo.experiments.tuning.budget import SHORTER, Cost
+from jppo.experiments.tuning.budget import SHORTER
 from jppo.experiments.tuning.trials import Score
 from jppo.runs.options import RunOptions
 from jppo.sweeps.plans import Setting
@@ -24,7 +24,7 @@ _LAST = 0.15
 
 @dataclasses.dataclass(kw_only=True)
 class Rounds:
-    """`arguments` has the parts, and `cost` is that of the last experiment of full length."""
+    """`arguments` has the parts, and `each` is the seconds that a whole run has last added."""
 
     config: Any
     arguments: Mapping[str, Any]
@@ -32,7 +32,7 @@ class Rounds:
     dispatcher: Dispatcher
     out: Path
     metric: str | None
-    cost: Cost = dataclasses.field(default_factory=Cost)
+    each: float = 0.0
 
     def spec(self, setting: Setting, *, is_shorter: bool = False) -> Spec:
         spec = resolve(self.config, setting, self.arguments)
@@ -105,5 +105,4 @@ class Rounds:
 
     def _time(self, runs: Sequence[StoredRun], seconds: float, is_batched: bool) -> None:
         training = sum(run.metrics["seconds"][-1] for run in runs if len(run.steps))
-        training = min(training, seconds) if is_batched else seconds
-        self.cost = Cost(seconds - training, training / len(runs))
+        self.each = (training if is_batched else seconds) / len(runs)

@@ -1,5 +1,6 @@
 """`Search`: rounds of trials that Optuna proposes, and the leaders' trial on new seeds."""
 
+import collections
 import math
 import time
 from collections.abc import Sequence
@@ -53,7 +54,7 @@ class Search:
         if not (out / FILE).exists() and (out / BEST).exists():
             raise InputError(f"{out / BEST} is not that of a search. Choose another folder.")
         self._trials = trials = Trials.read(out)
-        self._start, rounds.cost = self._start - trials.seconds, Cost(*trials.cost)
+        self._start, self._cost = self._start - trials.seconds, Cost(*trials.cost)
         objects = [{k: x} for k, own in self._space.items() if k in PARTS for x in own.choices]
         self._matcher = Matcher(trials.manifest, out, rounds.options)
         self._matcher.match([self._base, *map(rounds.spec, objects)], [])
@@ -68,13 +69,16 @@ class Search:
     def explore(self) -> None:
         trials, rounds = self._trials, self._rounds
         while True:
+            start, sizes = self._spent, collections.Counter(x.round for x in trials.trials)
             if not trials.in_state(ASKED):
-                size = self._budget.next_round(len(trials.trials), self._spent, rounds.cost)
+                size = self._budget.next_round([*sizes.values()], start, self._cost)
                 if not size:
                     return
                 trials.ask(self._space, size, self._seed)
                 self._write()
-            self._train(trials.in_state(ASKED))
+            self._train(asked := trials.in_state(ASKED))
+            seconds, each = self._spent - start, rounds.each or self._cost.each
+            self._cost = self._budget.measured(self._cost, len(asked), seconds, each)
             self._write()
             best = [f"the best scores {_number(x.score):.4g} on one seed" for x in self._leaders()]
             news = best[0] if best else "none has a score yet"
@@ -88,7 +92,7 @@ class Search:
             raise InputError(
                 f"Every trial has failed, has diverged or has ended no episode.{cause}"
             )
-        done, count = len(trials.trials), self._budget.confirmed(self._spent, rounds.cost)
+        done, count = len(trials.trials), self._budget.confirmed(self._spent, self._cost)
         count = trials.confirmed.setdefault(str(done), count)
         leaders = leaders[: min(count, MOST_CONFIRMED - 1)]
         settings, first = (
@@ -184,7 +188,7 @@ class Search:
 
     def _write(self) -> None:
         self._matcher.note_state()
-        self._trials.seconds, self._trials.cost = self._spent, self._rounds.cost
+        self._trials.seconds, self._trials.cost = self._spent, self._cost
         self._trials.write(self._rounds.out)
 
     def _say(self, line: str) -> None:

@@ -1,10 +1,11 @@
 """The job that runs many agents at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jppo.base.types import PyTree
 from jppo.config.config import Config
+from jppo.config.hyperparams import HYPERPARAMS
 from jppo.math.trees import take
 from jppo.policy.parts import Parts
 from jppo.runs.jobs.base import Past, RunLabels, Updates
@@ -34,6 +35,17 @@ class SweepJob(CompiledJob):
 
     def finish(self, state: PyTree) -> tuple[PyTree, RunLabels]:
         return without_padding(state, self.layout), self.labels
+
+    def for_plan(self, config: Config, plan: Plan) -> "SweepJob":
+        """Without tracing, for as many runs, which differ in the same names.
+
+        `config` may differ from the one that this job was made with only in its hyperparameters.
+        """
+        arguments = split_arguments(self.trainer, plan.keys, plan.hyperparams, plan.env_params)
+        padded = arguments.replace(rows=self.layout.pad(arguments.rows))
+        own = {x: value for x in HYPERPARAMS if (value := getattr(config, x)) is not None}
+        config = self.config._with_choices(**own, algorithm_kwargs=config.algorithm_kwargs)
+        return replace(self, config=config, labels=plan.labels, arguments=lambda: (padded,))
 
 
 def sweep_job(config: Config, parts: Parts, plan: Plan, runs_per_batch: Any) -> SweepJob:
