@@ -58,7 +58,7 @@ class Experiment:
         dispatcher.check(groups, count, cores)
         for program, runs in missing.items():
             found = dispatcher.checked[program]
-            for run in runs:
+            for run in runs if found.failure is None else ():
                 run.entry.chosen, run.entry.env_name = dict(found.chosen), found.env_name
 
         self._slots: Slots | None = None

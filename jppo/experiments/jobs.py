@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import shutil
 import traceback
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,8 +111,7 @@ def check(spec: Spec, options: RunOptions, others: list[dict[str, float]]) -> Ch
         except EnvironmentFailure as error:
             return Checked(failure=cause_of(error))
         labels = [values | {"seed": 0} for values in others]
-        env = job.model.env if spec.parts.env is None or not spec.is_host else None
-        plan = plan_runs(config, labels, env, spec.parts.algorithm)
+        plan = plan_runs(config, labels, spec.parts.env, spec.parts.algorithm)
         check_hyperparams(job.trainer, plan.hyperparams, len(labels))
     names = FIELDS.keys() - {"num_devices", *spec.values}
     chosen = {x: getattr(job.config, x) for x in names if getattr(job.config, x) != vars(config)[x]}
@@ -169,7 +169,8 @@ def _train(spec: Spec, options: RunOptions, work: Work, traced: Traced) -> str:
         return FINISHED
     with Folder(work.path).locked():
         split(Folder(work.path), [work.out / run for run in work.runs], spec)
-        shutil.rmtree(work.path, ignore_errors=True)
+        ended = work.path.rename(work.path.with_name(f".ended-{uuid.uuid4().hex}"))
+    shutil.rmtree(ended, ignore_errors=True)
     return FINISHED
 
 

@@ -60,7 +60,8 @@ def plan_jobs(
     for batch in manifest.batches:
         members = [left[run] for run in batch.runs if run in left]
         has_begun = (out / batch.folder).exists()
-        is_as_planned = len(members) == len(batch.runs) and runs_per_job is None
+        new = [run for run in members if not (out / run.folder).exists()]
+        is_as_planned = len(new) == len(batch.runs) and len(new) <= (runs_per_job or len(new))
         if has_begun or is_as_planned or not members:
             kept.append(batch)
         if members and (has_begun or is_as_planned):

@@ -153,6 +153,7 @@ def _resolve(config: Any, rest: dict[str, Any], arguments: Mapping[str, Any]) ->
             fields[name] = value if is_field and value is not None else FIELDS[name].default
         if is_field and name not in PARTS:
             fields[name] = value
+    fields |= {} if objects["env"] is None else {"env": None}
     origin = id(common), *map(id, objects.values())
     if given := [as_algorithm(x) for x in (objects["algorithm"], common) if x is not None]:
         objects["algorithm"] = combine(*given)

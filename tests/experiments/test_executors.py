@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,6 +15,8 @@ import submitit
 from gymnax.environments.classic_control import cartpole
 
 import jppo
+from jppo.experiments.executing import local
+from jppo.experiments.executing.processes import Context
 from jppo.runs.storage.folder import Folder
 from tests.host_toys import HostWalk
 from tests.toys import log_of, saved_steps, tiny
@@ -21,7 +24,7 @@ from tests.toys import log_of, saved_steps, tiny
 pytestmark = pytest.mark.slow
 ROOT = os.path.dirname(jppo.__path__[0])
 SCRIPT = """
-import ctypes, os, sys
+import ctypes, sys
 import flax.linen as nn, gymnasium, jax, jax.numpy as jnp, jppo
 from flax import struct
 
@@ -58,7 +61,6 @@ class Crashing(gymnasium.Env):
     def step(self, action):
         self.steps += 1
         if self.steps == 20:
-            assert len(os.sched_getaffinity(0)) == 1 or os.cpu_count() > 2
             ctypes.string_at(0)
         return [0.0], 0.0, False, False, {}
 
@@ -121,6 +123,23 @@ def test_what_another_process_would_lack_stays_here_unless_it_was_asked_for(
     monkeypatch.setattr(cartpole.CartPole, "is_terminal", lambda *_: False, raising=False)
     with pytest.raises(jppo.InputError, match=r"CartPole.is_terminal has been changed.+'here'"):
         jppo.run_experiment(config, executor=ThreadPoolExecutor(), **own)
+
+
+@pytest.mark.skipif(
+    not hasattr(os, "sched_getaffinity") or os.cpu_count() < 2, reason="needs 2 cores"
+)
+def test_local_jobs_have_their_own_cores_and_gpus_and_fit_the_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    place = "os.sched_getaffinity(0), os.environ['CUDA_VISIBLE_DEVICES'], jax.device_count()"
+    with local.LocalProcesses(local.Slots(2, 1, gpus=("3", "5")), Context(), {}) as executor:
+        first, second = (x.result() for x in [executor.submit(eval, place) for _ in range(2)])
+    assert (len(first[0]), len(first[0] | second[0]), first[2]) == (1, 2, 1)
+    assert {first[1], second[1]} == {"3", "5"}
+    monkeypatch.setattr(local.devices, "usable_cores", lambda: 16)
+    monkeypatch.setenv("JPPO_MEMORY_GB", "24")
+    assert local.choose_slots(3, 0, None, 1)[:2] == (3, 5)
+    assert local.choose_slots(99, 5e9, None, 1)[:2] == (4, 4)
+    assert local.choose_slots(1, 0, 2, 1)[:2] == (1, 2)  # as before a kill
 
 
 def test_a_preempted_job_saves_and_goes_on_when_submitit_requeues_it(tmp_path):

@@ -13,7 +13,7 @@ from tests.host_toys import HostWalk
 from tests.toys import Toy, assert_close, assert_same, log_of, tiny
 
 ENV = Toy(reward=lambda state, action: action * state.secret, limit=3)
-CONFIG = tiny(hidden_sizes=(8,))
+CONFIG = tiny(env="CartPole-v1", hidden_sizes=(8,))
 
 
 def experiment(out, settings=({},), config=CONFIG, seeds=2, **options):
@@ -38,11 +38,14 @@ def test_each_run_is_one_that_could_have_trained_alone(tmp_path):
         *("step", "seconds"),
     ]
     assert (len(table), {*table.status}, {*table.goal}) == (16, {"done"}, {"eval_return"})
+    assert {*table.env} == {"Toy"}
     assert table.equals(jppo.load_runs(tmp_path / "study"))
     assert not [*(tmp_path / "study/batches").iterdir()]
 
     folder, own = Folder(table.run.iloc[-1]).path, {"env": ENV, "env_params": {"scale": 3.0}}
-    config = CONFIG.replace(learning_rate=1e-2, algorithm="spo", algorithm_kwargs={"spo_eps": 0.3})
+    config = CONFIG.replace(
+        env=None, learning_rate=1e-2, algorithm="spo", algorithm_kwargs={"spo_eps": 0.3}
+    )
     alone = jppo.run(config, 7, tmp_path / "alone", eval_every=64, eval_episodes=2, **own)
     assert_close(jppo.load_policy(folder).params, alone.policy.params)
     assert_close(table["logged/learning_rate"].to_numpy()[-4:], alone.metrics["learning_rate"])

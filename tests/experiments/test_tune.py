@@ -108,13 +108,12 @@ def test_each_kind_of_space_is_drawn_from_and_later_rounds_follow_the_scores():
 
 
 def test_a_budget_of_seconds_leaves_time_to_confirm():
-    budget = Budget(trials=1000, seconds=100, seeds=4, is_host=False, stops_early=False)
-    cost = budget.measured(Cost(new=6), 8, 10, 1)
-    assert cost == Cost(fixed=2, each=1, new=6)  # so that confirming takes 22 s
-    sizes = [budget.next_round([8], spent, cost) for spent in (40, 41, 57, 68, 69)]
-    assert sizes == [32, 16, 8, 8, 0]
-    assert (budget.next_round([], 500, Cost()), budget.next_round([990], 0, cost)) == (8, 10)
-    assert (budget.confirmed(78, cost), budget.confirmed(79, cost)) == (4, 1)
+    budget = Budget(trials=1000, seconds=100, seeds=4, is_quick=True, stops_early=False)
+    cost = budget.measured(Cost(), [16], 20, 1)
+    assert cost == Cost(fixed=1, each=1, new=4)  # so that confirming takes 18 s
+    assert [budget.next_round([16], spent, cost) for spent in (30, 31, 65, 66)] == [32, 16, 16, 0]
+    assert (budget.next_round([], 500, Cost()), budget.next_round([990], 0, cost)) == (16, 10)
+    assert (budget.confirmed([16], 82, cost), budget.confirmed([16], 83, cost)) == (4, 1)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,9 @@ class Run:
 def settings_in(table: Any) -> list[str]:
     """The columns that say what a run was given, but for its `env` and its `seed`."""
     names = [*map(str, table.columns)]
-    between = names[: names.index("step")] if "step" in names else []
+    between = (
+        names[names.index("seed") : names.index("step")] if {"seed", "step"} <= {*names} else []
+    )
     named = [x for x in names if x in (*FIELDS, METHOD) or x.startswith((ENV, "schedules."))]
     return [x for x in dict.fromkeys([*between, *named]) if x not in ("run", "env", "seed")]
 

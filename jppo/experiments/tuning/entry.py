@@ -23,6 +23,8 @@ from jppo.runs.storage.folder import Folder
 
 # A shorter run needs this many updates to say anything.
 _FEWEST_UPDATES = 4
+# With this many steps in a run for each second of the budget, a large first round is little risk.
+_QUICK = 2000
 
 
 def tune(
@@ -96,7 +98,7 @@ def tune(
             trials=trials or MOST_RUNS,
             seconds=seconds or math.inf,
             seeds=seeds,
-            is_host=base.is_host,
+            is_quick=not base.is_host and base.config.total_timesteps < _QUICK * (seconds or 0),
             stops_early=base.config.num_updates >= SHORTER * _FEWEST_UPDATES,
         )
         search = Search(rounds, budget, space, seed)

@@ -1,6 +1,5 @@
 """`Search`: rounds of trials that Optuna proposes, and the leaders' trial on new seeds."""
 
-import collections
 import math
 import time
 from collections.abc import Sequence
@@ -40,7 +39,7 @@ class Search:
         self._rounds, self._budget, self._start = rounds, budget, time.monotonic()
         self._base, self._seed, self._may_keep = rounds.spec({}), seed, space is None
         given = None if space is None else dimensions_of(space)
-        rounds.dispatcher.check([[self._base]], budget.trials if budget.is_host else 1, None)
+        rounds.dispatcher.check([[self._base]], budget.trials if self._base.is_host else 1, None)
         checked = rounds.dispatcher.checked[self._base.program]
         self._space = given or dimensions_of(usual_space(self._base, checked))
         # With that written out, the config that was given shares the trials' program.
@@ -69,16 +68,16 @@ class Search:
     def explore(self) -> None:
         trials, rounds = self._trials, self._rounds
         while True:
-            start, sizes = self._spent, collections.Counter(x.round for x in trials.trials)
+            start = self._spent
             if not trials.in_state(ASKED):
-                size = self._budget.next_round([*sizes.values()], start, self._cost)
+                size = self._budget.next_round(trials.sizes, start, self._cost)
                 if not size:
                     return
                 trials.ask(self._space, size, self._seed)
                 self._write()
-            self._train(asked := trials.in_state(ASKED))
+            self._train(trials.in_state(ASKED))
             seconds, each = self._spent - start, rounds.each or self._cost.each
-            self._cost = self._budget.measured(self._cost, len(asked), seconds, each)
+            self._cost = self._budget.measured(self._cost, trials.sizes, seconds, each)
             self._write()
             best = [f"the best scores {_number(x.score):.4g} on one seed" for x in self._leaders()]
             news = best[0] if best else "none has a score yet"
@@ -92,7 +91,10 @@ class Search:
             raise InputError(
                 f"Every trial has failed, has diverged or has ended no episode.{cause}"
             )
-        done, count = len(trials.trials), self._budget.confirmed(self._spent, self._cost)
+        done, count = (
+            len(trials.trials),
+            self._budget.confirmed(trials.sizes, self._spent, self._cost),
+        )
         count = trials.confirmed.setdefault(str(done), count)
         leaders = leaders[: min(count, MOST_CONFIRMED - 1)]
         settings, first = (

@@ -1,5 +1,6 @@
 """`Trials`: Optuna's study, and the file `search.json` from which it is made again."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -106,6 +107,11 @@ class Trials:
             drawn = [study.ask(distributions).params for _ in range(count)]
         number = self.trials[-1].round + 1 if self.trials else 1
         self.trials += [Trial(number=first + i, round=number, drawn=x) for i, x in enumerate(drawn)]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Those of its rounds."""
+        return [*collections.Counter(trial.round for trial in self.trials).values()]
 
     def in_state(self, state: str) -> list[Trial]:
         return [trial for trial in self.trials if trial.state == state]
