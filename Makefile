@@ -8,6 +8,7 @@ KERNEL := $(wildcard jppo/compile/kernels/*.cc jppo/compile/kernels/*.h)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 NEWEST := tests/math tests/compile/kernels tests/released tests/runs/test_process.py
 NEWEST += tests/ppo/test_collect.py tests/train/test_train.py
+NEWEST += $(addprefix tests/hosted/workers/test_,pickling.py rollouts.py)
 NEWEST += $(addprefix tests/compile/test_,lowering.py reuse.py)
 
 .PHONY: train test test-quick test-slow test-extras test-newest test-accelerator lint docs

@@ -68,8 +68,8 @@ def _as_pytree(kind: type, make: Any, arguments: Any, state: Any, *more: Any) ->
 def _set_pytree(kind: type, given: tuple[Any, ...]) -> None:
     state, set_state, (flatten, unflatten) = given
     set_state(kind, state)
-    if kind in _PYTREES:
-        return
+    if kind in _PYTREES or str(getattr(flatten, "__module__", "")).startswith("chex."):
+        return  # chex registers a class on its first use
     if getattr(flatten, "__qualname__", "").startswith("register_dataclass."):
         fields = inspect.getclosurevars(flatten).nonlocals  # whose names a checkpoint goes by
         jax.tree_util.register_dataclass(kind, fields["data_fields"], fields["meta_fields"])

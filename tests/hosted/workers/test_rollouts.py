@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 
 import jppo
@@ -60,6 +59,8 @@ def test_workers_gather_the_rollout_that_jax_does(fields, parts, is_whole):
 
 @pytest.mark.slow
 def test_each_environment_has_its_own_random_streams_even_of_the_global_generators():
+    import torch
+
     class Dice(HostWalk):
         """It has nested spaces and a mask, and draws from each generator that people use."""
 
