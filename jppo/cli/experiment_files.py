@@ -54,6 +54,7 @@ def read_experiment(path: Path, trusted: Collection[str]) -> dict[str, Any]:
     own = {name: config.pop(name) for name in PARTS if _is_code(name, config.get(name))}
     code = _Code(trusted, config)
     refuse_import(config.get("env"))
+    refuse_import(entries.get("eval_env"))
     return {"config": config, "settings": [code.loaded(own | x) for x in settings], **entries}
 
 
@@ -61,7 +62,7 @@ def _lists(entries: Mapping[str, Any]) -> list[list[Mapping[str, Any]]]:
     """Every setting has one item of each."""
     lists: list[list[Any]] = []
     if "methods" in entries:
-        methods = _mapping("methods", entries["methods"]).items()
+        methods = _mapping("methods", entries["methods"], are_fields=False).items()
         lists.append([{METHOD: str(k), **_mapping(f"The method {k}", x or {})} for k, x in methods])
     if "settings" in entries:
         if not isinstance(entries["settings"], list):
@@ -78,10 +79,10 @@ def _lists(entries: Mapping[str, Any]) -> list[list[Mapping[str, Any]]]:
     return lists
 
 
-def _mapping(what: str, value: Any) -> dict[str, Any]:
+def _mapping(what: str, value: Any, *, are_fields: bool = True) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"{what} must map names to values; got {value!r:.100}.")
-    return {str(name).replace("-", "_"): x for name, x in value.items()}
+    return {str(k).replace("-", "_") if are_fields else str(k): x for k, x in value.items()}
 
 
 def _joined(rows: tuple[Mapping[str, Any], ...]) -> dict[str, Any]:

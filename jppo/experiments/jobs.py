@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from jppo.base.errors import InputError
 from jppo.checks.hyperparams import check_hyperparams
-from jppo.compile import devices
+from jppo.compile import devices, footprint
 from jppo.config.config import Config
 from jppo.config.fields import FIELDS
 from jppo.config.hyperparams import as_dict
 from jppo.config.plain import to_plain
-from jppo.experiments.manifest import DONE, FAILURE
+from jppo.experiments.manifest import DONE, FAILURE, Batch
 from jppo.experiments.specs import ENV, Spec
 from jppo.experiments.splitting import split
 from jppo.hosted.base import EnvironmentFailure
@@ -61,26 +63,20 @@ class Checked(NamedTuple):
     failure: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Work:
-    """The `runs` that one job trains in `folder`, all within `out`.
+@dataclass(kw_only=True)
+class Work(Batch):
+    """The runs that one job trains, in the experiment's folder `out`.
 
     Attributes:
-        values: Those of the first run.
-        labels: For each run, its seed and the values that differ among them.
-        is_split: Whether a batch's runs get their own folders at its end.
+        is_split: Whether several runs get their own folders at the end.
     """
 
     out: Path
-    folder: str
-    runs: list[str]
-    values: dict[str, float]
-    labels: list[dict[str, Any]]
     is_split: bool = True
 
     @property
     def is_batch(self) -> bool:
-        return self.runs != [self.folder]
+        return len(self.runs) > 1
 
     @property
     def path(self) -> Path:
@@ -117,8 +113,10 @@ def check(spec: Spec, options: RunOptions, others: list[dict[str, float]]) -> Ch
     chosen = {x: getattr(job.config, x) for x in names if getattr(job.config, x) != vars(config)[x]}
     unused = tuple(name for name in as_dict(plan.hyperparams) if name in job.trainer.unused)
     found = Checked(chosen=to_plain(chosen), unused=unused, env_name=job.model.env.name)
-    if not isinstance(job, CompiledJob):
-        return found
+    if not isinstance(job, CompiledJob):  # Python holds the steps, and the rollout copies them
+        obs = footprint.total_bytes(jax.tree.leaves(job.like.collector.obs))
+        held = footprint.total_bytes(jax.tree.leaves(job.like))
+        return found._replace(held=held, working=3 * config.num_steps * obs)
     is_alone = options.eval_env is not None or options.video_every or job.program.calls_python
     can_batch = spec.has_scalar_params and config.num_devices == 1 and not is_alone
     return found._replace(

@@ -53,6 +53,8 @@ class Entry:
 class Batch:
     """Runs that train as one sweep, in `batches/NUMBER`, until each gets its own folder.
 
+    One run alone trains in its own at once.
+
     Attributes:
         values: Those of its first run.
         labels: For each of the `runs`, its seed and the values that differ among them.
@@ -65,7 +67,7 @@ class Batch:
 
     @property
     def folder(self) -> str:
-        return f"{BATCHES}/{self.number}"
+        return f"{BATCHES}/{self.number}" if self.runs[1:] else self.runs[0]
 
 
 @dataclass(kw_only=True)

@@ -56,7 +56,6 @@ class Matcher:
         manifest, free = self._manifest, dict[Any, list[Entry]]()
         for entry in [] if self._options.overwrite else manifest.settings[::-1]:
             free.setdefault((_as_key(entry.facts), entry.code), []).append(entry)
-        before = {_as_key(x.label): x for x in manifest.settings if x.is_current}
         taken, matched = {entry.folder.lower() for entry in manifest.settings}, []
         distinct = {spec.key: spec for spec in specs}
         for spec in distinct.values():
@@ -74,11 +73,11 @@ class Matcher:
             entry.seeds = list(dict.fromkeys([*entry.seeds, *seeds]))
             matched.append((entry, spec))
         wanted = {entry.folder for entry, _ in matched}
-        for entry, _ in matched:
-            old = before.get(_as_key(entry.label))
-            if old is not None and old.is_current and old.folder not in wanted:
+        by_label = {_as_key(entry.label): entry for entry, _ in matched}
+        for old in (x for x in manifest.settings if x.is_current and x.folder not in wanted):
+            if (new := by_label.get(_as_key(old.label))) is not None:
                 old.is_current = False
-                self.changes.append((old, self._change(old, entry)))
+                self.changes.append((old, self._change(old, new)))
         return matched
 
     def note_state(self) -> None:
@@ -109,7 +108,7 @@ class Matcher:
         if spec.program not in self._watched:
             # Shipped algorithms that the config names are plain values.
             config = spec.config.replace(algorithm=(), algorithm_kwargs={})
-            watch = Watch(objects_of(config, spec.parts, self._options.eval_env))
+            watch = Watch(objects_of(config, spec.parts, self._options.eval_env), with_weights=True)
             more = {"eval_opponent": as_opponent(self._opponent, parts=vars(spec.parts))}
             more |= {"env": _registered(spec)} if spec.parts.env is None else {}
             now, stored = watch.descriptions(more, {}, self._versions), self._manifest.code

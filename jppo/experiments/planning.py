@@ -49,45 +49,36 @@ def plan_jobs(
 ) -> list[tuple[Spec, Work]]:
     """It brings the `manifest`'s batches up to date. One that has begun stays as it is."""
     left = {run.folder: run for runs in missing.values() for run in runs}
-    used, planned = {batch.number for batch in manifest.batches}, list[tuple[Spec, Work]]()
-    numbers = itertools.count(max(used, default=0) + 1)
-
-    def add(spec: Spec, folder: str, batch: Batch) -> None:
-        own = {"runs": batch.runs, "values": batch.values, "labels": batch.labels}
-        planned.append((spec, Work(out=out.absolute(), folder=folder, is_split=is_split, **own)))  # type: ignore[arg-type]
-
-    kept = []
-    for batch in manifest.batches:
+    numbers = itertools.count(max((batch.number for batch in manifest.batches), default=0) + 1)
+    planned: list[tuple[Spec, Batch]] = []
+    for batch in [*manifest.batches]:
         members = [left[run] for run in batch.runs if run in left]
-        has_begun = (out / batch.folder).exists()
         new = [run for run in members if not (out / run.folder).exists()]
-        is_as_planned = len(new) == len(batch.runs) and len(new) <= (runs_per_job or len(new))
-        if has_begun or is_as_planned or not members:
-            kept.append(batch)
-        if members and (has_begun or is_as_planned):
-            add(members[0].spec, batch.folder, batch)
+        is_as_planned = len(batch.runs) == len(new) <= (runs_per_job or len(new))
+        if members and (is_as_planned or (out / batch.folder).exists()):
+            planned.append((members[0].spec, batch))
             for run in members:
                 del left[run.folder]
-    manifest.batches = kept
+        elif members:
+            manifest.batches.remove(batch)
 
     for program, runs in missing.items():
         found, runs = checked[program], [run for run in runs if run.folder in left]
-        alone = [x for x in runs if not found.can_batch or (out / x.folder).exists()]
-        for run in alone:
-            add(run.spec, run.folder, _batch_of(0, [run]))
-        runs = [run for run in runs if found.can_batch and not (out / run.folder).exists()]
         fitting = int(_MEMORY_FOR_STATES * memory // (_COPIES * found.held + 1))
-        size = max(1, min(fitting, runs_per_job or _MOST_RUNS_IN_A_JOB))
-        count = math.ceil(len(runs) / size)
-        for i in range(count):
-            some = runs[i * len(runs) // count : (i + 1) * len(runs) // count]
-            if some[1:]:
-                manifest.batches.append(batch := _batch_of(next(numbers), some))
-            add(
-                some[0].spec,
-                *((batch.folder, batch) if some[1:] else (some[0].folder, _batch_of(0, some))),
+        size = max(1, min(fitting, runs_per_job or _MOST_RUNS_IN_A_JOB)) if found.can_batch else 1
+        alone = [[run] for run in runs if (out / run.folder).exists()]
+        for some in alone + _dealt([x for x in runs if not (out / x.folder).exists()], size):
+            planned.append(
+                (some[0].spec, batch := _batch_of(next(numbers) if some[1:] else 0, some))
             )
-    return planned
+            manifest.batches += [batch] if some[1:] else []
+    return [(spec, Work(out=out.absolute(), is_split=is_split, **vars(x))) for spec, x in planned]
+
+
+def _dealt(runs: list[Run], size: int) -> list[list[Run]]:
+    """Into as few groups of at most that `size` as there can be, and as equal ones."""
+    count = math.ceil(len(runs) / size)
+    return [runs[i * len(runs) // count : (i + 1) * len(runs) // count] for i in range(count)]
 
 
 def _batch_of(number: int, runs: Sequence[Run]) -> Batch:

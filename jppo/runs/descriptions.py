@@ -68,9 +68,9 @@ class Watch:
     A counter or a log differs at each resume, and says nothing about what a part is.
     """
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        """Call this before the objects are first used."""
-        self._objects = dict(objects)
+    def __init__(self, objects: Mapping[str, Any], *, with_weights: bool = False) -> None:
+        """Call this before the objects are first used. To a resume, weights don't matter."""
+        self._objects, self._with_weights = dict(objects), with_weights
         self._last = {name: self._entries(name) for name in objects}
 
     def descriptions(
@@ -106,7 +106,7 @@ class Watch:
 
     def _entries(self, name: str) -> Entries:
         part = self._objects[name]
-        leaves = jax.tree.leaves(part) if name in NETWORK_PARTS else ()
+        leaves = jax.tree.leaves(part) if name in NETWORK_PARTS and not self._with_weights else ()
         return describe(part, [x for x in leaves if "float" in str(getattr(x, "dtype", ""))])
 
 

@@ -25,7 +25,7 @@ def written(tmp_path, text):
 
 def test_a_files_lists_are_crossed_and_its_code_is_loaded_once(tmp_path):
     text = """
-methods: {PPO: , Short SPO: {algorithm: spo, num_epochs: 1}}
+methods: {PPO: , Short-SPO: {algorithm: spo, num_epochs: 1}}
 settings: [{env: CartPole-v1}, {env: "tests.host_toys:HostWalk", gamma: 0.5}]
 random: {learning_rate: "1e-4:1e-2:log"}
 samples: 3
@@ -35,6 +35,7 @@ eval-every: 64
     settings = found["settings"]
     assert (len(settings), found["eval_every"], found["config"]["num_envs"]) == (12, 64, 4)
     assert [*settings[-1]] == ["method", "algorithm", "num_epochs", "env", "gamma", "learning_rate"]
+    assert settings[-1]["method"] == "Short-SPO"
     assert settings[3]["env"] is settings[-1]["env"]
     assert settings[3]["env"].func is HostWalk
     assert len({x["learning_rate"] for x in settings if 1e-4 < x["learning_rate"] < 1e-2}) == 3
@@ -45,6 +46,7 @@ eval-every: 64
     [
         ("grid: {env: ['this:s']}\nseeds: 1", "never imports code.+--import this"),
         ("grid: {env: [gymnasium/this:s]}\nseeds: 1", "never imports code"),
+        ("eval_env: gymnasium/this:s\nseeds: 1", "never imports code"),
         ("grid: {env: [CartPole-v1]}", "has no seeds"),
         ("gamma: 0.9", "Put it under `config:`"),
         ("seed: 5", "Did you mean 'seeds'"),

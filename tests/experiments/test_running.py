@@ -3,11 +3,17 @@
 import json
 import shutil
 
+import equinox
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jppo
+from jppo.experiments.manifest import Manifest
+from jppo.experiments.matching import Matcher
+from jppo.experiments.specs import resolve
+from jppo.runs.options import RunOptions
 from jppo.runs.storage.folder import Folder
 from tests.host_toys import HostWalk
 from tests.toys import Toy, assert_close, assert_same, log_of, tiny
@@ -28,6 +34,7 @@ def plan(capsys, out, *arguments, **options):
     return text, [int(line.split()[1]) for line in table.splitlines()[1:]]
 
 
+@pytest.mark.slow
 def test_each_run_is_one_that_could_have_trained_alone(tmp_path):
     values = {"learning_rate": [1e-3, 1e-2], "spo_eps": [0.1], "env.scale": [2.0, 3.0]}
     settings = [x | {"algorithm": "spo"} for x in jppo.grid(values)]
@@ -56,6 +63,7 @@ def test_each_run_is_one_that_could_have_trained_alone(tmp_path):
     assert_close(resumed[0].metrics, resumed[1].metrics, nan_ok=True)
 
 
+@pytest.mark.slow
 def test_a_call_trains_only_what_is_missing_or_changed(tmp_path, capsys):
     rates = jppo.grid({"learning_rate": [1e-3, 1e-2]})
     assert plan(capsys, tmp_path / "a", [*rates, {"num_epochs": 1}, rates[0]])[1] == [4, 2]
@@ -81,6 +89,18 @@ def test_a_call_trains_only_what_is_missing_or_changed(tmp_path, capsys):
     shutil.rmtree(first.run[0])
     assert {*jppo.load_runs(tmp_path).status} == {"done", "missing"}
     assert plan(capsys, tmp_path)[1] == [1]
+
+
+def test_other_first_weights_are_another_setting_and_replace_each_namesake(tmp_path):
+    def match(manifest, *weights):
+        settings = [{"network": equinox.nn.Linear(2, 2, key=jax.random.key(x))} for x in weights]
+        specs = [resolve(CONFIG, setting, {}) for setting in settings]
+        Matcher(manifest, tmp_path, RunOptions()).match(specs, [0])
+        return [entry.is_current for entry in manifest.settings]
+
+    manifest = Manifest()
+    assert match(manifest, 0, 1) == match(manifest, 1, 0) == [True, True]
+    assert match(manifest, 2) == [False, False, True]
 
 
 def test_a_batch_that_was_cut_goes_on_as_it_was(tmp_path, capsys):

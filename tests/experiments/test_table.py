@@ -34,6 +34,7 @@ def test_every_run_of_a_release_is_in_the_table_with_its_log(release):
     assert_same(jppo.load_policy(f"{sweep}#1").params, jppo.load_policy(sweep, run=1).params)
 
 
+@pytest.mark.slow
 def test_namesakes_are_told_apart_and_other_programs_files_are_passed_over(tmp_path):
     for seed, pay in enumerate([1.0, 1.0, 2.0]):
         env = Toy(reward=lambda state, action, pay=pay: pay, limit=2)

@@ -103,17 +103,17 @@ def test_each_kind_of_space_is_drawn_from_and_later_rounds_follow_the_scores():
     assert 0.5 < min(drawn["gamma"]) < max(drawn["gamma"]) < 0.6
     scores = np.reshape([trial.score.value for trial in trials.trials], (3, 16))
     assert np.median(scores[2]) > np.median(scores[0]) / 2
-    assert Score(-1e9).rank > Score(5.0, is_over_limit=True).rank > Score().rank
+    assert Score(-1e9).rank > Score(5.0, excess=0.1).rank > Score(9.0, 0.2).rank > Score().rank
     assert json.dumps(trials.trials[0].drawn)
 
 
 def test_a_budget_of_seconds_leaves_time_to_confirm():
     budget = Budget(trials=1000, seconds=100, seeds=4, is_quick=True, stops_early=False)
-    cost = budget.measured(Cost(), [16], 20, 1)
-    assert cost == Cost(fixed=1, each=1, new=4)  # so that confirming takes 18 s
-    assert [budget.next_round([16], spent, cost) for spent in (30, 31, 65, 66)] == [32, 16, 16, 0]
+    cost = budget.measured(Cost(), [16], 18, 1)
+    assert cost == Cost(fixed=0.5, each=1, new=2)  # so that confirming takes 17 s
+    assert [budget.next_round([16], spent, cost) for spent in (41, 42, 67, 70)] == [32, 16, 4, 0]
     assert (budget.next_round([], 500, Cost()), budget.next_round([990], 0, cost)) == (16, 10)
-    assert (budget.confirmed([16], 82, cost), budget.confirmed([16], 83, cost)) == (4, 1)
+    assert (budget.confirmed([16], 83, cost), budget.confirmed([16], 84, cost)) == (4, 1)
 
 
 @pytest.mark.parametrize(

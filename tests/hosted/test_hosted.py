@@ -27,10 +27,10 @@ def learn(job, state, rollout):
     return jppo.PPO(job.trainer).learn(state, rollout)
 
 
-def collect_on_host(config, env, times=1, workers=None, **parts):
+def collect_on_host(config, env, times=1, workers=None, shake=shaken, **parts):
     options = RunOptions(env_workers=workers)
     with contextlib.closing(HostJob(config, 0, Parts(env=env, **parts), None, options)) as job:
-        state = shaken(job.start(), 0.1)
+        state = shake(job.start(), 0.1)
         for _ in range(times):
             state, rollout = collect(job, state)
         return job, state, rollout

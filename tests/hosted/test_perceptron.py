@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 import jppo
 from jppo.math.trees import take
+from jppo.ppo.state import with_learner
 from tests.hosted.test_hosted import collect_on_host
 from tests.toys import assert_close, assert_same, shaken, tiny
 
@@ -16,10 +17,19 @@ NESTED = spaces.Dict(
     action_mask=spaces.MultiBinary(4),
     bytes=spaces.Box(0, 200, (3,), np.uint8),
     dials=spaces.MultiDiscrete([2, 3]),
-    far=spaces.Box(-50, 900, (2, 2), np.float64),
+    far=spaces.Box(-2, 3, (2, 2), np.float64),
     gear=spaces.Discrete(3),
 )
 FLAT, LEVERS = spaces.Box(-3, 3, (5,)), spaces.Box(np.float32([0, -5]), np.float32([1, -2]))
+
+
+def shifted(state, scale):
+    """`shaken`, and with a normalizer that does something."""
+    statistics = state.learner.statistics
+    obs = jax.tree.map(
+        lambda x: x + np.linspace(1, 2, x.size, dtype=x.dtype).reshape(x.shape), statistics.obs
+    )
+    return with_learner(shaken(state, scale), statistics=statistics.replace(obs=obs))
 
 
 def twins(observations, actions):
@@ -71,10 +81,10 @@ def twins(observations, actions):
 def test_it_takes_the_steps_that_jax_does(observations, actions, fields, workers):
     config, (in_jax, in_python) = tiny(num_envs=8, **fields), twins(observations, actions)
     ppo = jppo.make_ppo(config, env=in_jax)
-    _, expected = ppo.collect(ppo.collect(shaken(ppo.init(jax.random.key(0)), 0.1))[0])
-    job, _, rollout = collect_on_host(config, in_python, 2, workers=0)
+    _, expected = ppo.collect(ppo.collect(shifted(ppo.init(jax.random.key(0)), 0.1))[0])
+    job, _, rollout = collect_on_host(config, in_python, 2, 0, shifted)
     assert job._source._perceptron
     assert len(np.unique(expected.rewards)) > 2
     assert_close(rollout, expected)
     if workers:
-        assert_same(collect_on_host(config, in_python, 2, workers=workers)[2], rollout)
+        assert_same(collect_on_host(config, in_python, 2, workers, shifted)[2], rollout)

@@ -14,10 +14,11 @@ OPTIONS = {f.name: f.default for f in dataclasses.fields(RunOptions)}
 SHARED = dict.fromkeys(PARTS) | {k: x for k, x in OPTIONS.items() if k not in PRIVATE}
 NOT_OFFLINE = {"randomize", "extra_loss", "init_from"}
 NOT_OFFLINE |= {"eval_randomize", "eval_opponent", "eval_metric"}
+OF_WORKERS = {"env_workers", "env_timeout"}
 TAKEN = {
     jppo.run: SHARED.keys(),
-    jppo.run_sweep: SHARED.keys() - {"eval_env", "video_every"},
-    jppo.run_offline: SHARED.keys() - NOT_OFFLINE,
+    jppo.run_sweep: SHARED.keys() - {"eval_env", "video_every"} - OF_WORKERS,
+    jppo.run_offline: SHARED.keys() - NOT_OFFLINE - OF_WORKERS,
     jppo.make_ppo: PARTS,
     jppo.make_train: PARTS,
     jppo.make_sweep: PARTS,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jppo
-from jppo.runs import plots
+from jppo.runs import figures
 from jppo.runs.history import MetricHistory
 from jppo.runs.progress import Progress
 from jppo.runs.storage.tensorboard import TensorBoard
@@ -48,7 +48,7 @@ def test_a_sweep_without_labels_is_told_apart_by_what_varies_and_compiles_once(c
 
 @pytest.mark.parametrize("count", [40, 41, 300])
 def test_no_two_curves_look_alike(count):
-    assert len({repr(plots._style(i, count)) for i in range(count)}) == count
+    assert len({repr(figures.line_style(i, count)) for i in range(count)}) == count
 
 
 def summary_of(labels, returns, episodes):

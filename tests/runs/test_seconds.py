@@ -33,6 +33,7 @@ def test_only_the_updates_count_and_a_resume_goes_on_from_them(tmp_path, monkeyp
     assert "seconds" not in result.metrics
 
 
+@pytest.mark.slow
 def test_a_sweeps_runs_share_its_time_and_a_log_without_any_gets_none(tmp_path):
     start, options = time.perf_counter(), {"out": tmp_path, "env": Toy(), "seeds": 3}
     jppo.run_sweep(tiny(), callback=lambda row: row["step"] == 64, **options)

@@ -48,7 +48,7 @@ def caveats(study: Study) -> Iterator[str]:
             "Runs that diverged or have no score count as the worst in their environment, if any "
             f"other has a score: {_counts(lost)}."
         )
-    over = {name: [run for run in cell if run.is_over_limit] for name, cell in cells.items()}
+    over = {name: [run for run in cell if run.excess] for name, cell in cells.items()}
     if any(over.values()):
         yield f"Over their cost limit: {_counts(over)}."
     if apart := [task for task in study.tasks if task not in study.shared]:

@@ -29,6 +29,7 @@ class Run:
         first: Its values in the columns that are constant within a run.
         metrics: `step`, `seconds`, and those that its score depends on.
         score: NaN if it has none.
+        excess: How far it is over its cost limits.
     """
 
     first: dict[str, Any]
@@ -37,7 +38,7 @@ class Run:
     task: str = ""
     metric: str = ""
     score: float = math.nan
-    is_over_limit: bool = False
+    excess: float = 0.0
 
     @property
     def status(self) -> str:
@@ -129,14 +130,16 @@ def score(runs: Sequence[Run], metric: str | None, last: float) -> None:
     for run in ended:
         run.metric = name
         if run.status == DONE:
-            run.score, run.is_over_limit = score_of(run.metrics, name, last)
+            run.score, run.excess = score_of(run.metrics, name, last)
 
 
-def score_of(metrics: Mapping[str, np.ndarray], name: str, last: float) -> tuple[float, bool]:
-    """A run's score, or NaN, and whether it exceeds a cost limit."""
+def score_of(metrics: Mapping[str, np.ndarray], name: str, last: float) -> tuple[float, float]:
+    """A run's score, or NaN, and how far it is over its cost limits."""
     metrics = {"skipped_updates": np.zeros(len(next(iter(metrics.values())))), **metrics}
     found = score_runs({key: x[None] for key, x in metrics.items()}, name, last)
-    return float(x) if np.isfinite(x := found.values[0]) else math.nan, bool(found.excess[0] > 0)
+    return float(x) if np.isfinite(x := found.values[0]) else math.nan, float(
+        np.nan_to_num(found.excess[0])
+    )
 
 
 def _goal(runs: Sequence[Run]) -> str:

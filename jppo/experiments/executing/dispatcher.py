@@ -19,7 +19,7 @@ from jppo.experiments.executing.local import LocalProcesses, Slots, choose_slots
 from jppo.experiments.executing.processes import Context, Died
 from jppo.experiments.executing.remote import HERE, LOCAL, Task, make_remote, read_executor
 from jppo.experiments.jobs import BUSY, STOPPED, Checked, Work
-from jppo.experiments.specs import Spec, naming
+from jppo.experiments.specs import Spec, as_text, naming
 from jppo.hosted.workers.parcels import CannotSend, Parcel, check_settings
 from jppo.runs.options import RunOptions
 from jppo.runs.storage.folder import Folder, FolderInUse
@@ -43,14 +43,11 @@ class Dispatcher(contextlib.AbstractContextManager["Dispatcher"]):
     def __init__(self, executor: Any, options: RunOptions, out: Path) -> None:
         name, own = read_executor(executor)
         self._options, self._is_chosen, self._context = options, executor is None, Context()
-        self._most = (
-            parse_argument("jobs", optional(whole()), own.get("jobs")) if name == LOCAL else None
-        )
+        self._most = parse_argument("jobs", optional(whole()), own.get("jobs"))
         self.reason = _against_processes(options) if self._is_chosen else ""
-        self.place = name or (HERE if self.reason else LOCAL if self._is_chosen else "")
-        self._remote: Any = executor if not self.place else None
-        self._make_remote = lambda: make_remote(name or "", own, out)
-        self.place = self.place or type(executor).__name__
+        self.place = HERE if self.reason else name or type(executor).__name__
+        self._remote: Any = None if name else executor
+        self._make_remote = lambda: make_remote(self.place, own, out)
         if self.place != HERE and os.name != "posix":
             raise InputError("Jobs in other processes need Linux or macOS. Set executor='here'.")
         self._stack, self._cpu_devices = contextlib.ExitStack(), 1
@@ -61,8 +58,7 @@ class Dispatcher(contextlib.AbstractContextManager["Dispatcher"]):
 
     def __exit__(self, *_: object) -> None:
         with self._stack:
-            if self._local is not None:
-                self._local.shutdown()
+            self._stop_processes()
 
     def check(self, groups: Sequence[Sequence[Spec]], count: int, cores: int | None) -> None:
         """Raises for the first mistake. Each group is one program. All will take `count` jobs."""
@@ -86,7 +82,7 @@ class Dispatcher(contextlib.AbstractContextManager["Dispatcher"]):
             self.checked[group[0].program] = self._check_here(group)
 
     def slots(self, count: int, needed: float, cores: int | None) -> Slots:
-        """Those for `count` local jobs. A search keeps its processes from round to round."""
+        """Those for `count` local jobs, of which the largest `needed` that many bytes."""
         return choose_slots(min(count, self._most or count), needed, cores, self._cpu_devices)
 
     def memory(self, slots: Slots | None) -> float:
@@ -100,7 +96,7 @@ class Dispatcher(contextlib.AbstractContextManager["Dispatcher"]):
     ) -> Generator[tuple[Work, str], None, None]:
         """Each work and what it has come to, as they end. `wait` is called in between."""
         ready, busy, running = list(works), list[tuple[Spec, Work]](), dict[Any, Any]()
-        pause = _SECONDS_BETWEEN_LOOKS[0]
+        pause, longest = _SECONDS_BETWEEN_LOOKS[0], _SECONDS_BETWEEN_LOOKS[self.place != LOCAL]
         try:
             while ready or busy or running:
                 busy += [x for x in ready if _is_in_use(x[1])]
@@ -123,10 +119,7 @@ class Dispatcher(contextlib.AbstractContextManager["Dispatcher"]):
                 if not ended:
                     wait()
                     time.sleep(pause)
-                    pause = (
-                        pause if self.place == LOCAL else min(2 * pause, _SECONDS_BETWEEN_LOOKS[1])
-                    )
-                    ready, busy = ready + busy, []
+                    ready, busy, pause = ready + busy, [], min(2 * pause, longest)
         finally:
             for future in running:
                 future.cancel()
@@ -135,9 +128,8 @@ class Dispatcher(contextlib.AbstractContextManager["Dispatcher"]):
         if works and slots is None and self._remote is None:
             self._remote = self._make_remote()
             self._stack.callback(getattr(self._remote, "shutdown", int))
-        if works and slots is None and self._local is not None:  # which has done the checks
-            self._local.shutdown()
-            self._local = None
+        if slots is None:
+            self._stop_processes()  # which have done the checks
         for start in range(0, len(works), _MOST_IN_AN_ARRAY):
             futures = []
             with getattr(self._remote, "batch", contextlib.nullcontext)():  # submitit's array
@@ -185,8 +177,7 @@ class Dispatcher(contextlib.AbstractContextManager["Dispatcher"]):
 
     def _processes(self, slots: Slots) -> LocalProcesses:
         if self._local is None or self._local.slots != slots:
-            if self._local is not None:
-                self._local.shutdown()
+            self._stop_processes()
             variables = _FOR_A_CLUSTER if self.place != LOCAL else {}
             if self.place == LOCAL and not slots.gpus:
                 variables = {"JAX_PLATFORMS": "cpu"}
@@ -195,6 +186,9 @@ class Dispatcher(contextlib.AbstractContextManager["Dispatcher"]):
 
     def _stay(self, reason: str) -> None:
         self.place, self.reason = HERE, reason
+        self._stop_processes()
+
+    def _stop_processes(self) -> None:
         if self._local is not None:
             self._local.shutdown()
             self._local = None
@@ -213,7 +207,7 @@ def _sending(spec: Spec) -> Iterator[None]:
     try:
         yield
     except CannotSend as error:
-        who = f"the setting {', '.join(f'{k}={x}' for k, x in spec.label.items())}".strip()
+        who = f"the setting {as_text(spec.label)}".strip()
         raise CannotSend(f"another process can't have {who}, since {error}.") from error
 
 

@@ -94,10 +94,10 @@ def _call(task: Task) -> Any:
 
 
 def read_executor(given: Any) -> tuple[str | None, Mapping[str, Any]]:
-    """The name and the options of an executor, or no name if it is an object or the default."""
-    if given is None or callable(getattr(given, "submit", None)):
+    """The name and the options of an executor, or no name if it is an object."""
+    if callable(getattr(given, "submit", None)):
         return None, {}
-    named = {given: {}} if isinstance(given, str) else given
+    named = {LOCAL if given is None else given: {}} if isinstance(given, str | None) else given
     if not isinstance(named, Mapping) or len(named) != 1:
         raise InputError(
             f"executor must be an object with a method submit, one of {', '.join(NAMES)}, or a "

@@ -98,9 +98,9 @@ class Rounds:
                     "The agents are rivals, so their mean return is no score. Give one side's as "
                     "the metric, as in episode_return/SIDE."
                 )
-            value, is_over = score_of(run.metrics, metric, last)
+            value, excess = score_of(run.metrics, metric, last)
             is_known = run.status == DONE and not math.isnan(value)
-            scores.append(Score(value, is_over) if is_known else Score())
+            scores.append(Score(value, excess) if is_known else Score())
         return scores
 
     def _time(self, runs: Sequence[StoredRun], seconds: float, is_batched: bool) -> None:

@@ -123,7 +123,7 @@ class Search:
             score=_number(means[best]),
             scores=[*map(_number, scores[best])],
             untuned=_number(means[-1]) if count > 1 else math.nan,
-            is_over_limit=means[best].is_over_limit,
+            is_over_limit=means[best].excess > 0,
             trials=self._table(),
         )
         self._say(str(tuned))

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import statistics
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,20 +24,23 @@ _OVER_THE_LIMIT, _WITHOUT_A_SCORE = -1e200, -1e300
 
 @dataclasses.dataclass
 class Score:
-    """`value` is None for a run that has diverged, or in which no episode has ended."""
+    """`value` is None for a run that has diverged, or in which no episode has ended.
+
+    Less `excess` over the cost limits outranks any value.
+    """
 
     value: float | None = None
-    is_over_limit: bool = False
+    excess: float = 0.0
 
     @property
-    def rank(self) -> tuple[bool, bool, float]:
-        return self.value is not None, not self.is_over_limit, self.value or 0.0
+    def rank(self) -> tuple[bool, float, float]:
+        return self.value is not None, -self.excess, self.value or 0.0
 
     @property
     def objective(self) -> float:
         if self.value is None:
             return _WITHOUT_A_SCORE
-        return _OVER_THE_LIMIT if self.is_over_limit else self.value
+        return _OVER_THE_LIMIT * (1 + self.excess) if self.excess else self.value
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -142,9 +146,9 @@ def _quiet(optuna: Any) -> Iterator[None]:
 
 
 def mean_of(scores: Sequence[Score], worst: float | None) -> Score:
-    """A seed without a score counts as the `worst`, and most seeds must keep to a cost limit."""
+    """A seed without a score counts as the `worst`."""
     if all(score.value is None for score in scores):
         return Score()
     values = [worst if score.value is None else score.value for score in scores]
-    is_over = 2 * sum(score.is_over_limit for score in scores) >= len(scores)
-    return Score(math.fsum(x or 0.0 for x in values) / len(values), is_over)
+    excess = statistics.median(score.excess for score in scores)
+    return Score(math.fsum(x or 0.0 for x in values) / len(values), excess)

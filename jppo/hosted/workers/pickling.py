@@ -1,6 +1,7 @@
 """Pickling the user's code and the data that it reads, where cloudpickle alone would lose some."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import linecache
@@ -61,6 +62,10 @@ def _as_pytree(kind: type, make: Any, arguments: Any, state: Any, *more: Any) ->
     metaclass, name, bases, first, *rest = arguments
     if "_flax_dataclass" in vars(kind):  # or a PyTreeNode would register itself with none
         first = first | {"_flax_dataclass": True}
+    if metaclass.__module__.startswith("equinox."):  # which takes its fields as the class is made
+        fields = dataclasses.fields(kind)
+        first = first | {x.name: dataclasses.field(metadata=x.metadata) for x in fields}
+        first["__annotations__"] = {x.name: Any for x in fields}
     state = state, more[-1], tuple(_PYTREES[kind])
     return make, (metaclass, name, bases, first, *rest), state, None, None, _set_pytree
 

@@ -13,6 +13,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from jppo.base.errors import InputError
 from jppo.base.optional import missing
 from jppo.runs.storage import files
 from jppo.runs.storage.folder import Folder
@@ -39,7 +40,12 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
 
     def __init__(self, folder: Folder, name: str, tracked_as: tuple[str, list[str]] | None) -> None:
         self._folder, self._name = folder, name
-        stored = files.read_json(folder.tracked) if folder.tracked.exists() else {}
+        try:
+            stored = dict(files.read_json(folder.tracked)) if folder.tracked.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"{folder.tracked} is damaged ({error}). Delete it to have the run tracked anew."
+            ) from None
         if name not in stored:
             group, names = tracked_as or _names_in(folder)
             runs: Any = [{"name": x, "id": None, "step": 0, "videos": []} for x in names]

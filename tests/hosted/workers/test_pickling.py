@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 import chex
+import equinox
 import jax
-from flax import struct
+from flax import nnx, struct
 
 from jppo.hosted.workers.pickling import Pickler
 
@@ -32,8 +33,22 @@ def test_a_class_is_the_same_pytree_in_another_process():
         def tree_unflatten(cls, _, both):
             return cls(*both)
 
+    class Layer(equinox.Module):
+        weight: float
+        name: str = equinox.field(static=True, default="layer")
+
+        def __init__(self, half):
+            self.weight = 2 * half
+
+    class Linear(nnx.Module):
+        def __init__(self):
+            self.weight = nnx.Param(7.0)
+
+    made = Layer(5.0)
+
     def show():
         tree = jax.tree.map(lambda x: 2 * x, (Params(1.0), State(place=2.0), Pair(3.0, 4.0)))
+        tree = *tree, jax.tree.map(abs, (made, Layer(6.0))), nnx.state(Linear())
         return [(jax.tree_util.keystr(k), x) for k, x in jax.tree.leaves_with_path(tree)]
 
     Pickler(data := io.BytesIO()).dump(show)
