@@ -65,4 +65,5 @@ def test_contract(name, tmp_path):
 
     # `HostWalk` is `Walk`, stepped by Python.
     hosted = jppo.run(CONFIG, 0, env=HostWalk, algorithm=algorithm, progress=False)
+    assert not hosted.metrics.pop("env_restarts").any()
     assert_close(outcome(hosted), outcome(unbroken), 1e-4)

@@ -91,7 +91,9 @@ def test_it_is_the_same_on_two_devices_on_a_host_in_a_sweep_and_resumed(tmp_path
     resumed = jppo.run(on_two, out=tmp_path, resume=True, **parts)
     assert_same((resumed.state, resumed.metrics), (unbroken.state, unbroken.metrics))
     assert_close(take(jppo.run_sweep(config, seeds=2, **parts).metrics, 0), unbroken.metrics, 1e-4)
-    assert_close(jppo.run(config, 0, **parts | {"env": HostWalk}).metrics, unbroken.metrics, 1e-4)
+    hosted = jppo.run(config, 0, **parts | {"env": HostWalk}).metrics
+    assert not hosted.pop("env_restarts").any()
+    assert_close(hosted, unbroken.metrics, 1e-4)
 
     another = distill(teacher.replace(params=jax.tree.map(jnp.negative, teacher.params)))
     with pytest.raises(ValueError, match="reference policies"):
