@@ -15,6 +15,7 @@ from gymnasium import spaces
 
 import jppo
 from benchmarks.options import make_parser, spread
+from benchmarks.workloads import PINNED
 
 SEEN, ACTIONS, AGENTS, LENGTH = spaces.Box(-9, 9, (32,)), spaces.Discrete(6), 4, 25
 # The columns that act at once, their steps, the minibatches, the updates, and further fields.
@@ -71,7 +72,7 @@ def measure(name: str, repeats: int, scale: float) -> bool:
     for env in (One(), Team(), Game()):
         envs = columns // AGENTS if isinstance(env, Team) else columns
         sizes = {"num_envs": envs, "num_steps": steps, "num_minibatches": minibatches}
-        config = jppo.Config(total_timesteps=updates * envs * steps, **sizes, **fields)
+        config = jppo.Config(total_timesteps=updates * envs * steps, **sizes, **PINNED | fields)
         trains[type(env).__name__] = jax.jit(jppo.make_train(config, env=env))
     seconds: dict[str, list[float]] = {kind: [] for kind in trains}
     for _ in range(1 + repeats):  # the first compiles

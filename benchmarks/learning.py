@@ -1,6 +1,6 @@
-"""What jppo learns: the mean training return over the last 5% of a run, for several seeds.
+"""What each memory learns: the mean training return over the last 5% of a run, for several seeds.
 
-Every field that a task does not name has its default. The exit status is 1 if a task misses.
+Fields that a task does not name are pinned. The exit status is 1 if a task misses.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import jppo
+from benchmarks.workloads import PINNED
 
 MEMORIES = ("none", "stack", "gru", "lstm", "mingru", "transformer")
 
@@ -29,11 +30,7 @@ class Task:
     hide_velocities: bool = False
 
 
-TASKS = {
-    "cartpole": Task({"env": "CartPole-v1"}, 480, 8),
-    "acrobot": Task({"env": "Acrobot-v1"}, -90, 8),
-    "pendulum": Task({"env": "Pendulum-v1", "total_timesteps": 1_000_000}, -200, 8),
-}
+TASKS = {}
 for memory in MEMORIES:
     chain = {"env": "MemoryChain-bsuite", "memory": memory, "total_timesteps": 50_000}
     TASKS[f"chain-{memory}"] = Task(chain, 0.9, 4, memory != "none")
@@ -57,7 +54,7 @@ def cartpole_without_velocities() -> Any:
 
 
 def scores(task: Task, first_seed: int, changes: dict[str, Any]) -> np.ndarray:
-    config = task.fields | changes
+    config = PINNED | task.fields | changes
     env = cartpole_without_velocities() if task.hide_velocities else None
     plan = jppo.plan_sweep(config, seeds=range(first_seed, first_seed + task.seeds))
     return jppo.summarize(jax.jit(jppo.make_sweep(config, env=env))(plan.keys)).scores

@@ -15,6 +15,7 @@ import numpy as np
 
 import jppo
 from benchmarks.options import make_parser
+from benchmarks.workloads import PINNED
 
 SEEDS = range(4)
 EXPERT_STEPS = {"CartPole-v1": 200_000, "Pendulum-v1": 1_000_000}
@@ -73,7 +74,9 @@ def beats_cloning(algorithm: str, env: str, stages: dict[float, Any]) -> bool:
 
 def starts_ppo(env: str, goal: float, stages: dict[float, Any]) -> bool:
     """The steps until an evaluation reaches `goal`, from a clone and from scratch."""
-    config = jppo.Config(env=env, total_timesteps=EXPERT_STEPS[env], normalize_obs=True)
+    config = jppo.Config(
+        env=env, total_timesteps=EXPERT_STEPS[env], **PINNED | {"normalize_obs": True}
+    )
     options = {
         "eval_every": 4096,
         "eval_greedy": True,

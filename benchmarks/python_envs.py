@@ -24,6 +24,7 @@ import numpy as np
 from benchmarks.options import make_parser, spread
 from benchmarks.release import RELEASE, checkout
 from benchmarks.workers import ROOT, Prepared, Worker, serve
+from benchmarks.workloads import PINNED
 
 ENVS, STEPS, MINIBATCHES = 16, 128, 8
 SB3_SETTINGS = [*itertools.product(("DummyVecEnv", "SubprocVecEnv"), (1, os.cpu_count()))]
@@ -81,7 +82,7 @@ def run_jppo(task: Task, seed: int, cache: str) -> dict[str, Any]:
     import jppo
 
     jppo.setup(compilation_cache=cache or False)
-    config = jppo.Config(total_timesteps=task.steps, num_envs=ENVS, num_steps=STEPS)
+    config = jppo.Config(total_timesteps=task.steps, num_envs=ENVS, num_steps=STEPS, **PINNED)
     config = config.replace(num_epochs=1, shared_torso=True) if task.has_images else config
     is_named, times, collecting = isinstance(task.env, str), [], []
     if source := getattr(sys.modules.get("jppo.hosted.source"), "HostSource", None):

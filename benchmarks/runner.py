@@ -10,6 +10,7 @@ from unittest import mock
 
 from benchmarks.options import make_parser
 from benchmarks.workers import timed
+from benchmarks.workloads import PINNED
 
 
 def overhead(repeats: int, scale: float) -> None:
@@ -22,7 +23,7 @@ def overhead(repeats: int, scale: float) -> None:
     jppo.setup()
     small = {"num_envs": 4, "num_minibatches": 4}
     for name, fields in (("defaults", {}), ("small", small)):
-        config = jppo.Config(env="CartPole-v1", total_timesteps=int(3e6 * scale), **fields)
+        config = jppo.Config(env="CartPole-v1", total_timesteps=int(3e6 * scale), **PINNED | fields)
         train = jax.jit(jppo.make_train(config)).lower(jax.random.key(0)).compile()
 
         def bare(train: Any = train) -> object:

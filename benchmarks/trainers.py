@@ -42,7 +42,7 @@ def compile_jax(train: Callable[[Any], Any], work: Workload, package: str) -> Pr
 
 
 def jppo_config(work: Workload) -> dict[str, Any]:
-    return {
+    return workloads.PINNED | {
         "env": None if work.env == ROBOT else work.env,
         "total_timesteps": work.timesteps,
         "num_envs": work.num_envs,

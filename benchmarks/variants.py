@@ -17,6 +17,7 @@ import numpy as np
 
 import jppo
 from benchmarks.options import make_parser
+from benchmarks.workloads import PINNED
 from jppo import algorithms
 
 
@@ -28,7 +29,7 @@ class Trial:
     scale: float
 
     def config(self, **fields: Any) -> jppo.Config:
-        config = jppo.Config(**fields)
+        config = jppo.Config(**PINNED | fields)
         steps = max(8 * config.batch_size, round(config.total_timesteps * self.scale))
         return config.replace(total_timesteps=steps)
 

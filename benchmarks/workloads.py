@@ -1,6 +1,7 @@
 """The throughput workloads. All have separate actors and critics, and a clipped value loss."""
 
 from dataclasses import dataclass
+from typing import Any
 
 ROBOT = "robot"  # the environment in `robot.py`
 
@@ -64,6 +65,15 @@ WORKLOADS = {
     ),
 }
 
+# The last release's defaults. Benchmarks that are not about the defaults start from these.
+PINNED: dict[str, Any] = {
+    "normalize_obs": False,
+    "learning_rate": 1e-3,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "entropy_coef": 0.0,
+    "max_grad_norm": 0.5,
+}
 LEARNING_RATE = 2.5e-4
 CLIP_EPS = 0.2
 ENTROPY_COEF = 0.01

@@ -1,0 +1,1 @@
+"""How well jppo learns a task that nobody has tuned it for."""
