@@ -64,6 +64,7 @@ nav:
       - start.md
   - Guides:
       - guides/own-environment.md
+      - guides/not-learning.md
       - guides/runs.md
       - guides/sweeps.md
       - guides/experiments.md

@@ -27,6 +27,8 @@ from jppo.ppo.agent import Agent
 from jppo.ppo.minibatches import Minibatch
 from jppo.ppo.rollout import Rollout
 from jppo.ppo.state import State
+from jppo.runs.diagnosis.entry import diagnose
+from jppo.runs.diagnosis.finding import Finding
 from jppo.runs.entry import run, run_offline, run_sweep
 from jppo.runs.loading import load_policy
 from jppo.runs.plots import plot
@@ -50,6 +52,7 @@ __all__ = [
     "Config",
     "Dataset",
     "Distribution",
+    "Finding",
     "Hyperparams",
     "InputError",
     "Minibatch",
@@ -66,6 +69,7 @@ __all__ = [
     "check_env",
     "combine",
     "compare",
+    "diagnose",
     "evaluate",
     "export",
     "gae",

@@ -32,6 +32,16 @@ def check_format(found: int, path: object) -> None:
 
 # Configs and records
 
+# Those of the releases before the field `optimizer`, where they differ from today's.
+FORMER_DEFAULTS = {
+    "normalize_obs": False,
+    "learning_rate": 1e-3,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "entropy_coef": 0.0,
+    "max_grad_norm": 0.5,
+}
+
 
 def config(fields: Mapping[str, Any], kind: str = "ppo") -> dict[str, Any]:
     """The fields of a file, a mapping or a pickle, which may be all those of a release."""
@@ -71,6 +81,9 @@ def run_config(entries: Mapping[str, Any]) -> dict[str, Any]:
 def record(entries: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of a `run.json`. Any other field that it lacks had its value in `defaults`."""
     found = {**entries, "config": {**defaults, **run_config(entries)}}
+    if entries["kind"] == "ppo" and "optimizer" not in entries["config"]:
+        at_default = (k for k, x in FORMER_DEFAULTS.items() if found["config"][k] == x)
+        found["left_at_default"] = list(at_default)
     if entries["options"].get("eval_every"):  # evaluations were always greedy
         found["options"] = {"eval_greedy": True} | entries["options"]
     # The command line gave shipped algorithms as an object, since a config could not name them.

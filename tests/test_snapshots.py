@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jppo
+from jppo.migrations import FORMER_DEFAULTS
 from tests.offline.data import columns, short
 from tests.toys import assert_close, tiny
 
@@ -18,16 +19,16 @@ FILE = Path(__file__).parent / "fixtures/snapshots.json"
 TOLERANCE = 1e-7
 SMALL = {"hidden_sizes": (8,), "num_steps": 16, "total_timesteps": 192, "num_devices": 1}
 CONFIGS = {
-    "ppo": tiny(env="CartPole-v1", **SMALL),
+    "ppo": tiny(env="CartPole-v1", **SMALL, **FORMER_DEFAULTS),
     "ppo with memory": tiny(
         env="Pendulum-v1",
         env_kwargs={"max_steps_in_episode": 11},
         memory="lstm",
         memory_size=4,
-        normalize_obs=True,
-        **SMALL,
+        **SMALL | FORMER_DEFAULTS | {"normalize_obs": True},
     ),
     **{name: short(name) for name in ("bc", "awr", "td3bc")},
+    "the defaults": tiny(env="CartPole-v1", **SMALL),
 }
 
 

@@ -20,6 +20,14 @@ def accepts(function: Any, count: int) -> bool:
     return True
 
 
+def takes(function: Any, keyword: str) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**{keyword: None})
+    except TypeError:
+        return False
+    return True
+
+
 def checks_keywords(function: Function, **refused: str) -> Function:
     """Make a misspelt keyword argument an `InputError` that suggests the right one."""
     known = inspect.signature(function).parameters

@@ -50,9 +50,7 @@ def check_hyperparams(
     hyperparams = dataclasses.replace(hyperparams, of_algorithm=added or None)
     if hyperparams.init_std is None and not config.scale_actions:
         hyperparams = dataclasses.replace(hyperparams, init_std=1.0)
-    if algorithm.fields:
-        hyperparams = _under_fields(hyperparams, config)
-    switched_off = config.unused_fields()
+    hyperparams, switched_off = _as_resolved(hyperparams, config), config.unused_fields()
     for name, value in as_dict(hyperparams).items():
         if name in switched_off:
             if value is not None:
@@ -100,11 +98,13 @@ def parse_value(algorithm: "Algorithm", name: str, value: Any) -> Any:
     return algorithm._parse_own(name, value)
 
 
-def _under_fields(hyperparams: Hyperparams, config: Config) -> Hyperparams:
-    """From those of the user's own config to those of the one with the algorithm's `fields`."""
+def _as_resolved(hyperparams: Hyperparams, config: Config) -> Hyperparams:
+    """From those of the user's own config to those under jppo's and the algorithm's choices."""
     asked, resolved = as_dict(config.replace().hyperparams), as_dict(config.hyperparams)
     changed = [name for name, x in asked.items() if (x is None) != (resolved[name] is None)]
     untouched = [n for n in changed if _known_values(getattr(hyperparams, n)) == [asked[n]]]
+    if "obs_clip" in changed and isinstance(hyperparams.obs_clip, jax.core.Tracer):
+        untouched.append("obs_clip")  # a config has it until the spaces show that it is unused
     return dataclasses.replace(hyperparams, **{name: resolved[name] for name in untouched})
 
 

@@ -38,6 +38,7 @@ _COMMANDS = {
     "rate": tools.rate,
     "record": tools.record,
     "plot": tools.plot,
+    "diagnose": tools.diagnose,
     "track": experiments.track,
     "export": tools.export,
     "envs": tools.list_envs,

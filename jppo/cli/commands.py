@@ -235,6 +235,9 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
         text("--title TEXT"),
         path("--out FILE", "Default: plot.png or diagnostics.png in the first DIR."),
     ]),
+    "diagnose": ("DIR", "say what has kept a run from learning", [
+        path("folder DIR", "That of a run or of a sweep."),
+    ]),
     "track": ("TRACKER DIR [DIR ...]", "send runs, or what is left of them, to a tracker", [
         text("tracker TRACKER", "wandb or mlflow.", choices=tuple(TRACKERS)),
         path("folders DIR", "Runs, sweeps or experiments, or folders of them.", nargs="+"),

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from jppo.base.paths import local_path
 from jppo.config.parsers import whole
@@ -51,7 +51,7 @@ def of_fields(fields: Mapping[str, dataclasses.Field[Any]], *but: str) -> Group:
     hidden: dict[str, Any] = absent | {"help": argparse.SUPPRESS}
     for name in (name for name in fields if name not in but):
         field, flag = fields[name], name.replace("_", "-")
-        bare = {"nargs": "?", "const": True} if field.type in (bool, bool | None) else {}
+        bare = {"nargs": "?", "const": True} if bool in (field.type, *get_args(field.type)) else {}
         help = f"{field.metadata['help']} Default: {field.default}."
         options.append(text(f"--{flag} VALUE", help, **absent, **bare))
         if flag != name:

@@ -20,6 +20,7 @@ from jppo.evaluation import videos
 from jppo.offline.sources import save_dataset
 from jppo.policy.policy import Policy
 from jppo.runs import plots, policies, ratings
+from jppo.runs.diagnosis import entry as diagnosis
 from jppo.runs.loading import load_policy
 from jppo.runs.storage.folder import Folder
 from jppo.sweeps.summary import as_table
@@ -103,6 +104,10 @@ def plot(args: Namespace) -> None:
         *args.folders, metrics=args.metric, diagnostics=args.diagnostics, title=args.title, out=out
     )
     print(f"Saved {out}")
+
+
+def diagnose(args: Namespace) -> None:
+    print(*diagnosis.as_lines(diagnosis.diagnose(args.folder)) or ["Nothing was found."], sep="\n")
 
 
 def export(args: Namespace) -> None:

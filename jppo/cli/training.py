@@ -22,6 +22,7 @@ from jppo.config.files import read_fields
 from jppo.config.offline import OFFLINE_FIELDS
 from jppo.config.parsers import parse_argument, whole
 from jppo.runs.continuity import allowed_changes
+from jppo.runs.diagnosis.entry import as_lines, diagnose
 from jppo.runs.loading import network_fields
 from jppo.runs.preparing import stored_record
 from jppo.runs.progress import say
@@ -46,7 +47,8 @@ def train(args: Namespace) -> None:
     is_plain = args.config is None and args.from_brax is None and args.from_sb3 is None
     config = config_of(args, fields, stored, own, has_own_preset=is_plain)
     config, own = with_hyperparams(args, config, own, stored or record_given_as_config(args))
-    start_run(config, seed, **own, **run_options(args))
+    if findings := diagnose(start_run(config, seed, **own, **run_options(args))):
+        say("", "What may have kept it from learning:", *as_lines(findings), "")
     if args.out is None:
         say(NOTHING_KEPT)
 

@@ -18,7 +18,7 @@ from jppo.config.model import MODEL_FIELDS, ModelConfig
 Requirement = tuple[tuple[str, ...], str, Callable[[Any], bool]]
 
 MODEL_REQUIREMENTS: tuple[Requirement, ...] = (
-    (("obs_clip",), "normalize_obs=True", lambda c: c.normalize_obs),
+    (("obs_clip",), "normalize_obs=True", lambda c: c.normalize_obs is not False),
     (("critic_keys",), "an empty actor_obs, which hides all else", lambda c: not c.actor_obs),
     (
         ("critic_keys", "actor_obs", "critic_hidden_sizes"),

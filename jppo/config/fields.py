@@ -72,8 +72,13 @@ class TrainingFields(EnvFields):
         "the most devices that each get 256 samples of a minibatch on a CPU, or 16,384 on an "
         "accelerator, and in a sweep all of them.")
 
-    learning_rate: float = option(1e-3, real(0),
-        "The optimizer's learning rate at the start.")
+    optimizer: str = option("adam", choice(("adam", "muon")),
+        "muon orthogonalizes the momentum of each matrix and convolution, and leaves the other "
+        "weights to Adam. Its steps have about the size of Adam's. The argument optimizer= takes "
+        "any other.")
+    learning_rate: float = option(3e-3, real(0),
+        "The optimizer's learning rate at the start. With many more epochs or minibatches than "
+        "the default, a lower one is better.")
     anneal_lr: bool = option(True, boolean,
         "Lower the learning rate linearly to 0 over the run, unless schedules gives it another "
         "schedule.")
@@ -87,14 +92,14 @@ class TrainingFields(EnvFields):
     target_kl: float | None = option(None, optional(_positive),
         "End an update's epochs when a minibatch's approx_kl passes 1.5 times this. That minibatch "
         "takes no step.")
-    max_grad_norm: float | None = option(0.5, optional(_positive),
+    max_grad_norm: float | None = option(5.0, optional(_positive),
         "Scale the gradient down to this global norm.")
     adam_eps: float = option(1e-5, _positive,
-        "Epsilon of the default optimizer, Adam.")
+        "Epsilon of Adam, and of Muon.")
 
-    gamma: float = option(0.99, _fraction,
+    gamma: float = option(0.995, _fraction,
         "The discount factor.")
-    gae_lambda: float = option(0.95, _fraction,
+    gae_lambda: float = option(0.9, _fraction,
         "GAE's trade of bias (0) against variance (1).")
     gae_length: int | None = option(None, optional(whole()),
         "Estimate advantages within pieces of this many steps, each bootstrapped at its end. None "
@@ -131,7 +136,7 @@ class TrainingFields(EnvFields):
         "Stable-Baselines3 does, or the min to reproduce code that does so.")
     value_coef: float = option(0.5, real(0),
         "The weight of the value loss, which is half the squared error.")
-    entropy_coef: float = option(0.0, real(0),
+    entropy_coef: float = option(0.01, real(0),
         "The weight of the entropy bonus.")
     init_std: float | None = option(None, optional(_positive),
         "The standard deviation of Box actions at the start. None means 1, or with scale_actions "

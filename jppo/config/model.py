@@ -13,6 +13,7 @@ ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "swish")  # functions of `jax.nn`
 MEMORIES = ("none", "stack", "gru", "lstm", "mingru", "transformer", "custom")
 DISTRIBUTIONS = ("gaussian", "beta")
 PRECISIONS = ("default", "high", "highest")
+ANCHORED = "anchored"
 
 _names = sequence(text, "names")
 _sensors = sequence(parsers.name_or_index, "names, indices or ranges such as '0:5'")
@@ -34,6 +35,15 @@ def _max_items(value: Any) -> int | Mapping[str, int]:
             f"must be a whole number from 1 to {limits.MOST_ITEMS:,}, or a mapping to such "
             'numbers, such as {"jobs": 20}'
         ) from None
+
+
+def _normalizes(value: Any) -> bool | str:
+    if str(value).strip().lower() == ANCHORED:
+        return ANCHORED
+    try:
+        return boolean(value)
+    except ValueError:
+        raise ValueError(f"must be true or false, or {ANCHORED}") from None
 
 
 def option(default: Any, parser: parsers.Parser, help: str) -> Any:
@@ -58,8 +68,11 @@ class NetworkFields(EnvFields):
     """The network's fields that PPO and offline learning both have."""
 
     # fmt: off
-    normalize_obs: bool = option(False, boolean,
-        "Standardize Box observations by their running mean and variance.")
+    normalize_obs: bool | str | None = option(None, optional(_normalizes),
+        "True standardizes each number of a Box observation by its running mean and variance. "
+        "anchored keeps the mean of the run's start, works in any units, and leaves images of "
+        "bytes or within 0 and 1 as they are. None means anchored, or False with a network or an "
+        "encoder of your own, or what the run had that is resumed or started from.")
     obs_clip: float | None = option(10.0, optional(real(0, above=True)),
         "Clip normalized observations to plus or minus this.")
 

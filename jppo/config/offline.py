@@ -54,12 +54,13 @@ class LearnerFields(EnvFields):
         "Gradient steps that make one update, and so one line of the log.")
     batch_size: int = option(256, whole(2, 2**31 - 1),
         "Rows in a minibatch, drawn with replacement.")
-    learning_rate: float = _like_ppo("learning_rate")
+    learning_rate: float = option(1e-3, real(0),
+        "The optimizer's learning rate at the start.")
     anneal_lr: bool = _like_ppo("anneal_lr")
     schedules: Mapping[str, Any] = option(FIELDS["schedules"].default, parse_schedules,
         "As in PPO, for learning_rate and max_grad_norm.")
     max_grad_norm: float | None = _like_ppo("max_grad_norm", default=None)
-    gamma: float = _like_ppo("gamma")
+    gamma: float = _like_ppo("gamma", default=0.99)
 
     temperature: float = option(0.5, _positive,
         "awr weights a row by exp(advantage / temperature), with standardized advantages.")

@@ -22,7 +22,10 @@ def _torch_dual_clip(fields: Mapping[str, Any]) -> dict[str, Any]:
         "max_grad_norm": None,
         "num_epochs": 10,
         "num_minibatches": 32,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
         "advantage_norm": "none",
+        "normalize_obs": False,
         "normalize_reward": False,
         "clip_eps": 0.2,
         "dual_clip": 5.0,
@@ -43,7 +46,9 @@ def _torch_dual_clip(fields: Mapping[str, Any]) -> dict[str, Any]:
 @functools.cache
 def _tuned() -> dict[str, dict[str, Any]]:
     """The presets that are named after their environment."""
-    return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text("utf-8"))
+    tables = tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text("utf-8"))
+    common = tables.pop("common")
+    return {name: common | own for name, own in tables.items()}
 
 
 def names() -> list[str]:

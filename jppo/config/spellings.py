@@ -44,4 +44,6 @@ def as_fields(mapping: Mapping[Any, Any]) -> dict[str, Any]:
                     f"{key}={value!r}. Remove one."
                 )
             fields[name], spelled[name] = value, key
+    if "UPDATE_EPOCHS" in mapping:  # PureJaxRL's own config, which has no such key if it is off
+        fields.setdefault("normalize_obs", False)
     return fields

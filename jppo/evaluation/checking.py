@@ -12,7 +12,7 @@ from jppo.base.errors import InputError
 from jppo.config.config import Config
 from jppo.envs.base import Env
 from jppo.envs.masks import has_no_legal_action
-from jppo.envs.spaces import Box, Discrete, MultiDiscrete
+from jppo.envs.spaces import Discrete, MultiDiscrete
 from jppo.evaluation.episodes import played_steps
 from jppo.evaluation.random_play import random_policy
 from jppo.evaluation.runners import open_runner
@@ -20,7 +20,6 @@ from jppo.hosted.make import can_open_more, env_of
 from jppo.math.trees import take
 
 _EPISODES = 16
-_LARGE = 1000
 
 
 def check_env(
@@ -36,8 +35,7 @@ def check_env(
 
     Faults are wrong return values, Python control flow on traced values, NaN, a discrete
     observation outside its space, and a mask with no legal action. It is suspicious if episodes
-    never end, all terminate at one length, or all start or end alike, if there is no reward, or if
-    observations are very large.
+    never end, all terminate at one length, or all start or end alike, or if there is no reward.
 
     Args:
         env: Any environment that `run` takes, or its name.
@@ -145,16 +143,6 @@ def _doubts(env: Env, steps: Any, max_steps: int) -> Iterator[str]:
             )
     if not steps.reward.any():
         yield "no step had a reward, so random play gives nothing to learn from."
-    for what, space, x in _leaves(env, steps.obs):
-        if (
-            isinstance(space, Box)
-            and x.dtype != np.uint8
-            and (size := np.abs(x.astype(float)).max(initial=0)) > _LARGE
-        ):
-            yield (
-                f"its {what} reaches {size:.3g}, which is too large for a network to learn "
-                "from well. Set normalize_obs=True."
-            )
 
 
 def _all_alike(obs: Any) -> bool:

@@ -16,7 +16,7 @@ def random_policy(env: Env, /, **fields: object) -> Policy:
 
     `fields` go into the config of its model.
     """
-    config = Config(encoder="mlp", hidden_sizes=()).replace(**fields)
+    config = Config(encoder="mlp", hidden_sizes=(), normalize_obs=False).replace(**fields)
     model = make_model(config.model, env, Parts())
     shapes = jax.eval_shape(model.network.init, jax.random.key(0), 1.0)
     zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 
 from jppo.base.errors import InputError
+from jppo.base.signatures import takes
 from jppo.config.limits import MOST_HOST_ENVS
 from jppo.config.parsers import parse_argument, whole
 from jppo.envs import catalog
@@ -20,6 +21,7 @@ from jppo.hosted.base import HostEnvs
 from jppo.hosted.randomness import Streams
 
 # Gymnasium's own word for whether each environment has a process. No environment is given it.
+_LIMIT = "max_episode_steps"
 VECTORIZATION = "vectorization_mode"
 
 
@@ -74,10 +76,26 @@ def maker_of(name: str | None, kwargs: Mapping[str, Any], env: Any) -> Callable[
         )
     kwargs = {key: x for key, x in kwargs.items() if key != VECTORIZATION}
     if env is not None:
-        return functools.partial(env, **as_meant(kwargs, env)) if can_open_more(env) else None
+        return _own_maker(env, kwargs) if can_open_more(env) else None
     assert name is not None
     suite, own_name = catalog.split_name(name)
     return None if suite is catalog.ENVPOOL else suite.adapter.maker(own_name, kwargs)
+
+
+def _own_maker(make: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """Like `gymnasium.make`, it adds a time limit that the environment doesn't take itself."""
+    if _LIMIT not in kwargs or takes(make, _LIMIT):
+        return functools.partial(make, **as_meant(kwargs, make))
+    limit = parse_argument(_LIMIT, whole(), kwargs.pop(_LIMIT))
+    inner = _own_maker(make, kwargs)
+
+    def limited() -> Any:
+        if not isinstance(env := inner(), gymnasium.Env):
+            raise InputError(f"Only a gymnasium.Env can be given {_LIMIT} by jppo; got {env!r}.")
+        return gymnasium.wrappers.TimeLimit(env, limit)
+
+    limited.__name__ = getattr(make, "__name__", type(make).__name__)
+    return limited
 
 
 def open_envs(

@@ -117,7 +117,7 @@ def _value(
     agent: OfflineAgent, critic: PyTree, rows: jax.Array, action: jax.Array, after: bool = False
 ) -> jax.Array:
     inputs, policy = agent.inputs(rows, after=after), agent._weights
-    inputs = inputs.replace(obs=normalize_obs(inputs.obs, policy.obs_moments, policy.obs_clip))
+    inputs = inputs.replace(obs=normalize_obs(inputs.obs, policy))
     return jnp.asarray(_critic(agent).apply({"params": critic}, inputs, action))
 
 

@@ -147,7 +147,7 @@ class OfflineTrainer:
         """What PPO's normalizers would hold after these steps, so that it can go on from them."""
         obs = returns = None
         if self.model.config.normalize_obs:
-            empty = empty_obs_moments(self.model.env.observation_space)
+            empty = empty_obs_moments(self.model.env.observation_space, self.model.config)
             obs = jax.tree.map(self._obs_moments, dataset.obs, empty, item_flags(dataset.obs))
         if self.config.algorithm == "awr":
             starts = starts_of(dataset.ended)[::-1]
@@ -159,7 +159,7 @@ class OfflineTrainer:
 def model_config(config: OfflineConfig, known: Spaces, has_own_network: bool) -> ModelConfig:
     """`config.model`, without the defaults that the data or the user's network leave unused."""
     model = config.model
-    if not can_normalize(known.observation):
+    if not can_normalize(known.observation, model):
         model = model.replace(normalize_obs=False)
     if has_own_network and config.algorithm == "td3bc":  # these are then the critics' alone
         model = model.replace(**{n: FIELDS[n].default for n in ("hidden_sizes", "activation")})
@@ -186,7 +186,7 @@ def make_offline_trainer(config: OfflineConfig, dataset: Dataset, parts: Parts) 
     if is_td3bc and model.network.has_own_distribution:
         raise InputError("td3bc needs a policy of (mean, log_std), not a distribution object.")
     of_critics = ("hidden_sizes", "critic_hidden_sizes", "layer_norm", "activation")
-    still_used = ("normalize_obs", *(of_critics if is_td3bc else ()))
+    still_used = ("normalize_obs", "obs_clip", *(of_critics if is_td3bc else ()))
     config.refuse_changed({k: need for k, need in model.unused.items() if k not in still_used})
     return OfflineTrainer(
         config=config,

@@ -131,7 +131,7 @@ def forward(
 ) -> tuple[ActionDistribution | OwnDistribution, Outputs]:
     """The distribution and the outputs, as a flat batch, for `[T, B]` raw observations."""
     model, space = policy.model, policy.model.env.action_space
-    obs = normalize_obs(inputs.obs, policy.obs_moments, policy.obs_clip)
+    obs = normalize_obs(inputs.obs, policy)
     with model.precision():
         outputs = model.network.apply(policy.params, carry, inputs.replace(obs=obs))
     masks = _own_elements(model, inputs)

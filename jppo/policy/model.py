@@ -14,7 +14,7 @@ from jppo.base.types import PyTree, float_dtype
 from jppo.compile.kernels import library
 from jppo.compile.miscompilation import avoid_miscompilation
 from jppo.config.base import unused_error
-from jppo.config.model import ModelConfig
+from jppo.config.model import ANCHORED, ModelConfig
 from jppo.config.parsers import FrozenMapping
 from jppo.envs.agents import as_seen
 from jppo.envs.base import Env
@@ -79,7 +79,7 @@ class Model:
             streams=self.architecture.streams,
             has_memory=config.memory != "none",
             has_mask=has_mask(self.env.observation_space),
-            allows_inf=config.normalize_obs and config.obs_clip is not None,
+            allows_inf=bool(config.normalize_obs) and config.obs_clip is not None,
             box_kind="beta" if is_beta else gaussian,
             is_squashed=_is_squashed(config),
             noise_size=2 if self.network.has_own_distribution else actions.noise_size(noise_space),
@@ -156,6 +156,10 @@ def make_model(
     if parts.env is not None:  # so that the policy is never evaluated by a name that it ignored
         config = config.replace(env=None)
 
+    if config.normalize_obs is None:  # the user's layers may need their inputs as they are
+        is_built_in = parts.network is None and parts.encoder is None
+        has_numbers = can_normalize(env.observation_space, config)
+        config = config.replace(normalize_obs=is_built_in and has_numbers and ANCHORED)
     config = config.replace(scale_actions=_scales_actions(config, env, parts))
     spec = Architecture(
         config=config,
@@ -286,8 +290,11 @@ def _unused_fields(
     of_agents = env.team and maxima((env.team.observation_spaces, env.team.world_space))
     if not (lengths or of_agents) or not (env.is_detached or config.max_items == lengths):
         unused["max_items"] = "a Sequence in the observation of an environment that Python steps"
-    if not can_normalize(env.observation_space):
-        unused["normalize_obs"] = "an observation with a Box in it"
+    if config.normalize_obs is False:
+        unused["obs_clip"] = "normalize_obs=True"
+    elif not can_normalize(env.observation_space, config):
+        but = ", besides an image" if config.normalize_obs == ANCHORED else ""
+        unused["normalize_obs"] = f"an observation with a Box in it{but}"
     if "network" in own:
         names = [*of_head, "hidden_sizes", "critic_hidden_sizes", "layer_norm", "compute_dtype"]
         if config.memory != "stack" or config.memory_layers == 1:

@@ -1,18 +1,26 @@
 """The running statistics of observations and rewards, and how they are applied."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jppo.base.nodes import Node
 from jppo.base.types import PyTree, Scalar, as_float, float_dtype
+from jppo.config.model import ANCHORED, ModelConfig
 from jppo.envs.sequences import cleared, item_space, map_padded
 from jppo.envs.spaces import ACTION_MASK, IS_ITEM, ITEMS, Box, Leaf
 from jppo.math.derivatives import safe_sqrt
 from jppo.math.statistics import Moments
+from jppo.policy.networks.architecture import ImageAxes, image_axes
+
+if TYPE_CHECKING:
+    from jppo.policy.policy import Policy
 
 _OBS_EPS = 1e-8
+_SAMPLES_OF_THE_ANCHOR = 4096
 # How far from the mean a wild reading is at least. The size protects a flag that is rarely set.
 _WILD_STDS, _WILD_SIZE = 100, 1000
 
@@ -30,48 +38,89 @@ class Statistics(Node):
     streams: dict[str, Moments | None] | None = None
 
 
-def empty_obs_moments(space: PyTree) -> PyTree:
-    """Moments for each Box of an observation, and None for its other parts and its mask.
+def empty_obs_moments(space: PyTree, config: ModelConfig) -> PyTree:
+    """Moments for each Box that is normalized, and None for an observation's other parts.
 
-    Those of a padded list are of one item, and hold for every place.
+    Those of a padded list are of one item, and hold for every place. An image may have one for
+    each channel, with a height and a width of 1.
     """
+    if config.normalize_obs is False:
+        return None
     if isinstance(space, dict) and ACTION_MASK in space:
-        rest = empty_obs_moments({k: v for k, v in space.items() if k != ACTION_MASK})
+        rest = empty_obs_moments({k: v for k, v in space.items() if k != ACTION_MASK}, config)
         return rest | {ACTION_MASK: jax.tree.map(lambda _: None, space[ACTION_MASK])}
 
-    def of_leaf(leaf: Leaf) -> Moments | None:
+    def of_numbers(leaf: Leaf) -> Moments | None:
         return Moments.empty(leaf.shape) if isinstance(leaf, Box) else None
 
+    def of_leaf(leaf: Leaf) -> Moments | None:
+        if config.normalize_obs is True or not (sides := _sides_of_image(leaf, config)):
+            return of_numbers(leaf)
+        assert isinstance(leaf, Box)
+        if leaf.dtype == np.uint8 or (np.min(leaf.low), np.max(leaf.high)) == (0, 1):
+            return None
+        return Moments.empty(tuple(1 if i in sides else n for i, n in enumerate(leaf.shape)))
+
     def of_list(padded: PyTree) -> PyTree:
-        return {ITEMS: jax.tree.map(lambda x: of_leaf(item_space(x)), padded[ITEMS]), IS_ITEM: None}
+        items = jax.tree.map(lambda x: of_numbers(item_space(x)), padded[ITEMS])
+        return {ITEMS: items, IS_ITEM: None}
 
     return map_padded(of_list, of_leaf, space)
 
 
-def can_normalize(observation_space: PyTree) -> bool:
-    """Whether the observation has a Box besides its mask."""
-    return bool(jax.tree.leaves(jax.eval_shape(lambda: empty_obs_moments(observation_space))))
+def can_normalize(observation_space: PyTree, config: ModelConfig) -> bool:
+    """Whether the observation has a part that `config` normalizes."""
+    made = jax.eval_shape(lambda: empty_obs_moments(observation_space, config))
+    return bool(jax.tree.leaves(made))
 
 
-def normalize_obs(obs: PyTree, obs_moments: PyTree, limit: Scalar | None) -> PyTree:
-    """`obs` standardized and clipped to `limit`, if there are moments. Padding becomes zeros."""
+def _sides_of_image(leaf: Leaf, config: ModelConfig) -> ImageAxes:
+    """An image stays one if it is flattened."""
+    return image_axes(leaf, config.replace(encoder="auto") if config.encoder == "mlp" else config)
+
+
+def normalize_obs(obs: PyTree, policy: "Policy") -> PyTree:
+    """`obs` standardized and clipped, if the policy has moments. Padding becomes zeros."""
+    known, limit = policy.obs_moments, policy.obs_clip
 
     def normalize(x: jax.Array, seen: Moments | None) -> jax.Array:
         if seen is None:
             return x
-        mean, var = (jnp.broadcast_to(m, x.shape) for m in (seen.mean, seen.var))
-        x = (x.astype(float_dtype()) - mean) * obs_factor(var)
+        factor = obs_factor(seen.var, policy.model.config)
+        mean, factor = (jnp.broadcast_to(m, x.shape) for m in (seen.mean, factor))
+        x = (x.astype(float_dtype()) - mean) * factor
         return x if limit is None else jnp.clip(x, -limit, limit)
 
-    return cleared(obs if obs_moments is None else jax.tree.map(normalize, obs, obs_moments))
+    return cleared(obs if known is None else jax.tree.map(normalize, obs, known))
 
 
-def obs_factor(var: jax.Array) -> jax.Array:
-    return jax.lax.rsqrt(var + _OBS_EPS)
+def obs_factor(var: jax.Array, config: ModelConfig) -> jax.Array:
+    """An epsilon would hide numbers in small units, so `anchored` has it only for a constant."""
+    is_anchored = config.normalize_obs == ANCHORED
+    return jax.lax.rsqrt(jnp.where(var > 0, var, _OBS_EPS) if is_anchored else var + _OBS_EPS)
+
+
+def with_batch(running: Moments, batch: Moments, is_anchored: bool) -> Moments:
+    """The `running` moments of observations, after those of each number in a `batch`.
+
+    A mean that follows the observations moves the policy's set points after them, and so can carry
+    it away. An `anchored` one soon stays, and its `var` is then the mean squared distance from it.
+    """
+    if is_anchored:
+        sides = tuple(np.flatnonzero(np.not_equal(running.mean.shape, batch.mean.shape)).tolist())
+        is_settled = running.count.as_float() >= _SAMPLES_OF_THE_ANCHOR
+        mean = jnp.where(is_settled, running.mean, batch.mean.mean(sides, keepdims=True))
+        var = (batch.var + (batch.mean - mean) ** 2).mean(sides, keepdims=True)
+        batch = batch.replace(mean=mean, var=var)
+    return running.merge(batch)
 
 
 def without_glitches(
-    x: jax.Array, running: Moments, mean_of: Callable[[jax.Array], jax.Array], is_clipped: bool
+    x: jax.Array,
+    running: Moments,
+    mean_of: Callable[[jax.Array], jax.Array],
+    is_clipped: bool,
+    is_anchored: bool = False,
 ) -> jax.Array:
     """Observations for the statistics: an infinite or a wild one counts as the running mean.
 
@@ -81,14 +130,18 @@ def without_glitches(
     """
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x
-    mean, var = (jnp.broadcast_to(m, x.shape) for m in (running.mean, running.var))
+    least = _WILD_STDS * safe_sqrt(running.var)
+    if is_anchored:  # in any unit, nothing is far from a constant, and all is from no samples
+        least = jnp.where(running.count.as_float() > 0, jnp.where(least > 0, least, jnp.inf), 0)
+    else:
+        least = jnp.maximum(least, _WILD_SIZE)
+    mean, least = (jnp.broadcast_to(m, x.shape) for m in (running.mean, least))
     x = jnp.where(jnp.isinf(x), mean, as_float(x))
     if not is_clipped:
         return x
     distance = jax.lax.stop_gradient(jnp.abs(x - mean))
-    is_far = (distance > _WILD_SIZE) & (distance**2 > _WILD_STDS**2 * var)
     is_rare = distance > 10 * jnp.broadcast_to(mean_of(distance), x.shape)
-    return jnp.where(is_far & is_rare, mean, x)
+    return jnp.where((distance > least) & is_rare, mean, x)
 
 
 def reward_scale(returns: Moments | None) -> Scalar:

@@ -76,7 +76,7 @@ class Optimizer:
                 "loss": jnp.asarray(optax.tree.norm(params, squared=True) / 2, float_dtype())
             }
 
-        return self.make is None or reads(step, np.ones((), float_dtype()))
+        return reads(step, np.ones((), float_dtype()))
 
     def guarded_step(
         self,
@@ -138,6 +138,21 @@ class Optimizer:
         # Too small to change a step, `eps_root` keeps its derivative finite where a gradient is 0.
         smallest = float(jnp.finfo(float_dtype()).tiny)
         return optax.adam(hp.learning_rate, eps=hp.adam_eps, eps_root=smallest)
+
+
+def muon(rate: Scalar, hyperparams: Hyperparams) -> optax.GradientTransformation:
+    """Muon, with steps of about the size of Adam's, so that one learning rate serves both."""
+
+    def as_matrix(x: jax.Array) -> Any:
+        inputs = tuple(range(x.ndim - 1))
+        return optax.contrib.MuonDimensionNumbers(inputs, x.ndim - 1) if inputs else None
+
+    return optax.contrib.muon(
+        rate,
+        eps=hyperparams.adam_eps,
+        muon_weight_dimension_numbers=functools.partial(jax.tree.map, as_matrix),
+        consistent_rms=0.2,
+    )
 
 
 def _made_by(make: MakeOptimizer, hp: Hyperparams) -> optax.GradientTransformation:

@@ -161,7 +161,7 @@ class Agent(BaseAgent):
 
     def normalize_obs(self, obs: PyTree) -> PyTree:
         """The environment's observations as the network sees them, and as `minibatch.obs` is."""
-        return normalize_obs(obs, self._weights.obs_moments, self._weights.obs_clip)
+        return normalize_obs(obs, self._weights)
 
     def _over(self, shape: tuple[int, ...], valid: jax.Array | None) -> "Agent":
         is_counted = valid is not None and valid is self._valid  # which saves devices an exchange

@@ -9,9 +9,11 @@ from jppo.base.errors import InputError
 from jppo.base.types import AxisName, float_dtype
 from jppo.envs.info import split_key
 from jppo.envs.masks import has_no_legal_action
+from jppo.envs.spaces import has_box
 from jppo.math.collectives import psum
 from jppo.math.derivatives import ratio_or_nan
 from jppo.math.statistics import count_samples
+from jppo.policy.networks.actions import part_clipped
 from jppo.policy.networks.base import REWARD
 from jppo.policy.normalization import Statistics, reward_scale
 from jppo.policy.view import BaseAgent, Metrics
@@ -37,7 +39,7 @@ def describe_update(
     metrics = {
         **_episode_metrics(raw, agent._axis_name),
         **_info_metrics(agent, raw),
-        **_critic_metrics(agent, learned, before),
+        **_pooled_metrics(agent, learned, before, _of_each_step(agent, raw)),
         **_fault_metrics(agent, collected),
         "learning_rate": jnp.asarray(agent.hyperparams.learning_rate),
     }
@@ -88,11 +90,22 @@ def _info_metrics(agent: Agent, raw: Rollout) -> Metrics:
     return {f"info/{key}": mean for key, mean in zip(per_step, means, strict=True)}
 
 
-def _critic_metrics(agent: Agent, rollout: Rollout, before: Statistics) -> Metrics:
+def _of_each_step(agent: Agent, raw: Rollout) -> Metrics:
+    """What tells a rare reward and a policy that is stuck at its bounds."""
+    each, model = {}, agent._weights.model
+    if len(raw.rewards) > 1:
+        each["rollout/reward_changes"] = raw.rewards != jnp.roll(raw.rewards, 1, axis=0)
+    if has_box(model.env.action_space) and model.config.clip_actions and not model.is_squashed:
+        each["rollout/saturated_actions"] = part_clipped(model.env.action_space, raw.actions)
+    return {name: x.astype(float_dtype()) for name, x in each.items()}
+
+
+def _pooled_metrics(agent: Agent, rollout: Rollout, before: Statistics, others: Metrics) -> Metrics:
+    """The critic's, and the means of `others`, which so cost the devices no further exchange."""
     assert rollout.targets is not None
     values = {REWARD: rollout.values, **rollout.stream_values}
     targets = {REWARD: rollout.targets, **rollout.stream_targets}
-    columns = {("value", REWARD): rollout.values}
+    columns = {("value", REWARD): rollout.values} | {("other", k): x for k, x in others.items()}
     for name, target in targets.items():
         columns |= {("error", name): target - values[name], ("target", name): target}
     pooled = agent._moments(jnp.stack([*columns.values()], axis=-1))
@@ -104,7 +117,7 @@ def _critic_metrics(agent: Agent, rollout: Rollout, before: Statistics) -> Metri
     for name in targets:
         unexplained = ratio_or_nan(var["error", name], var["target", name])
         metrics["explained_variance" + ("" if name == REWARD else f"/{name}")] = 1 - unexplained
-    return metrics
+    return metrics | {name: mean["other", name] for name in others}
 
 
 def _fault_metrics(agent: Agent, rollout: Rollout) -> Metrics:

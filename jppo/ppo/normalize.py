@@ -6,11 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from jppo.base.types import PyTree, Scalar
+from jppo.config.model import ANCHORED
 from jppo.envs.sequences import item_flags
 from jppo.math.advantages import follow_moments, normalize_advantages
 from jppo.math.statistics import Moments
 from jppo.math.trees import all_finite, select, take
-from jppo.policy.normalization import Statistics, empty_obs_moments, reward_scale, without_glitches
+from jppo.policy.normalization import (
+    Statistics,
+    empty_obs_moments,
+    reward_scale,
+    with_batch,
+    without_glitches,
+)
 from jppo.ppo.agent import Agent
 from jppo.ppo.minibatches import Minibatch
 from jppo.ppo.rollout import Rollout, Totals, add_up, breaks
@@ -19,9 +26,9 @@ from jppo.ppo.trainer import Trainer
 
 
 def empty_statistics(trainer: Trainer) -> Statistics:
-    config, space = trainer.config, trainer.model.env.observation_space
+    config, model = trainer.config, trainer.model
     return Statistics(
-        obs=empty_obs_moments(space) if config.normalize_obs else None,
+        obs=empty_obs_moments(model.env.observation_space, model.config),
         returns=Moments.empty() if config.normalize_reward else None,
         advantages=Moments.empty() if config.advantage_norm == "running" else None,
     )
@@ -113,9 +120,14 @@ def divide_by_spread(
 
 
 def add_observations(agent: Agent, statistics: Statistics, obs: PyTree) -> Statistics:
+    is_anchored = agent.config.normalize_obs == ANCHORED
+
     def add(x: jax.Array, seen: Moments | None, is_item: jax.Array | None) -> Moments | None:
         is_clipped, pool = agent.hyperparams.obs_clip is not None, agent._over_items(is_item)
-        return seen and seen.merge(pool._moments(without_glitches(x, seen, pool.mean, is_clipped)))
+        if seen is None:
+            return None
+        x = without_glitches(x, seen, pool.mean, is_clipped, is_anchored)
+        return with_batch(seen, pool._moments(x), is_anchored)
 
     if statistics.obs is None:
         return statistics

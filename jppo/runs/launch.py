@@ -42,6 +42,7 @@ class RunResult(Result):
     _policy: Policy
     config: Any = struct.field(pytree_node=False)
     labels: list[dict[str, Any]] | None = struct.field(pytree_node=False)
+    _is_warm: bool = struct.field(pytree_node=False, default=False)  # it had `init_from`
 
     @property
     def policy(self) -> Policy:
@@ -107,7 +108,7 @@ def _carry_out(
     if loop.signal:
         return None, loop.signal
     progress.say(progress.summary(start.history), *([writer.last_saved()] if writer else []))
-    result = _result(job, loop)
+    result = _result(job, loop, options)
     if writer and result.labels and (metric := run.goal.metric(result.metrics)):
         writer.summarize(summarize(result, metric=metric).to_csv())
     if tracker is not None:
@@ -131,7 +132,7 @@ def _claim(
         raise InputError(f"Another process has just changed the run in {folder.path}. Try again.")
 
 
-def _result(job: Job, loop: Loop) -> RunResult:
+def _result(job: Job, loop: Loop, options: RunOptions) -> RunResult:
     metrics = {name: column.T.copy() for name, column in loop.history.columns().items()}
     if (skipped := int(np.sum(metrics.get("skipped_updates", 0)))) and cluster.is_first():
         warnings.warn(
@@ -146,4 +147,5 @@ def _result(job: Job, loop: Loop) -> RunResult:
         _policy=job.policy(loop.state),
         config=job.config,
         labels=labels,
+        _is_warm=options.init_from is not None,
     )

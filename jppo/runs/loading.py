@@ -13,7 +13,6 @@ from jppo.base.signatures import checks_keywords
 from jppo.base.types import PyTree
 from jppo.config.config import Config
 from jppo.config.model import NETWORK_FIELDS, ModelConfig
-from jppo.config.offline import OfflineConfig
 from jppo.config.parsers import parse_argument, whole
 from jppo.config.plain import PathLike
 from jppo.config.schedules import factor
@@ -22,8 +21,6 @@ from jppo.envs.parameters import with_defaults
 from jppo.envs.spaces import from_plain
 from jppo.math.statistics import Counter
 from jppo.math.trees import checksum, take
-from jppo.offline.dataset import Spaces
-from jppo.offline.train import model_config
 from jppo.policy.model import Model, make_model
 from jppo.policy.networks.builtin import value_head_name
 from jppo.policy.normalization import Statistics, empty_obs_moments
@@ -122,7 +119,7 @@ def _weights(arrays: Arrays) -> Arrays:
 
 def network_fields(record: Record) -> dict[str, Any]:
     """What a config needs to take the weights of that run."""
-    config = _model_config(record)
+    config = record.model_config()
     return {name: getattr(config, name) for name in NETWORK_FIELDS}
 
 
@@ -180,17 +177,8 @@ def _read(folder: Folder, which: str | int, run: int | None) -> tuple[Record, Ar
     return record, checkpoint.arrays if run is None else take(checkpoint.arrays, run)
 
 
-def _model_config(record: Record) -> ModelConfig:
-    config = record.checked_config()
-    if "env" in record.parts:  # whatever name the config has is not what it was trained on
-        config = config.replace(env=None)
-    if not isinstance(config, OfflineConfig):
-        return config.model
-    return model_config(config, Spaces.from_plain(record.spaces), "network" in record.parts)
-
-
 def _model(record: Record, run: int | None, parts: Parts) -> Model:
-    env, config = record.env(), _model_config(record)
+    env, config = record.env(), record.model_config()
     label = {} if record.runs is None or run is None else record.runs[run]
     values = {k.removeprefix("env."): v for k, v in label.items() if k.startswith("env.")}
     actions = first_actions = env.action_space  # other parameters may move their bounds
@@ -208,7 +196,7 @@ def _policy(model: Model, record: Record, arrays: Arrays) -> Policy:
     def read(name: str, make: Callable[[], PyTree]) -> PyTree:
         return from_arrays(arrays, jax.eval_shape(make), f"learner.{name}")
 
-    space, is_normalized = model.env.observation_space, model.config.normalize_obs
+    space = model.env.observation_space
     is_kept_apart = any(name.startswith("learner.eval_params") for name in arrays)
     weights = "eval_params" if is_kept_apart else "params"
     steps = read("steps", lambda: Counter.of(0))
@@ -221,8 +209,6 @@ def _policy(model: Model, record: Record, arrays: Arrays) -> Policy:
         model=model,
         params=read(weights, lambda: model.network.init(jax.random.key(0), 1.0)),
         steps=steps,
-        obs_moments=read(
-            "statistics.obs", lambda: empty_obs_moments(space) if is_normalized else None
-        ),
+        obs_moments=read("statistics.obs", lambda: empty_obs_moments(space, model.config)),
         obs_clip=obs_clip,
     )

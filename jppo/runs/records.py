@@ -31,6 +31,7 @@ SUITES_RANDOMIZER = "suite"
 _LENGTHS = ("total_timesteps", "gradient_steps")
 _WITHOUT_EFFECT_ON_A_RESUME = ("num_devices",)
 _OF_THE_WEIGHTS = (
+    "normalize_obs",
     "max_items",
     "prefer_channels_last",
     "read_masks",
@@ -102,7 +103,10 @@ def _describe(algorithm: Algorithm) -> dict[str, Any]:
 
 def inherit(config: Any, stored: Record) -> Any:
     """`config`, with the choices that it leaves to jppo made as they were, where they can be."""
-    config, changes = config.replace(), {}  # which takes back the choices in a result's config
+    config = config.replace()  # which takes back the choices in a result's config
+    changes: dict[str, Any] = {}
+    if stored.kind == config._KIND:
+        changes |= {k: stored.config[k] for k in stored.left_at_default if config._is_default(k)}
     if getattr(config, "chunk_length", 0) is None and config.memory == stored.config.get("memory"):
         sizes = ("num_envs", "num_steps", "num_minibatches")
         if all(getattr(config, name) == stored.config.get(name) for name in sizes):
@@ -124,6 +128,8 @@ def with_choices_of(config: Any, source: Record) -> Any:
     lengths = maxima(Spaces.from_plain(source.spaces).observation) or None
     # An offline run has neither field. It never scales actions, and its data is already padded.
     theirs = {"scale_actions": False, "max_items": lengths, **source.config}
+    if source.kind == "offline" != config._KIND:  # which says True even where there is no Box
+        theirs["normalize_obs"] = source.model_config().normalize_obs
     config = config.replace()
     left = [name for name in _OF_THE_WEIGHTS if getattr(config, name, 0) is None]
     return config.replace(**{name: theirs.get(name) for name in left})
@@ -154,6 +160,7 @@ def continued(stored: Record, now: Record, folder: object) -> Record:
         now,
         first_updates=stored.first_updates,
         versions=stored.versions,
+        left_at_default=stored.left_at_default,
         first_weights=stored.first_weights,
         finetune_steps=now.finetune_steps or stored.finetune_steps,
         part_names={**(stored.part_names or {}), **(now.part_names or {})} or None,

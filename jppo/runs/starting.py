@@ -3,6 +3,7 @@
 The `keywords` are the parts and the `RunOptions`, among them those that only the command line has.
 """
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from jppo.runs.jobs.sweep import sweep_job
 from jppo.runs.launch import RunResult, launch
 from jppo.runs.options import RunOptions
 from jppo.runs.preparing import MakeJob
-from jppo.sweeps.plans import Setting, plan_sweep
+from jppo.sweeps.plans import Setting, parse_seeds, plan_sweep
 from jppo.sweeps.population import Population
 from jppo.sweeps.summary import check_label_names
 
@@ -58,14 +59,20 @@ def start_sweep(
     **keywords: Any,
 ) -> RunResult:
     config, (parts, options) = Config.of(config), _split(keywords)
-    plan = plan_sweep(config, settings, seeds=seeds, env=parts.env, algorithm=parts.algorithm)
+    own_parts = {"env": parts.env, "algorithm": parts.algorithm}
+    plan_for = functools.partial(
+        plan_sweep, settings=settings, seeds=parse_seeds(seeds), **own_parts
+    )
+    plan = plan_for(config=config)
     if not isinstance(population, Population | None):
         raise InputError(f"population must be a jppo.Population; got {population!r}.")
     check_label_names([*plan.labels[0], *(population.ranges if population else ())])
 
-    def make_job(config: Config, seed: int, parts: Parts, *_: Any) -> Job:
-        job = sweep_job(config, parts, plan, runs_per_batch)
-        return job if population is None else population_job(job, population, plan.hyperparams)
+    def make_job(final: Config, seed: int, parts: Parts, *_: Any) -> Job:
+        # A resumed run may have kept hyperparameters of its own.
+        own = plan if final.hyperparams == config.hyperparams else plan_for(config=final)
+        job = sweep_job(final, parts, own, runs_per_batch)
+        return job if population is None else population_job(job, population, own.hyperparams)
 
     return launch(make_job, config, 0, parts, options)
 

@@ -26,7 +26,7 @@ from jppo.extending.stages import stages_of
 from jppo.multiagent.sources import source_of
 from jppo.policy.model import Model, make_model
 from jppo.policy.networks.replay import check_replay
-from jppo.policy.optimizer import Optimizer
+from jppo.policy.optimizer import Optimizer, muon
 from jppo.policy.parts import Parts
 from jppo.ppo.stages import Stages
 from jppo.ppo.trainer import Source, Trainer
@@ -60,12 +60,13 @@ def make_trainer(
             f"at least that many. Lower it, or raise num_envs={config.num_envs}."
         )
 
-    optimizer, hyperparams = Optimizer(parts.optimizer), default_hyperparams(config, algorithm)
+    make = muon if parts.optimizer is None and config.optimizer == "muon" else parts.optimizer
+    optimizer, hyperparams = Optimizer(make), default_hyperparams(config, algorithm)
     unused = config.unused_fields() | model.unused
     if parts.optimizer is not None:
-        unused["adam_eps"] = "the default optimizer"
+        unused |= {"adam_eps": "the default optimizer", "optimizer": "no argument optimizer="}
     config.refuse_changed({k: x for k, x in unused.items() if k not in algorithm.fields})
-    if not optimizer.follows_rate(model.network, hyperparams):  # it has a rate of its own
+    if parts.optimizer and not optimizer.follows_rate(model.network, hyperparams):
         unused["learning_rate"] = need = "an optimizer= that uses the rate which it is given"
         config.refuse_changed({"adaptive_kl": need})
     check_action_range(config, model)
@@ -114,7 +115,7 @@ def _stages_and_source(
 
 def _with_choices(config: Config, model: Model, axis_name: AxisName) -> Config:
     """`config` with what jppo has chosen in place of each None."""
-    chosen = ("memory", "critic_keys", "scale_actions", "agent_id")
+    chosen = ("normalize_obs", "memory", "critic_keys", "scale_actions", "agent_id")
     config = config._with_choices(**{name: getattr(model.config, name) for name in chosen})
     if config.init_std is None and not config.scale_actions:  # otherwise each element has its own
         config = config._with_choices(init_std=1.0)

@@ -92,7 +92,7 @@ def test_vtrace_leaves_ppo_only_once_the_policy_has_moved():
 
 
 def test_popart_follows_the_targets_and_leaves_the_unscaled_values_as_they_were():
-    ppo, state = started(recipe("PopArt").popart, learning_rate=0)
+    ppo, state = started(recipe("PopArt").popart, learning_rate=0, normalize_obs=False)
     state = with_learner(shaken(state), extras=(jnp.float32(3), jnp.float32(2)))
     rollout = bandit()
     rollout = rollout.replace(rewards=50 + 20 * rollout.rewards)

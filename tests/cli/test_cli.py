@@ -228,6 +228,7 @@ def test_train_uses_the_preset_under_the_options_and_says_so(
     capsys, monkeypatch, options, said, is_preset
 ):
     configs = []
+    monkeypatch.setattr(cli.training, "diagnose", lambda result: [])
     monkeypatch.setattr(cli.training, "start_run", lambda config, *_, **__: configs.append(config))
     cli.main(["train", "CartPole-v1", *options.split()])
     assert said in capsys.readouterr().out

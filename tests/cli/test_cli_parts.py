@@ -129,6 +129,7 @@ def test_shipped_algorithms_are_fields_of_the_config(
     (tmp_path / "a.toml").write_text('algorithm = ["spo"]\nalgorithm_kwargs = {spo_eps = 0.5}')
     runs, preset = [], tomllib.loads((tmp_path / "a.toml").read_text())
     monkeypatch.setattr(presets, "_tuned", lambda: {"mine": preset})
+    monkeypatch.setattr(cli.training, "diagnose", lambda result: [])
     monkeypatch.setattr(cli.training, "start_run", lambda *args, **more: runs.append((*args, more)))
     command(f"train CartPole-v1 {options}")
     ((config, _, more),) = runs

@@ -38,6 +38,7 @@ def test_a_schedule_is_a_factor_on_each_value_of_a_sweep_and_replaces_annealing(
     config = tiny(
         hidden_sizes=(4,),
         num_devices=1,
+        learning_rate=1e-3,
         schedules={"clip_eps": "linear", "learning_rate": [[0, 0], [0.5, 1]]},
     )
     plan = jppo.plan_sweep(config, jppo.grid({"clip_eps": [0.4, 0.8]}), seeds=1)
@@ -60,7 +61,7 @@ def test_a_run_with_a_function_opens_and_resumes_only_with_that_function(tmp_pat
         jppo.load_config(tmp_path / "run.json")
     jppo.run(jppo.load_config(tmp_path / "run.json", schedules=schedules), resume=True, **options)
     gammas = np.array([row["gamma"] for row in log_of(tmp_path)])
-    assert_close(gammas, 0.99 * np.array([1, 0.875, 0.75, 0.625]))
+    assert_close(gammas, 0.995 * np.array([1, 0.875, 0.75, 0.625]))
 
 
 def test_an_offline_run_follows_its_schedule():
@@ -93,10 +94,13 @@ def test_schedules_are_read_from_text_and_hashable():
         ({"schedules": {"obs_clip": abs}, "normalize_obs": True}, "in place of the function"),
         ({"schedules": {"gamma": 0.5}}, "must give gamma one of"),
         ({"schedules": {"gamma": lambda p: 1 if p < 0.5 else 0}}, "JAX can't trace"),
-        ({"schedules": {"gamma": [[0, 1], [1, 2]]}}, "multiplies 0.99 by 2, but gamma must be"),
+        ({"schedules": {"gamma": [[0, 1], [1, 2]]}}, "multiplies 0.995 by 2, but gamma must be"),
         ({"schedules": {"dual_clip": "linear"}, "dual_clip": 3}, "multiplies 3 by 0"),
         ({"schedules": {"value_clip": "linear"}}, "is None and so is off"),
-        ({"schedules": {"obs_clip": "linear"}}, "it needs normalize_obs=True"),
+        (
+            {"schedules": {"obs_clip": "linear"}, "normalize_obs": False},
+            "it needs normalize_obs=True",
+        ),
     ],
 )
 def test_mistakes(fields, message):

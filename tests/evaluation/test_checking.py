@@ -84,7 +84,6 @@ def test_faults(env, message):
         (Toy(limit=1), "truncated after one step"),
         (Toy(terminated=lambda s: s.time >= 7), "terminated after exactly 7 steps"),
         (Toy(reward=lambda s, a: 0.0, limit=3), "no step had a reward"),
-        (Toy(observe=lambda s: jnp.full(2, 1e5 * s.secret), limit=3), "normalize_obs=True"),
         (Resetting(), "Its step must not reset"),
         (HostWalk(), "all episodes start with the same observation"),
         (HostWalk, "all episodes start with the same observation"),

@@ -83,7 +83,7 @@ def test_rewards_that_a_stage_or_a_user_shrinks_shrink_their_scale_over_many_rol
         by_hand, _ = ppo.learn(by_hand, rollout.replace(rewards=rollout.rewards / 1e3))
         by_stage, _ = staged.learn(*ppo.collect(by_stage))
     spreads = [np.sqrt(s.learner.statistics.returns.var) for s in (plain, by_hand, by_stage)]
-    discounted = np.tile(np.cumsum(0.99 ** np.arange(50)), 4)[:160]
+    discounted = np.tile(np.cumsum(SMALL.gamma ** np.arange(50)), 4)[:160]
     assert_close(np.multiply(spreads, [1, 1e3, 1e3]), np.full(3, discounted.std()), 1e-4)
 
 

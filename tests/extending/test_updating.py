@@ -22,7 +22,10 @@ def test_extra_losses_add_up_with_each_other_and_with_the_part():
 
     both = jppo.combine(bonus(0.1, "first"), bonus(0.2, "second"))
     ours = jppo.make_train(
-        tiny(), env=Walk(), algorithm=both, extra_loss=lambda params, _, now: -0.3 * now.entropy
+        tiny(entropy_coef=0),
+        env=Walk(),
+        algorithm=both,
+        extra_loss=lambda params, _, now: -0.3 * now.entropy,
     )(KEY)
     plain = jppo.make_train(tiny(entropy_coef=0.6), env=Walk())(KEY)
     assert_close(ours.state.learner.params, plain.state.learner.params)
@@ -280,7 +283,12 @@ def test_recomputed_advantages_are_the_rollouts_while_the_weights_stand_still(en
 def test_each_epoch_learns_from_the_advantages_of_the_critic_as_it_then_is(fields):
     """The policy stands still, so a new `collect` from the same state gives the same steps."""
     fields = fields | {"num_minibatches": 1, "anneal_lr": False, "normalize_reward": False}
-    fields |= {"normalize_obs": False}
+    fields |= {
+        "normalize_obs": False,
+        "entropy_coef": 0,
+        "learning_rate": 1e-3,
+        "max_grad_norm": 0.5,
+    }
     still = Algorithm(policy_loss=lambda agent, minibatch, now: 0 * now.entropy)
     parts = {"env": Walk(), "algorithm": still, "optimizer": lambda rate: optax.sgd(100 * rate)}
     ppo = jppo.make_ppo(tiny(**fields, num_epochs=3, recompute_advantages=True), **parts)

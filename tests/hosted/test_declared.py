@@ -190,7 +190,7 @@ def test_a_run_from_before_these_rules_acts_and_resumes_as_it_did(tmp_path):
 
     config = tiny(total_timesteps=32, hidden_sizes=(4,))
     old = {"prefer_channels_last": True, "read_masks": False, "scale_actions": False}
-    before = jppo.run(config.replace(**old), 0, tmp_path, env=Old)
+    before = jppo.run(config.replace(**old, normalize_obs=False), 0, tmp_path, env=Old)
     for path in (tmp_path / "run.json", tmp_path / "checkpoints/32/checkpoint.json"):
         lines = path.read_text().splitlines(keepends=True)
         path.write_text("".join(x for x in lines if not any(name in x for name in old)))

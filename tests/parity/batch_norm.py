@@ -27,6 +27,8 @@ def check_normalization(num_devices, mode):
     options = {"advantage_momentum": 0.4} if mode == "running" else {}
     config = tiny(
         num_envs=8,
+        gamma=0.99,
+        gae_lambda=0.95,
         num_devices=num_devices,
         advantage_norm=mode,
         normalize_obs=True,

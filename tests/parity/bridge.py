@@ -12,6 +12,7 @@ import torch
 from gymnax.environments import spaces
 
 import jppo
+from jppo.migrations import FORMER_DEFAULTS
 from jppo.policy.acting import History
 from jppo.ppo import epochs
 from tests.parity import torch_ppo
@@ -234,5 +235,7 @@ def by_the_papers(**fields):
     """jppo's default formulas, with every clip on, and the reference's settings for the same."""
     clips = {"dual_clip": 5.0, "value_clip": 0.2, "max_grad_norm": None}
     steps = {"num_epochs": 3, "num_minibatches": 4, "learning_rate": 3e-3, "entropy_coef": 0.01}
-    config = jppo.Config(**SIZES | clips | steps | {"normalize_reward": False} | fields)
+    config = jppo.Config(
+        **FORMER_DEFAULTS | SIZES | clips | steps | {"normalize_reward": False} | fields
+    )
     return config, torch_ppo.Settings(quirks=False, normalize=True, learning_rate=3e-3)

@@ -38,7 +38,7 @@ def test_torchs_own_gradient_clip_differs_by_no_more_than_its_eps():
     assert_parity(ours, theirs, 1e-6 / 0.5)
 
 
-def test_the_defaults_follow_the_papers(continuous, dtype):
+def test_the_default_formulas_follow_the_papers(continuous, dtype):
     assert_parity(*run_both(*by_the_papers(), continuous, dtype), TOLERANCE[dtype])
 
 

@@ -221,7 +221,7 @@ class Cornered(Walk):
 
 def test_an_empty_mask_is_counted_and_the_policy_does_not_pass_over_bad_observations():
     with pytest.warns(UserWarning, match="left no legal action") as said:
-        result = jppo.run(tiny(), env=Cornered(), progress=False)
+        result = jppo.run(tiny(normalize_obs=False), env=Cornered(), progress=False)
     assert (len(said), result.metrics["empty_masks"].tolist()) == (1, [8] * 4)
 
     with pytest.raises(ValueError, match="allows no action"):

@@ -18,6 +18,12 @@ NOW = interface()
 # The defaults that have changed, by function and parameter, as they are now.
 CHANGED = {
     ("Config", "init_std"): "None",
+    ("Config", "normalize_obs"): "None",
+    ("Config", "learning_rate"): "0.003",
+    ("Config", "gamma"): "0.995",
+    ("Config", "gae_lambda"): "0.9",
+    ("Config", "entropy_coef"): "0.01",
+    ("Config", "max_grad_norm"): "5.0",
     ("evaluate", "greedy"): "None",
     ("save_video", "greedy"): "None",
     ("summarize", "metric"): "None",

@@ -13,6 +13,7 @@ from flax import serialization
 
 import jppo
 from jppo import cli, migrations
+from jppo.migrations import FORMER_DEFAULTS
 from tests.released import objects
 from tests.released.checks import FIXTURES
 from tests.toys import assert_close, assert_same
@@ -25,7 +26,7 @@ EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 def test_a_pickled_result_and_a_serialized_state(name):
     config, result = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
     fields, parts = objects.KINDS[name]
-    assert vars(config) == vars(jppo.Config(**fields))
+    assert vars(config) == vars(jppo.Config(**FORMER_DEFAULTS | fields))
     ppo = jppo.make_ppo(config, **parts())
     assert_close(np.array(objects.actions(ppo, result.state)), np.array(EXPECTED[name]))
 

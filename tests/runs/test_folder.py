@@ -183,7 +183,7 @@ def test_without_flock_a_marker_locks_the_folder_and_is_named(tmp_path, monkeypa
 def test_an_edited_record_is_refused(finished):
     edit(finished / "run.json", lambda x: x["config"].update(learning_rate=1e-6, activation="relu"))
     before = contents(finished)
-    message = r"run.json has been edited.+learning_rate was 0.001, and is 1e-06; activation was"
+    message = r"run.json has been edited.+learning_rate was 0.003, and is 1e-06; activation was"
     with pytest.raises(ValueError, match=message):
         jppo.run(jppo.load_config(finished / "run.json"), out=finished, resume=True)
     with pytest.raises(ValueError, match=r"edited.+: activation was 'tanh', and is 'relu'. Undo"):

@@ -44,7 +44,7 @@ def test_a_finished_run_is_left_alone_or_made_longer(unbroken, finished):
     assert (len(rows), rows[:12]) == (16, log_of(unbroken[1]))
     assert saved_steps(finished)[-2:] == [448, 512]  # at the interval that it had
     scale = unbroken[0].state.learner.lr_scale
-    assert_close(result.metrics["learning_rate"][12], 1e-3 * scale * (1 - 384 / 512), 1e-7)
+    assert_close(result.metrics["learning_rate"][12], 3e-3 * scale * (1 - 384 / 512), 1e-7)
     assert json.loads((finished / "run.json").read_text())["config"]["total_timesteps"] == 512
 
 
@@ -52,7 +52,7 @@ def test_another_config_is_refused_with_the_fields_that_differ(finished):
     before = contents(finished)
     other = CONFIG.replace(gamma=0.5, total_timesteps=128)
     message = (
-        "total_timesteps was 384, and is 128; gamma was 0.99, and is 0.5; seed was 3, and is 4"
+        "total_timesteps was 384, and is 128; gamma was 0.995, and is 0.5; seed was 3, and is 4"
     )
     with pytest.raises(ValueError, match=message):
         jppo.run(other, 4, finished, resume=True)

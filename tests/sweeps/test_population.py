@@ -112,7 +112,7 @@ def test_a_population_logs_its_lineage_and_resumes_exactly(tmp_path):
 def test_mistakes(fields, seeds, message, tmp_path):
     def run():
         population = jppo.Population(**{"every": 32, "ranges": {"gamma": (0, 1)}} | fields)
-        config = tiny(hidden_sizes=())
+        config = tiny(hidden_sizes=(), entropy_coef=0)
         jppo.run_sweep(config, seeds=seeds, env=Toy(), population=population, out=tmp_path / "run")
 
     with pytest.raises(ValueError, match=re.escape(message)):

@@ -10,7 +10,7 @@ from tests.toys import Toy, ToyParams, assert_close, assert_same, differ, tiny
 METRICS = {
     *("episode_return", "episode_length", "episodes", "policy_loss", "value_loss", "entropy"),
     *("approx_kl", "clip_fraction", "value_mean", "explained_variance", "grad_norm"),
-    *("learning_rate", "skipped_updates", "dropped_episodes"),
+    *("learning_rate", "skipped_updates", "dropped_episodes", "rollout/reward_changes"),
 }
 CONFIG = tiny(total_timesteps=150, target_kl=0.01)
 TOY = Toy(limit=5, reward=lambda s, action: action * s.secret)
@@ -89,7 +89,7 @@ def test_new_hyperparams_cause_no_new_trace():
         ({"hyperparams": CONFIG.hyperparams.replace(gamma=[0.9, 1])}, "one run takes one value"),
         ({"hyperparams": CONFIG.hyperparams.replace(gamma=None)}, "gamma must be a finite number"),
         ({"hyperparams": CONFIG.hyperparams.replace(init_std=2)}, "init_std has no effect here"),
-        ({"hyperparams": CONFIG.hyperparams.replace(obs_clip=10)}, "needs normalize_obs=True"),
+        ({"hyperparams": CONFIG.hyperparams.replace(advantage_momentum=0.5)}, "needs advantage_n"),
         ({"env_params": (2,)}, "env_params must be like the default_params of Toy"),
     ],
 )

@@ -46,7 +46,7 @@ def as_perceptron(model: Model, envs: int) -> Perceptron | None:
     return Perceptron(
         inputs=inputs,
         mask=next(iter(jax.tree.leaves(mask_in(places))), None),
-        is_scaled=config.normalize_obs or any(spaces.dtype(x) == np.uint8 for _, x in inputs),
+        is_scaled=bool(config.normalize_obs) or any(spaces.dtype(x) == np.uint8 for _, x in inputs),
         activation=config.activation,
         action_space=actions,
         bounds=spaces.inner_bounds(actions)
@@ -86,7 +86,8 @@ def _scaling(program: Perceptron, policy: Policy) -> list[jax.Array]:
         each: PyTree = 0, 1, jnp.inf
         if moments is not None:
             limit = jnp.inf if policy.obs_clip is None else policy.obs_clip
-            each = moments.mean.ravel(), obs_factor(moments.var).ravel(), limit
+            both = moments.mean, obs_factor(moments.var, policy.model.config)
+            each = *(jnp.broadcast_to(x, space.shape).ravel() for x in both), limit
         elif isinstance(space, Box) and space.dtype == np.uint8:
             each = 0, 1 / spaces.byte_scale(space), jnp.inf
         return jnp.stack([jnp.full(spaces.one_hot_size(space), x, float_dtype()) for x in each])

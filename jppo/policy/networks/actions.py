@@ -87,6 +87,15 @@ def to_env_action(action_space: PyTree, action: PyTree, squash: bool, clip: bool
     return jax.tree.map(convert, action_space, action)
 
 
+def part_clipped(action_space: PyTree, actions: PyTree) -> jax.Array:
+    """For each of `[T, B]` samples, the part of its Box elements that lie beyond their bounds."""
+    given = to_env_action(action_space, actions, squash=False)
+    triples = zip(*map(jax.tree.leaves, (action_space, actions, given)), strict=True)
+    flags = [a.astype(b.dtype) != b for space, a, b in triples if isinstance(space, Box)]
+    flat = [x.reshape(*x.shape[:2], -1) for x in flags]
+    return jnp.concatenate(flat, axis=-1).mean(axis=-1, dtype=float_dtype())
+
+
 def center_and_scale(space: Box) -> tuple[np.ndarray, np.ndarray]:
     """For each element, the middle of its range and half the range's width.
 

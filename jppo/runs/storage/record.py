@@ -8,12 +8,14 @@ from typing import Any
 from jppo import migrations
 from jppo.base.errors import InputError
 from jppo.config.config import Config
+from jppo.config.model import ModelConfig
 from jppo.config.offline import OfflineConfig
 from jppo.config.plain import to_plain
 from jppo.envs.base import Env, detached
 from jppo.envs.spaces import from_plain
 from jppo.envs.team import Team
 from jppo.offline.dataset import Spaces
+from jppo.offline.train import model_config
 from jppo.policy.parts import NETWORK_PARTS
 from jppo.runs.storage import files
 
@@ -50,6 +52,7 @@ class Record:
         eval_env: That option, if it is a name.
         first_weights: With `init_from`, the checksum of the weights that the run started from.
         finetune_steps: For how long `jppo distill` goes on with PPO after this run.
+        left_at_default: Fields that had their default when the run began, which has changed since.
     """
 
     format: int = migrations.FORMAT
@@ -76,6 +79,7 @@ class Record:
     eval_env: str | None = None
     first_weights: int | None = None
     finetune_steps: int | None = None
+    left_at_default: Sequence[str] = ()
     brought: dict[str, dict[str, Any] | None] = field(default_factory=dict)
 
     @classmethod
@@ -103,6 +107,14 @@ class Record:
         """The config without its schedules, which may have been Python functions."""
         values = {name: x for name, x in self.config.items() if name != "schedules"}
         return OfflineConfig(**values) if self.kind == "offline" else Config(**values)
+
+    def model_config(self) -> ModelConfig:
+        config = self.checked_config()
+        if "env" in self.parts:  # whatever name the config has is not what it was trained on
+            config = config.replace(env=None)
+        if not isinstance(config, OfflineConfig):
+            return config.model
+        return model_config(config, Spaces.from_plain(self.spaces), "network" in self.parts)
 
 
 def read_record(path: Path) -> Record:
@@ -148,6 +160,7 @@ def _check(record: Record) -> None:
         "descriptions": all(map(_is_description, (record.descriptions or {}).values())),
         "changes": all(isinstance(x["part"], str) for x in record.changes or ()),
         "eval_env": isinstance(record.eval_env, str | None),
+        "left_at_default": set(record.left_at_default) <= record.config.keys(),
         "finetune_steps": isinstance(record.finetune_steps, int | None),
     }
     if bad := [name for name, holds in is_sound.items() if not holds]:

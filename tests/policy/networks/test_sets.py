@@ -32,7 +32,8 @@ def policy_for(actions, most=4, seen=SEEN, parts=None, **fields):
     params = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.2, x.shape)), like)
     moments = None
     if config.normalize_obs:
-        moments = jax.tree.map(lambda x: x + 1, empty_obs_moments(env.observation_space))
+        empty = empty_obs_moments(env.observation_space, model.config)
+        moments = jax.tree.map(lambda x: x + 1, empty)
     return jppo.Policy(model=model, params=params, steps=None, obs_moments=moments)
 
 
