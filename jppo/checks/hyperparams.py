@@ -14,6 +14,7 @@ from jppo.base.names import unknown
 from jppo.base.types import float_dtype
 from jppo.config.base import unused_error
 from jppo.config.config import Config
+from jppo.config.fields import FIELDS
 from jppo.config.hyperparams import HYPERPARAMS, Hyperparams, as_dict
 from jppo.config.schedules import factor_range
 from jppo.ppo.trainer import Trainer
@@ -103,8 +104,10 @@ def _as_resolved(hyperparams: Hyperparams, config: Config) -> Hyperparams:
     asked, resolved = as_dict(config.replace().hyperparams), as_dict(config.hyperparams)
     changed = [name for name, x in asked.items() if (x is None) != (resolved[name] is None)]
     untouched = [n for n in changed if _known_values(getattr(hyperparams, n)) == [asked[n]]]
-    if "obs_clip" in changed and isinstance(hyperparams.obs_clip, jax.core.Tracer):
-        untouched.append("obs_clip")  # a config has it until the spaces show that it is unused
+    # A config has its default until the spaces, the parts or a stored run show that it is unused.
+    clips = _known_values(hyperparams.obs_clip)
+    if clips == [FIELDS["obs_clip"].default] or (not clips and "obs_clip" in changed):
+        untouched += ["obs_clip"] * (resolved["obs_clip"] is None)
     return dataclasses.replace(hyperparams, **{name: resolved[name] for name in untouched})
 
 

@@ -59,7 +59,7 @@ def test_equal_states_get_equal_noise_until_it_is_drawn_again():
 @pytest.mark.slow
 def test_the_noise_is_linear_in_the_features():
     env = Toy(observe=lambda s: jnp.array([3.0, 4.0]) * (1 - s.time), actions=BOX)
-    rollout = first_rollout(tiny(hidden_sizes=()), env, gsde(0))
+    rollout = first_rollout(tiny(hidden_sizes=(), normalize_obs=False), env, gsde(0))
     assert_close(rollout.actions, (1 - np.arange(8))[:, None, None] * rollout.actions[:1])
 
 

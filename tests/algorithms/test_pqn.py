@@ -61,6 +61,7 @@ def test_q_reaches_the_rewards_whatever_the_entropy_bonus():
         observe=lambda s: jnp.ones(2), reward=lambda s, a: 1 + a, terminated=lambda s: True
     )
     config = tiny(total_timesteps=3200, hidden_sizes=(), normalize_reward=False, learning_rate=0.03)
+    config = config.replace(normalize_obs=False)
     parts = {"env": bandit, "algorithm": algorithms.pqn(1, 0.5, 0.5)}
     train, usual = jax.jit(jppo.make_train(config, **parts)), jppo.make_ppo(config, **parts)
     plain, bonus = (train(KEY, usual.hyperparams.replace(entropy_coef=x)) for x in (0, 1))

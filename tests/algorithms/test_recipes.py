@@ -127,7 +127,9 @@ def test_the_quantile_loss_is_least_at_the_quantiles_and_the_value_is_their_mean
 
 @pytest.mark.slow
 def test_redo_resets_just_the_dormant_units_and_changes_no_output():
-    ppo, state = started(recipe("Resetting dormant units").redo, learning_rate=0)
+    ppo, state = started(
+        recipe("Resetting dormant units").redo, learning_rate=0, normalize_obs=False
+    )
     before = shaken(state).learner.params
     dormant = {"actor": 1, "critic": 2}
     for torso, unit in dormant.items():

@@ -36,8 +36,9 @@ def test_augmenting_is_ppo_on_the_rollout_beside_its_mirror_image():
     rollout = random_rollout(8, 4, valid=np.arange(32).reshape(8, 4) < 27)
     image = rollout.replace(obs=1 - rollout.obs, actions=1 - rollout.actions)
     both = jax.tree.map(lambda *x: np.concatenate(x, axis=1), rollout, image)
-    params, _ = after_learning(CONFIG, rollout, symmetry(lambda x: 1 - x, lambda a: 1 - a))
-    assert_close(params, after_learning(CONFIG.replace(num_envs=8), both)[0])
+    config = CONFIG.replace(entropy_coef=0)  # the bonus is of the original samples alone
+    params, _ = after_learning(config, rollout, symmetry(lambda x: 1 - x, lambda a: 1 - a))
+    assert_close(params, after_learning(config.replace(num_envs=8), both)[0])
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ def some_policy(config, env):
 )
 def test_a_copy_of_the_teacher_has_no_loss_and_no_gradient(actions, fields):
     env, config = Toy(actions=actions, limit=5), CONFIG.replace(entropy_coef=0.5, **fields)
+    config = config.replace(normalize_obs=False)  # or the copy's statistics would move
     teacher = some_policy(config, env)
     parts = {"algorithm": distill(teacher), "optimizer": optax.sgd}
     ppo = jppo.make_ppo(config, env=env, **parts)

@@ -14,7 +14,8 @@ import pytest
 CODE = """
 import sys, jax, jppo
 jppo.setup(1, compilation_cache=False, kernels=sys.argv[1] == "kernel")
-ppo = jppo.make_ppo({"env": "CartPole-v1", "num_envs": 4, "num_minibatches": 4})
+sizes = {"num_envs": 4, "num_minibatches": 4}
+ppo = jppo.make_ppo({"env": "CartPole-v1", "normalize_obs": False, **sizes})
 key = jax.random.key(0)
 for function, argument in ((ppo.init, key), (ppo.train_step, jax.eval_shape(ppo.init, key))):
     print(jax.jit(function).lower(argument).compile().as_text().count(" fusion("))

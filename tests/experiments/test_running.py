@@ -65,7 +65,7 @@ def test_each_run_is_one_that_could_have_trained_alone(tmp_path):
 
 @pytest.mark.slow
 def test_a_call_trains_only_what_is_missing_or_changed(tmp_path, capsys):
-    rates = jppo.grid({"learning_rate": [1e-3, 1e-2]})
+    rates = jppo.grid({"learning_rate": [CONFIG.learning_rate, 1e-2]})
     assert plan(capsys, tmp_path / "a", [*rates, {"num_epochs": 1}, rates[0]])[1] == [4, 2]
     assert plan(capsys, tmp_path / "a", rates, runs_per_job=3)[1] == [2, 2]
     assert not (tmp_path / "a").exists()
@@ -74,7 +74,7 @@ def test_a_call_trains_only_what_is_missing_or_changed(tmp_path, capsys):
     assert plan(capsys, tmp_path, rates, seeds=3)[1] == [4]  # the first rate is the config's own
 
     assert (
-        "gamma was 0.99, and is 0.5" in plan(capsys, tmp_path, [{}], CONFIG.replace(gamma=0.5))[0]
+        "gamma was 0.995, and is 0.5" in plan(capsys, tmp_path, [{}], CONFIG.replace(gamma=0.5))[0]
     )
     assert "eval_every was None" in plan(capsys, tmp_path, eval_every=32)[0]
     other = Toy(reward=lambda state, action: -action * state.secret, limit=3)

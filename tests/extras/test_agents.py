@@ -85,7 +85,7 @@ def test_jaxmarl_gives_the_transitions_of_its_own_step(name, kwargs, ends, capsy
             assert_same(row(rollout.valid), alive)
             last[alive] = t  # the step that an agent's pay belongs to
             pay = np.array([rewards[a] for a in env.agents])
-            expected[last, np.arange(count)] += 0.99 ** (t - last) * pay
+            expected[last, np.arange(count)] += tiny().gamma ** (t - last) * pay
             seen |= {"late pay"} if pay[~alive].any() else set()
             terminated[t], truncated[t] = is_dead, is_done & ~is_dead
             if "SMAX" in name and truncated[t].any():  # the dead bootstrap from their allies

@@ -228,7 +228,7 @@ def test_a_host_suite(suite, reference):
         HostJob(config_of(f"{suite}/CartPole-v1", {"max_episode_steps": LIMIT}), 0, Parts())
     ) as job:
         state = job.start()
-        state = state.replace(collector=state.collector.replace(obs=job._envs.reset(7)))
+        state = state.replace(collector=state.collector.replace(obs=job._source._envs.reset(7)))
         state, rollout = jax.device_get(collect(job, state))
     valid = np.ones((STEPS, ENVS), bool) if rollout.valid is None else rollout.valid
     firsts, step, reset = reference(7)

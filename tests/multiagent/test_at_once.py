@@ -174,7 +174,7 @@ def test_the_parameters_of_a_team_can_be_randomized():
     ppo = jppo.make_ppo(tiny(), env=Paid(), randomize=randomize)
     rewards = ppo.collect(ppo.init(KEY))[1].rewards[1].reshape(4, 3)
     # The first agent leaves here, and is paid for the two steps that follow too.
-    assert_close(rewards, rewards[:, 2:] * np.array([1 + 0.99 + 0.99**2, 1, 1]))
+    assert_close(rewards, rewards[:, 2:] * np.array([1 + 0.995 + 0.995**2, 1, 1]))
     assert differ(rewards[0], rewards[1])
 
 

@@ -128,6 +128,7 @@ def test_a_checkpoint_from_before_late_pay_has_no_open_step_and_keeps_its_return
 )
 def test_a_step_that_has_waited_keeps_its_memory_and_its_teachers(env):
     fields = MEMORY | {"num_steps": 2, "chunk_length": 2, "num_minibatches": 1}
+    fields["normalize_obs"] = False  # or the statistics would move away from the twin's
     ppo = jppo.make_ppo(tiny(**fields), env=env)
 
     def prepare(agent, rollout, key):

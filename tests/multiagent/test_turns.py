@@ -120,7 +120,7 @@ def test_each_epoch_has_every_step_once_and_little_padding(fields):
 @pytest.mark.parametrize("pool", [{}, {"opponent_pool": 3}])
 def test_each_seat_has_a_memory_of_its_own_moves_and_rewards(pool):
     fields = {"memory": "gru", "memory_size": 4, "memory_feedback": True, "chunk_length": 2}
-    config = tiny(num_steps=4, learning_rate=0, **fields, **pool)
+    config = tiny(num_steps=4, learning_rate=0, normalize_obs=False, **fields, **pool)
     ppo = jppo.make_ppo(config, env=Scripted(*random_scripts(3)))
     state = start = shaken(ppo.init(KEY))
     _, found = rollouts(ppo, start, 8)

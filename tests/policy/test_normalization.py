@@ -92,6 +92,16 @@ def test_the_default_follows_from_the_spaces_and_the_parts(space, parts, resolve
     assert [x.mean.shape for x in each] == shapes
 
 
+def test_a_configs_hyperparams_serve_where_its_clip_turns_out_to_be_unused():
+    for config in (tiny(), tiny(normalize_obs=False)):
+        state = jax.eval_shape(
+            lambda c=config: jppo.make_ppo(c, env=showing(BYTES)).init(KEY, tiny().hyperparams)
+        )
+        assert state.learner.hyperparams.obs_clip is None
+    traced = jax.eval_shape(jppo.make_ppo(tiny(), env=showing(BYTES)).init, KEY, tiny().hyperparams)
+    assert traced.learner.hyperparams.obs_clip is None
+
+
 def test_a_clip_that_the_spaces_leave_unused_is_refused():
     with pytest.raises(ValueError, match="obs_clip has no effect"):
         jppo.make_ppo(tiny(obs_clip=5), env=showing(BYTES))

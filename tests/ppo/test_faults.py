@@ -48,7 +48,10 @@ class HostFragile(HostWalk):
         (Fragile(), {"normalize_obs": True, "info_keys": ("height", "height:sum")}, RND),
         (Fragile("reward", np.inf), {"num_devices": 2}, None),
         pytest.param(
-            Fragile("obs", np.inf), {"memory": "transformer"}, None, marks=pytest.mark.slow
+            Fragile("obs", np.inf),
+            {"memory": "transformer", "normalize_obs": False},
+            None,
+            marks=pytest.mark.slow,
         ),
         pytest.param(Fragile("reward"), MEMORY, RND, marks=pytest.mark.slow),
     ],

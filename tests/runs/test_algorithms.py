@@ -104,7 +104,8 @@ def test_a_shipped_algorithms_head_is_rebuilt_for_every_use(tmp_path, monkeypatc
     monkeypatch.setattr(cli, "setup", lambda: None)
     algorithm = jppo.combine(jppo.algorithms.gsde(2, **NOISE), jppo.algorithms.spo())
     first, second = tmp_path / "first", tmp_path / "second"
-    trained = jppo.run(PENDULUM, 1, first, algorithm=algorithm, progress=False).policy
+    raw = PENDULUM.replace(normalize_obs=False)  # so that a rate of 0 keeps the policy as it is
+    trained = jppo.run(raw, 1, first, algorithm=algorithm, progress=False).policy
     obs, key = np.random.default_rng(0).normal(size=(8, 3)), jax.random.key(0)
     for given in (None, jppo.algorithms.gsde()):
         policy = jppo.load_policy(first, algorithm=given)

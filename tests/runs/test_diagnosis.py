@@ -9,6 +9,7 @@ from jppo import cli
 from jppo.envs import spaces
 from jppo.envs.base import detached
 from jppo.runs.diagnosis.causes import findings_of
+from jppo.runs.diagnosis.curve import Curve
 from jppo.runs.diagnosis.evidence import Evidence
 from tests.host_toys import HostWalk
 from tests.offline.data import columns, short
@@ -113,7 +114,10 @@ def found(size=1.0, actions=None, has_score=True, is_warm=False, **given):
             ("actions_saturated", "init_std", None),
         ),
         ({"size": 2e5}, ("observations_saturated", "normalize_obs", "anchored")),
-        ({"size": 1e-4}, ("observations_too_small", "normalize_obs", "anchored")),
+        (
+            {"size": 1e-4, "episode_return": FLAT},
+            ("observations_too_small", "normalize_obs", "anchored"),
+        ),
         (
             {"size": 2.0, "normalize_obs": True, "obs_clip": 0.1},
             ("observations_saturated", "obs_clip", 10),
@@ -137,6 +141,7 @@ def test_each_cause_is_the_only_finding(given, expected):
         {"entropy": 0.001, "explained_variance": -1},  # it has solved its task
         {"rollout/saturated_actions": 0.99, "actions": LEVERS},
         {"rollout/reward_changes": 0},  # its episodes differ in their lengths
+        {"size": 1e-4},
         {"gamma": 0.5},  # with a reward at every step
         {"episode_return": 0, "rollout/reward_changes": 0, "has_score": False},
         {"episode_return": FLAT, "entropy": 0.001, "approx_kl": 1e-6, "is_warm": True},
@@ -187,3 +192,9 @@ def test_the_command_line_tells_at_the_end_and_an_offline_run_is_refused(capsys)
     assert "Try learning_rate=0.003." in " ".join(capsys.readouterr().out.split())
     with pytest.raises(ValueError, match="no offline one"):
         jppo.diagnose(jppo.run_offline(short("bc"), columns(), progress=False))
+
+
+def test_the_curve_goes_by_updates_although_long_episodes_end_rarely():
+    returns, episodes = np.r_[10, 20, 30, 40, np.full(16, 50)], np.r_[np.full(4, 8), np.ones(16)]
+    curve = Curve.of(returns, episodes, envs=8)
+    assert (curve.points.tolist(), curve.at(1 / 3)) == ([10, 20, 30, 40, 50, 50], 50)

@@ -84,7 +84,8 @@ def _name_of_the_limit(run: Evidence) -> str:
 def _saturated_observations(run: Evidence) -> Finding | None:
     raw = [np.abs(x).reshape(len(x), -1) for x, moments in run.observed() if moments is None]
     size = max((float(np.median(x.max(axis=1))) for x in raw), default=1.0)
-    if (size > 100 or 0 < size < 0.01) and not run.config.normalize_obs:
+    is_small = 0 < size < 0.01 and run.is_stuck  # a good controller may keep them all near 0
+    if (size > 100 or is_small) and not run.config.normalize_obs:
         return _finding(
             "observations_saturated" if size > 1 else "observations_too_small",
             "The network gets observations of about {size:.2g}, and learns best from ones near 1.",
@@ -264,15 +265,16 @@ def _collapse(run: Evidence) -> Finding | None:
 def _still_improving(run: Evidence) -> Finding | None:
     if (curve := run.curve) is None or run.is_warm or not curve.has_risen:
         return None
-    before = float(np.interp(2 / 3, np.linspace(0, 1, len(curve.smooth)), curve.smooth))
-    noise = 2 * curve.noise / math.sqrt(curve.window)
-    if curve.end - before < max((curve.end - curve.start) / 3, noise) or not np.ptp(
-        curve.points[-2:]
-    ):
+    before, gain = curve.at(2 / 3), curve.end - curve.start
+    noise = curve.noise / math.sqrt(math.ceil(len(curve.points) / 10))
+    part = 1 / 3 if curve.spans.sum() > 10 else 1 / 8  # few updates are suspect by themselves
+    if curve.end - before < max(part * gain, 2 * noise):
+        return None
+    if curve.end - curve.at(0.85) < gain / 20 or not np.ptp(curve.points[-2:]):  # it has arrived
         return None
     return _finding(
         "still_improving",
-        "The run ended while it was learning as fast as ever: its return rose from {start:.4g} to "
+        "The run ended while it was still learning fast: its return rose from {start:.4g} to "
         "{before:.4g} in two thirds of it, and to {end:.4g} in the last.",
         ("total_timesteps", round(_rounded(5 * run.steps))),
         start=curve.start,
