@@ -132,7 +132,7 @@ class HostEnvs(abc.ABC):
         """Take one legal step if entries of the info are kept raw, to learn their shapes."""
         if any(map(is_raw, self.entries.names)):
             obs, rng = self.reset(0), np.random.default_rng(0)
-            self.step(some_legal(self.spec.action_space, obs, rng), allows_inf=True)
+            self.step(some_legal(self.spec, obs, rng), allows_inf=True)
             self.spec = self.spec.replace(raw_info=self.entries.raw)
 
     def show_as(self, config: ModelConfig) -> None:
@@ -212,18 +212,22 @@ def as_declared(space: Any, value: PyTree, *, clip: bool = False) -> PyTree:
     return declared
 
 
-def some_legal(actions: PyTree, obs: PyTree, rng: np.random.Generator) -> PyTree:
+def some_legal(spec: Env, obs: PyTree, rng: np.random.Generator) -> PyTree:
     """For each of a batch of observations, an action that its mask allows. Choices are random."""
-    batch = jax.tree.leaves(obs)[0].shape[:1]
+    batch, actions = jax.tree.leaves(obs)[0].shape[:1], spec.action_space
 
     def some(leaf: spaces.Leaf, mask: Any) -> np.ndarray:
+        is_flags = isinstance(leaf, spaces.MultiBinary) and mask is not None
+        if is_flags and mask.shape[-1] == 2 * spaces.size(leaf):  # its mask can force one on
+            may_be_off = np.asarray(mask, bool).reshape(*batch, *leaf.shape, 2)[..., 0]
+            return (~may_be_off).astype(spaces.dtype(leaf))
         if not (sizes := spaces.choices(leaf)):
             return np.zeros(batch + leaf.shape, spaces.dtype(leaf))
         scores = rng.random((*batch, sum(sizes))) + (0 if mask is None else np.asarray(mask))
         each = [x.argmax(axis=1) for x in np.split(scores, np.cumsum(sizes)[:-1], axis=1)]
         return np.stack(each, axis=1).reshape(batch + leaf.shape).astype(np.int32)
 
-    legal = read_masks(actions, obs, batch)
+    legal = read_masks(actions, obs, batch, spec.observation_space)
     legal = jax.tree.map(lambda _: None, actions) if legal is None else legal
     return spaces.clip(actions, jax.tree.map(some, actions, legal))
 

@@ -87,11 +87,11 @@ def try_out(recipe: Recipe, work: Work) -> Trial:
 
 def time_steps(envs: HostEnvs, work: Work, checksum: Callable[[], int] = int) -> Timing | None:
     """Those of one environment, or None if they change the `checksum`."""
-    actions, obs, times = envs.spec.action_space, envs.reset(0), list[Timing]()
+    obs, times = envs.reset(0), list[Timing]()
     rng = np.random.default_rng(0)
-    obs, before = envs.step(some_legal(actions, obs, rng), allows_inf=True).obs, checksum()
+    obs, before = envs.step(some_legal(envs.spec, obs, rng), allows_inf=True).obs, checksum()
     while len(times) < 2 or (len(times) < _MOST_STEPS and sum(x for x, _ in times) < _MOST_SECONDS):
-        action, start = some_legal(actions, obs, rng), _clocks()
+        action, start = some_legal(envs.spec, obs, rng), _clocks()
         obs = envs.step(action, allows_inf=True).obs
         seconds, busy, waits, displaced = np.subtract(_clocks(), start)
         times.append(Timing(min(seconds, busy) if displaced and not waits else seconds, busy))
