@@ -1,11 +1,13 @@
 """The defaults on seeds that the search never saw, by the return in a run's last tenth.
 
 `classic` gives medians beside the goals, and `applied` the part of the rule's return. `set_aside`
-compares the defaults with the former ones on the tasks that the search never saw either.
+compares the defaults with the former ones and with Stable-Baselines3's, on the tasks that the
+search never saw either.
 """
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -46,10 +48,30 @@ def applied() -> None:
 
 
 def set_aside() -> None:
+    import pandas as pd
+
+    from benchmarks.untuned import sb3
+
     with tempfile.TemporaryDirectory() as out:
         runs = study({"defaults": {}, "former": PINNED}, SET_ASIDE, range(SEEDS), Path(out))
     print(compared(runs, baseline="former"))
-    print(runs.groupby(["method", "run"])["seconds"].max().groupby("method").sum() / SEEDS)
+    by_budget(runs)
+    theirs = [sb3.train(x, seed) for x in SET_ASIDE if sb3.can_run(x) for seed in range(SEEDS)]
+    runs = pd.concat([runs, *theirs])[theirs[0].columns]
+    runs = runs[runs["env"].isin(runs[runs["method"] == "sb3"]["env"])]
+    print(compared(runs, baseline="sb3"))
+    by_budget(runs)
+
+
+def by_budget(runs: Any) -> None:
+    """The IQM of runs that are cut at a part of their steps, and at some seconds of training."""
+    part = runs["step"] / runs.groupby("run")["step"].transform("max")
+    is_first = ~runs["run"].duplicated()
+    cuts = {f"{x:.0%} of the steps": part <= x for x in (0.25, 0.5, 1)}
+    for name, kept in (cuts | {f"{x} s": runs["seconds"] <= x for x in (3, 10, 30)}).items():
+        rows = sorted(compared(runs[kept | is_first]).rows, key=lambda x: x["method"])
+        cells = ("{method} {iqm:.2f} ({low:.2f} to {high:.2f})".format(**x) for x in rows)
+        print(name, *cells, sep=" | ", flush=True)
 
 
 def main() -> None:

@@ -41,6 +41,7 @@ TUNING = (
     Task("MountainCarContinuous-v0", 300_000, -50, 94),
     Task("Pendulum-v1", 300_000, -1230, -150),
     Task("Reacher-misc", 300_000, 16.6, 42),
+    Task("Swimmer-misc", 150_000, 73, 300),
     Task("Catch-bsuite", 30_000, -0.6, 1),
     Task("FourRooms-misc", 60_000, 0.46, 1),
     Task("DiscountingChain-bsuite", 150_000, 1.02, 1.1),
@@ -55,12 +56,12 @@ TUNING = (
 )
 SET_ASIDE = (
     Task("Acrobot-v1", 100_000, -499, -80),
-    Task("Swimmer-misc", 150_000, 73, 300),
     Task("DeepSea-bsuite", 60_000, 0, 0.99),
     Task("SpaceInvaders-MinAtar", 100_000, 4, 100),
     Task(applied.Reservoir(), 150_000, 8.27e6, 1.504e7),
     Task(applied.Tickets(), 150_000, 113_000, 228_700),
     Task(applied.Routing, 100_000, 0.0387, 0.0572),
     Task("gymnasium/LunarLander-v3", 150_000, -190, 200),
+    Task("gymnasium/InvertedDoublePendulum-v5", 100_000, 50, 9350),
 )
 TASKS = {task.name: task for task in (*TUNING, *SET_ASIDE)}

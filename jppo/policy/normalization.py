@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _OBS_EPS = 1e-8
 _SAMPLES_OF_THE_ANCHOR = 4096
+_TIMES_FASTER_DOWN = 32
 # How far from the mean a wild reading is at least. The size protects a flag that is rarely set.
 _WILD_STDS, _WILD_SIZE = 100, 1000
 
@@ -105,14 +106,21 @@ def with_batch(running: Moments, batch: Moments, is_anchored: bool) -> Moments:
 
     A mean that follows the observations moves the policy's set points after them, and so can carry
     it away. An `anchored` one soon stays, and its `var` is then the mean squared distance from it.
+    That falls faster than it rises, since random play may go far beyond where a number matters. A
+    number that stood still in the batch, such as a rare flag, tells nothing of its scale.
     """
-    if is_anchored:
-        sides = tuple(np.flatnonzero(np.not_equal(running.mean.shape, batch.mean.shape)).tolist())
-        is_settled = running.count.as_float() >= _SAMPLES_OF_THE_ANCHOR
-        mean = jnp.where(is_settled, running.mean, batch.mean.mean(sides, keepdims=True))
-        var = (batch.var + (batch.mean - mean) ** 2).mean(sides, keepdims=True)
-        batch = batch.replace(mean=mean, var=var)
-    return running.merge(batch)
+    if not is_anchored:
+        return running.merge(batch)
+    sides = tuple(np.flatnonzero(np.not_equal(running.mean.shape, batch.mean.shape)).tolist())
+    is_settled = running.count.as_float() >= _SAMPLES_OF_THE_ANCHOR
+    mean = jnp.where(is_settled, running.mean, batch.mean.mean(sides, keepdims=True))
+    var = (batch.var + (batch.mean - mean) ** 2).mean(sides, keepdims=True)
+    merged = running.merge(batch.replace(mean=mean, var=var))
+    kept = (
+        running.count.as_float() / jnp.maximum(merged.count.as_float(), 1)
+    ) ** _TIMES_FASTER_DOWN
+    falls = is_settled & (var < running.var) & (batch.var > 0).any(sides, keepdims=True)
+    return merged.replace(var=jnp.where(falls, kept * running.var + (1 - kept) * var, merged.var))
 
 
 def without_glitches(

@@ -31,6 +31,14 @@ def test_the_mean_stays_after_the_start_and_the_scale_is_the_distance_from_it():
     assert_close((seen.mean, seen.var), (anchor, ((batches - anchor) ** 2).mean(axis=(0, 1))))
 
 
+def test_the_scale_soon_follows_a_number_that_narrows_but_not_one_that_stands_still():
+    rng, seen = np.random.default_rng(0), Moments.empty((2,))
+    for spread in 10 * [(20, 20)] + 10 * [(1, 0)]:
+        batch = moments(spread * rng.normal(size=(2048, 2)), sample_axes=1)
+        seen = with_batch(seen, batch, is_anchored=True)
+    assert_close(seen.var, np.array([1, 200]) + seen.mean**2 * np.array([1, 0.5]), 0.05)
+
+
 def test_an_images_channel_has_the_moments_of_all_its_pixels():
     images = np.random.default_rng(0).exponential(size=(9, 5, 5, 2)) * np.arange(5)[:, None]
     seen = with_batch(Moments.empty((1, 1, 2)), moments(images, sample_axes=1), is_anchored=True)
