@@ -30,9 +30,10 @@ from jppo.ppo.state import State
 from jppo.runs.diagnosis.entry import diagnose
 from jppo.runs.diagnosis.finding import Finding
 from jppo.runs.entry import run, run_offline, run_sweep
+from jppo.runs.exports import export, to_torch
 from jppo.runs.loading import load_policy
 from jppo.runs.plots import plot
-from jppo.runs.policies import evaluate, export, record, save_video
+from jppo.runs.policies import evaluate, record, save_video
 from jppo.runs.process import setup
 from jppo.runs.ratings import rate
 from jppo.runs.summaries import summarize
@@ -99,6 +100,7 @@ __all__ = [
     "save_video",
     "setup",
     "summarize",
+    "to_torch",
     "tune",
     "value_loss",
 ]

@@ -13,6 +13,7 @@ from jppo.runs.tracking.tracker import TRACKERS
 
 Options = list[Option | Group]
 _ALGORITHMS = ", ".join(name for name in algorithms.__all__ if name != "distill")
+ENDINGS = {"stablehlo": ".stablehlo", "onnx": ".onnx", "c": ".c", "numpy": ".py", "torch": ".pt2"}
 _OPPONENT = "In a game of turns: a run, or one of its checkpoints/STEP. Default: random play."
 
 # fmt: off
@@ -209,11 +210,11 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
         switch("--greedy", "Take the likeliest action, and don't sample."),
         path("--out FILE", "A new .npz file.", required=True),
     ]),
-    "export": ("DIR", "write a run's policy as StableHLO or ONNX", [
+    "export": ("DIR", "write a run's policy as StableHLO, ONNX, C, NumPy or torch", [
         *_OF_A_POLICY,
-        text("--format {stablehlo,onnx}", "Default: by the ending of --out, or stablehlo.",
-            choices=("stablehlo", "onnx")),
-        path("--out FILE", "Default: DIR/policy.FORMAT."),
+        text(f"--format {{{','.join(ENDINGS)}}}", "Default: by the ending of --out, or stablehlo.",
+            choices=tuple(ENDINGS)),
+        path("--out FILE", "Default: DIR/policy, with the format's ending."),
     ]),
     "rate": (
         "DIR [DIR ...]",

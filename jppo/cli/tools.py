@@ -14,12 +14,14 @@ import numpy as np
 from jppo.base.errors import InputError
 from jppo.base.names import unknown
 from jppo.cli import imports
+from jppo.cli.commands import ENDINGS
 from jppo.config.parsers import mapping, parse_argument
 from jppo.envs.catalog import GYMNAX, SUITES, Suite
 from jppo.evaluation import videos
+from jppo.exporting.formats import FORMATS
 from jppo.offline.sources import save_dataset
 from jppo.policy.policy import Policy
-from jppo.runs import plots, policies, ratings
+from jppo.runs import exports, plots, policies, ratings
 from jppo.runs.diagnosis import entry as diagnosis
 from jppo.runs.loading import load_policy
 from jppo.runs.storage.folder import Folder
@@ -111,12 +113,14 @@ def diagnose(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    out = args.out or args.folder / f"policy.{args.format or 'stablehlo'}"
-    if args.format and (args.format == "onnx") != (out.suffix.lower() == ".onnx"):
+    ending = ENDINGS[args.format or "stablehlo"]
+    out = args.out or args.folder / f"policy{ending}"
+    if args.format and FORMATS.get(ending) != (found := FORMATS.get(out.suffix.lower())):
         raise InputError(
-            f"A file is ONNX if it ends in .onnx, so {out} conflicts with --format {args.format}."
+            f"By its ending {out} is {found or 'StableHLO'}, which conflicts with --format "
+            f"{args.format}. Let it end in {ending}."
         )
-    signature = policies.export(_policy(args), out)
+    signature = exports.export(_policy(args), out)
     print(f"Saved {out}: {signature}")
 
 

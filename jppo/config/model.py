@@ -83,6 +83,9 @@ class NetworkFields(EnvFields):
         "True reads an image as [height, width, channels], unless at most 4 channels come before "
         "sides of 16 or more, and flattens an observation with four axes. None means False, or "
         "what the run had that is resumed or started from.")
+    image_features: int | None = option(None, optional(whole(1, limits.MOST_WIDTH)),
+        "The width of a dense ReLU layer after each image's convolutions, before the image is "
+        "joined with the rest of the observation. None leaves that layer out.")
     ordered_items: bool = option(True, boolean,
         "Actions may refer to the items of a Sequence by their places, as in 'run job 3'. False "
         "makes the policy ignore their order, as the encoder for sets does.")

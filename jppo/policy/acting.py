@@ -235,7 +235,7 @@ def as_decision(
     return Decision(
         action=action,
         env_action=to_env_action(
-            _bounds(policy), action, policy.model.is_squashed, config.clip_actions
+            bounds_of(policy), action, policy.model.is_squashed, config.clip_actions
         ),
         log_prob=log_prob,
         value=value,
@@ -287,7 +287,7 @@ def step_inputs(obs: PyTree, history: History) -> Inputs:
     return take(inputs, None)
 
 
-def _bounds(policy: "Policy") -> PyTree:
+def bounds_of(policy: "Policy") -> PyTree:
     """The action space under the caller's environment parameters, which may move a Box's bounds."""
     env = policy.model.env
     if policy.env_params is None or not spaces.has_box(env.action_space):

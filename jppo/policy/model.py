@@ -27,7 +27,7 @@ from jppo.policy.networks.base import Network
 from jppo.policy.networks.builtin import builtin_network
 from jppo.policy.networks.custom import custom_network, probed, recurrent_network
 from jppo.policy.networks.layers import Operations
-from jppo.policy.networks.modules import OwnModule, as_own_module
+from jppo.policy.networks.modules import as_own_module
 from jppo.policy.normalization import can_normalize
 from jppo.policy.parts import Parts
 
@@ -182,7 +182,7 @@ def make_model(
         network=network,
         kernel=kernel,
         parts=tuple(f"{name}={type(getattr(parts, name)).__name__}" for name in own),
-        unused=_unused_fields(config, env, own, network),
+        unused=_unused_fields(config, env, spec, network),
     )
 
 
@@ -264,9 +264,9 @@ def _is_bounded(space: Any) -> bool:
 
 
 def _unused_fields(
-    config: ModelConfig, env: Env, own: dict[str, OwnModule], network: Network
+    config: ModelConfig, env: Env, spec: Architecture, network: Network
 ) -> dict[str, str]:
-    unused: dict[str, str] = {}
+    own, unused = spec.own, dict[str, str]()
     of_head = ("init_std", "action_distribution", "state_dependent_std")
     if not env.team:
         unused |= dict.fromkeys(("agent_id", "central_critic"), "agents that act at once")
@@ -282,6 +282,8 @@ def _unused_fields(
         unused |= dict.fromkeys(of_head, "the built-in policy head")
     if "encoder" in own:
         unused["encoder"] = "the built-in encoder"
+    if "encoder" in own or not any(any(x.image_axes) for x in spec.encoded.values()):
+        unused["image_features"] = "an image that goes through the built-in convolutions"
     if not has_box(env.action_space):
         unused |= dict.fromkeys((*of_head, "squash_actions", "clip_actions"), "Box actions")
     lengths = maxima(env.observation_space)
@@ -300,9 +302,9 @@ def _unused_fields(
         if config.memory != "stack" or config.memory_layers == 1:
             names += ["activation"]
         if own["network"].initial_carry is not None:
-            names += ["encoder", "ordered_items", "shared_torso"]
+            names += ["encoder", "image_features", "ordered_items", "shared_torso"]
             names += ["memory_size", "memory_layers", "memory_feedback"]
         elif config.memory == "none" and "encoder" not in own:
-            names += ["encoder", "ordered_items", "shared_torso"]
+            names += ["encoder", "image_features", "ordered_items", "shared_torso"]
         unused |= dict.fromkeys(names, "the built-in network")
     return unused

@@ -20,7 +20,6 @@ from jppo.envs import opengl
 from jppo.evaluation import videos
 from jppo.evaluation.conditions import NOMINAL, Conditions
 from jppo.evaluation.episodes import played_steps
-from jppo.evaluation.exports import serialize
 from jppo.evaluation.results import Evaluation
 from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
 from jppo.evaluation.ways import resolve_greedy
@@ -220,32 +219,6 @@ def film(
             greedy = not np.any(_played(runner, policy, seed, None, limit).sampled)
         frames = runner.render(runner.transitions(policy, seed, greedy, limit, every))
         return encode(frames, fps / every)
-
-
-def export(policy: Any, path: PathLike) -> str:
-    """Write the greedy policy, with its normalizer and its memory, and return its signature.
-
-    The file is ONNX if `path` ends in .onnx, and otherwise StableHLO, for `jax.export.deserialize`.
-    It maps `obs` to `action`, for a batch of any size. With memory it maps `(obs, carry)` to
-    `(action, carry)`, where a row of zeros in `carry` starts an episode. With `memory_feedback` it
-    also takes the last `reward`. With `actor_obs` or `central_critic`, its `obs` holds only what
-    the actor sees.
-
-    Before the file is written, it is run against the policy on made-up observations. If its actions
-    differ by more than rounding explains, an error is raised and any older file stays.
-
-    To run StableHLO, call `jax.export.deserialize(bytearray(data)).call(obs)`. ONNX needs the extra
-    `onnx`, and computes in float32. Its inputs have the names above, with `obs.KEY` for each part
-    of a dict observation.
-
-    Args:
-        policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.
-        path: The file to write.
-    """
-    path = local_path(path, "path")
-    data, signature = serialize(as_policy(policy), as_onnx=path.suffix.lower() == ".onnx")
-    files.write_bytes(path, data)
-    return signature
 
 
 def _played(

@@ -8,7 +8,7 @@ import pytest
 import jppo
 from jppo.envs import spaces
 from jppo.envs.base import detached
-from tests.evaluation.exported import CASES, check_export
+from tests.exporting.exported import CASES, check_export
 from tests.toys import assert_close, shaken, tiny
 
 CUMSUM = jnp.cumsum

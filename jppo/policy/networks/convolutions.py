@@ -10,18 +10,22 @@ import jax.numpy as jnp
 
 from jppo.base.types import float_dtype
 from jppo.compile.kernels.layers import convolve, fused
-from jppo.policy.networks.layers import Operations, Weights
+from jppo.policy.networks.layers import Features, Operations, Weights
 
 
 class CNN(nn.Module):
-    """Images `[N, height, width, channels]` to `[N, features]`, by ReLU convolutions."""
+    """Images `[N, height, width, channels]` to `[N, features]`, by ReLU convolutions.
+
+    With a `width`, one dense ReLU layer follows them.
+    """
 
     dtype: Any = None
     operations: Operations = Operations()
+    width: int | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        for i, (channels, side, stride) in enumerate(_convolutions(min(x.shape[1:3]))):
+        for i, (channels, side, stride) in enumerate(convolutions(min(x.shape[1:3]))):
             shape = (side, side, x.shape[3], channels)
             layer = Weights(name=f"conv_{i}")(shape, channels, math.sqrt(2))
             x, *weights = nn.dtypes.promote_dtype(x, *layer, dtype=self.dtype)
@@ -31,7 +35,14 @@ class CNN(nn.Module):
             cpu, default = (functools.partial(f, stride=stride) for f in (as_product, convolve))
             x = self.operations.choose(x, weights[0], cpu=cpu, default=default)
             x = jax.nn.relu(x + weights[1][None, None, None])
-        return x.reshape(x.shape[0], -1).astype(float_dtype())
+        x = x.reshape(x.shape[0], -1)
+        if self.width is None:
+            return x.astype(float_dtype())
+        layer = Weights(name="dense")((x.shape[1], self.width), self.width, math.sqrt(2))
+        x, *weights = nn.dtypes.promote_dtype(x, *layer, dtype=self.dtype)
+        return Features(
+            inputs=x, weights=weights, activation="relu", operations=self.operations
+        ).array
 
 
 def as_product(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -49,7 +60,7 @@ def as_product(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     return products.reshape(-1, height, width, features)
 
 
-def _convolutions(side: int) -> tuple[tuple[int, int, int], ...]:
+def convolutions(side: int) -> tuple[tuple[int, int, int], ...]:
     """(channels, kernel, stride) of each layer, for an image whose shorter side is `side`."""
     if side >= 36:  # the Atari network of Mnih et al. (2015), and the least that it accepts
         return (32, 8, 4), (64, 4, 2), (64, 3, 1)

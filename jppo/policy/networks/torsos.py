@@ -102,9 +102,9 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, parts: list[jax.Array]) -> jax.Array:
+        options = self.spec.dtype, self.spec.operations, self.spec.config.image_features
         features = [
-            CNN(self.spec.dtype, self.spec.operations, name=f"cnn_{i}")(x) if x.ndim == 4 else x
-            for i, x in enumerate(parts)
+            CNN(*options, name=f"cnn_{i}")(x) if x.ndim == 4 else x for i, x in enumerate(parts)
         ]
         return jnp.concatenate(features, axis=-1)
 

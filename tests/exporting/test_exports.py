@@ -5,8 +5,8 @@ import pytest
 import jppo
 from jppo.envs import spaces
 from jppo.envs.base import detached
-from jppo.evaluation import exports
-from tests.evaluation.exported import CASES, check_export
+from jppo.exporting import formats
+from tests.exporting.exported import CASES, check_export
 from tests.toys import shaken, tiny
 
 
@@ -53,8 +53,8 @@ def test_a_file_that_acts_otherwise_leaves_the_older_one(
     case, spoil, message, tmp_path, monkeypatch
 ):
     (path := tmp_path / "policy.stablehlo").write_text("older")
-    convert = exports._as_stablehlo
-    monkeypatch.setattr(exports, "_as_stablehlo", lambda act, rows: convert(spoil(act), rows))
+    convert = formats._as_stablehlo
+    monkeypatch.setattr(formats, "_as_stablehlo", lambda act, rows: convert(spoil(act), rows))
     with pytest.raises(ValueError, match=f"nothing was written: {message}"):
         jppo.export(with_weights(case), path)
     assert [x.read_text() for x in tmp_path.iterdir()] == ["older"]
