@@ -31,6 +31,7 @@ from jppo.runs.diagnosis.entry import diagnose
 from jppo.runs.diagnosis.finding import Finding
 from jppo.runs.entry import run, run_offline, run_sweep
 from jppo.runs.exports import export, to_torch
+from jppo.runs.imports import load_sb3
 from jppo.runs.loading import load_policy
 from jppo.runs.plots import plot
 from jppo.runs.policies import evaluate, record, save_video
@@ -79,6 +80,7 @@ __all__ = [
     "load_dataset",
     "load_policy",
     "load_runs",
+    "load_sb3",
     "make_env",
     "make_offline",
     "make_ppo",

@@ -70,6 +70,8 @@ def run_config(entries: Mapping[str, Any]) -> dict[str, Any]:
         fields["env_conventions"] = 1
     if kind == "ppo":
         fields = {"scale_actions": False, "log_reward_terms": False} | fields
+    if kind == "ppo" and entries.get("team"):  # rivals had one network too
+        fields = {"policies": "shared"} | fields
     # A pool that was given as an object shows only in the names of its observations.
     if kind == "ppo" and fields.get("env_conventions") == 1:
         seen, hidden = entries.get("spaces"), fields.get("critic_keys")

@@ -19,7 +19,9 @@ def distill(teacher: Any) -> jppo.Algorithm:
     Args:
         teacher: A run's folder, a result or a `jppo.Policy`, of the same environment and with the
             same kind of action distribution. It keeps its own normalizer and memory, and sees the
-            part of the observation that its own config gives it.
+            part of the observation that its own config gives it. Or a function `obs -> action`,
+            whose choice counts as certain, and whose Box action as a Gaussian with a standard
+            deviation of a twentieth of the range.
     """
     if isinstance(teacher, str | os.PathLike):
         teacher = jppo.load_policy(teacher)

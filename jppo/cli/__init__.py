@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from jppo.base.errors import InputError
-from jppo.cli import distilling, experiments, tools, training
+from jppo.cli import distilling, experiments, playing, tools, training
 from jppo.cli.parser import parse
 from jppo.compile import footprint
 from jppo.compile.devices import check_nodes_alike
@@ -35,12 +35,14 @@ _COMMANDS = {
     "distill": distilling.distill,
     "offline": training.offline,
     "eval": tools.evaluate,
+    "play": playing.play,
     "rate": tools.rate,
     "record": tools.record,
     "plot": tools.plot,
     "diagnose": tools.diagnose,
     "track": experiments.track,
     "export": tools.export,
+    "import": tools.import_sb3,
     "envs": tools.list_envs,
 }
 

@@ -14,7 +14,9 @@ from jppo.runs.tracking.tracker import TRACKERS
 Options = list[Option | Group]
 _ALGORITHMS = ", ".join(name for name in algorithms.__all__ if name != "distill")
 ENDINGS = {"stablehlo": ".stablehlo", "onnx": ".onnx", "c": ".c", "numpy": ".py", "torch": ".pt2"}
-_OPPONENT = "In a game of turns: a run, or one of its checkpoints/STEP. Default: random play."
+_OPPONENT = (
+    "A run, one of its checkpoints/STEP, or a function as module:name. Default: random play."
+)
 
 # fmt: off
 _RANDOMIZE = text("--randomize MODULE:NAME",
@@ -22,6 +24,7 @@ _RANDOMIZE = text("--randomize MODULE:NAME",
     "Playground task's own.", nargs="?", const=SUITES_RANDOMIZER)
 _ENV_PARAMS = text("--env-params MAPPING",
     """Parameters of the environment that differ, such as '{"gravity": 5}'.""")
+_ENV_KWARGS = text("--env-kwargs MAPPING", "Arguments of the environment that --env names.")
 _WORKERS = [
     count("--env-workers N",
         "The processes that step a Python environment, where 0 is this one. Default: jppo chooses.",
@@ -62,7 +65,9 @@ _IN_AN_ENV: Options = [
     _RANDOMIZE,
     switch("--eval-randomize", "Evaluate under --randomize, and not with the nominal parameters.",
         default=None),
-    path("--eval-opponent DIR", f"{_OPPONENT} A game is always evaluated."),
+    path("--eval-opponent DIR", f"For a game of turns, which is always evaluated. {_OPPONENT}"),
+    repeated("--fixed NAME=WHO",
+        "A side or an agent that does not learn, and the run or module:name that plays for it."),
     text("--eval-metric NAME",
         "What chooses the best checkpoint. In a game eval_return (the default) or eval_score, "
         "which is the win rate less the loss rate. Among rivals, a side's return."),
@@ -104,12 +109,19 @@ _OWN_CODE: Options = [
     text("--algorithm MODULE:NAME",
         "The run's own algorithm, if that brought a part of the network."),
 ]
-_OF_A_POLICY: Options = [path("folder DIR", "A run's folder."), _CHECKPOINT, _RUN, *_OWN_CODE]
+_OF_A_POLICY: Options = [
+    _CHECKPOINT,
+    _RUN,
+    text("--policy NAME", "If each side has a policy of its own, only this one."),
+    *_OWN_CODE,
+]
+_EPISODES = count("--episodes N", "Default: 100.", default=100)
 _OF_PLAYING: Options = [
+    path("folder DIR", "A run's folder, or a function as module:name."),
     *_OF_A_POLICY,
-    count("--episodes N", "Default: 100.", default=100),
     _SEED,
     text("--env ENV", "A name, or module:name. Default: the one that it was trained on."),
+    _ENV_KWARGS,
     count("--max-steps N", "Cut each episode off here."),
 ]
 
@@ -155,6 +167,8 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
         text("--by COLUMNS",
             "What names a method, such as algorithm,gamma. Default: all that differs."),
         text("--baseline METHOD", "What the probability of improvement is over."),
+        text("--baselines MAPPING",
+            """Further methods by their returns, as '{"rule": {"CartPole-v1": 312}}'."""),
         text("--metric NAME", "Default: the return."),
         text("--normalize MAPPING",
             """Each environment's 0 and 1, as '{"CartPole-v1": [22, 500]}'."""),
@@ -176,7 +190,7 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
         *_WORKERS,
     ]),
     "distill": ("TEACHER", "train a student to act like the policy of a run", [
-        path("teacher TEACHER", "A run's folder. Its config is the base."),
+        path("teacher TEACHER", "A run's folder, whose config is the base. Or module:name."),
         _CHECKPOINT,
         _RUN,
         count("--finetune-steps STEPS",
@@ -195,26 +209,45 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
     ]),
     "eval": ("DIR", "score a run's policy over whole episodes", [
         *_OF_PLAYING,
+        _EPISODES,
         Group(None, [
             switch("--sample", "Sample. Default: only if that is clearly better."),
             switch("--greedy", "Take the likeliest action, and never sample."),
         ]),
         switch("--json", "Print only JSON."),
         path("--video FILE", "Also film one episode, as .mp4 or .gif."),
-        path("--opponent DIR", _OPPONENT),
+        path("--opponent DIR", f"For the other seats or agents. {_OPPONENT}"),
         _ENV_PARAMS,
         _RANDOMIZE,
     ]),
+    "play": ("DIR", "play a board game against a policy, or watch an episode", [
+        *_OF_PLAYING,
+        count("--seat N", "Yours in a game. Default: 0, which moves first.", least=0, default=0),
+        switch("--watch", "Watch a game of the policy against itself."),
+        switch("--sample", "The policy samples. Default: it takes the likeliest action."),
+        text("--pause SECONDS", "Between the steps that you watch. Default: 0.", default=0),
+    ]),
     "record": ("DIR --out FILE", "log episodes of a run's policy as a dataset", [
         *_OF_PLAYING,
+        _EPISODES,
         switch("--greedy", "Take the likeliest action, and don't sample."),
         path("--out FILE", "A new .npz file.", required=True),
     ]),
     "export": ("DIR", "write a run's policy as StableHLO, ONNX, C, NumPy or torch", [
+        path("folder DIR", "A run's folder."),
         *_OF_A_POLICY,
         text(f"--format {{{','.join(ENDINGS)}}}", "Default: by the ending of --out, or stablehlo.",
             choices=tuple(ENDINGS)),
         path("--out FILE", "Default: DIR/policy, with the format's ending."),
+    ]),
+    "import": ("FILE --env ENV --out DIR", "make a run of a model of Stable-Baselines3's PPO", [
+        path("file FILE", "The .zip that model.save wrote."),
+        text("--env ENV", "A name, or module:name. It needs the wrappers of the training.",
+            required=True),
+        _ENV_KWARGS,
+        path("--normalization FILE", "VecNormalize's mean and var, in an .npz file."),
+        text("--activation NAME", "That of the MLP, if the file does not say."),
+        path("--out DIR", "A new folder.", required=True),
     ]),
     "rate": (
         "DIR [DIR ...]",
@@ -233,6 +266,7 @@ COMMANDS: dict[str, tuple[str, str, Options]] = {
             "A name, or a pattern like 'episode_sum/*'. Repeat it for more. Default: the return.",
             action="append"),
         switch("--diagnostics", "Draw every metric."),
+        text("--baselines MAPPING", """Returns to draw as lines, such as '{"rule": 312}'."""),
         text("--title TEXT"),
         path("--out FILE", "Default: plot.png or diagnostics.png in the first DIR."),
     ]),

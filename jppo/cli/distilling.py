@@ -6,6 +6,7 @@ from typing import Any
 
 from jppo import algorithms
 from jppo.base.errors import InputError
+from jppo.cli import imports
 from jppo.cli.parts import read_parts
 from jppo.cli.training import NOTHING_KEPT, read_config_fields, resumed, run_options
 from jppo.config.config import Config
@@ -37,16 +38,9 @@ def distill(args: Namespace) -> None:
         raise InputError("--finetune-steps needs a folder: give --out DIR.")
     if args.out is not None and args.out.resolve() == args.teacher.resolve():
         raise InputError("--out is the teacher's folder. Choose another one.")
-    record, stored = Folder(args.teacher).record(), resumed(args, "distill")
-    own = [name for name in record.parts if name in NETWORK_PARTS]
-    if own := own or [name for name, maker in record.brought.items() if maker is None]:
-        raise InputError(
-            f"The teacher has a {own[0]} of its own. Load it in Python with jppo.load_policy, "
-            "which takes that or the algorithm that brought it, and give it to "
-            "jppo.algorithms.distill."
-        )
-    teacher = load_policy(args.teacher, checkpoint=args.checkpoint, run=args.run)
-    fields, seed = read_config_fields(args, FIELDS, stored, _inherited(record, args.run), record)
+    stored, (teacher, record) = resumed(args, "distill"), _teacher(args)
+    inherited = record and _inherited(record, args.run)
+    fields, seed = read_config_fields(args, FIELDS, stored, inherited, record)
     if fields.get("actor_obs") and "critic_keys" not in vars(args):
         fields["critic_keys"] = ()
     parts = read_parts(args, fields, stored, teacher=record)
@@ -77,6 +71,21 @@ def distill(args: Namespace) -> None:
         source = None if tuned and folder.checkpoints.steps() else args.out
         options |= kept | {"init_from": source, "out": folder.path}
         start_run(finetuning, seed, part_names=names or None, **options)
+
+
+def _teacher(args: Namespace) -> tuple[Any, Record | None]:
+    """A policy with its run's record, or a function."""
+    if imports.names_function(args.teacher):
+        return imports.load_player("The teacher", args.teacher), None
+    record = Folder(args.teacher).record()
+    own = [name for name in record.parts if name in NETWORK_PARTS]
+    if own := own or [name for name, maker in record.brought.items() if maker is None]:
+        raise InputError(
+            f"The teacher has a {own[0]} of its own. Load it in Python with jppo.load_policy, "
+            "which takes that or the algorithm that brought it, and give it to "
+            "jppo.algorithms.distill."
+        )
+    return load_policy(args.teacher, checkpoint=args.checkpoint, run=args.run), record
 
 
 def _options_of(student: Record, options: dict[str, Any]) -> dict[str, Any]:

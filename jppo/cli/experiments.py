@@ -43,8 +43,14 @@ def compare(args: Namespace) -> None:
     by = args.by and [name.strip().replace("-", "_") for name in args.by.split(",")]
     scale = args.normalize and parse_argument("--normalize", mapping, args.normalize)
     table, out = load_runs(args.folders), args.out or args.folders[0]
+    baselines = parse_argument("--baselines", mapping, args.baselines)
     found = comparison.compare(
-        table, by=by, baseline=args.baseline, metric=args.metric, normalize=scale
+        table,
+        by=by,
+        baseline=args.baseline,
+        baselines=baselines,
+        metric=args.metric,
+        normalize=scale,
     )
     say(str(found), "")
     tables = {"csv": found.to_csv(), "md": found.to_markdown(), "tex": found.to_latex()}

@@ -17,6 +17,7 @@ import flax.linen as nn
 from jppo import algorithms
 from jppo.base.errors import InputError
 from jppo.base.names import unknown
+from jppo.config.plain import PathLike
 from jppo.envs import catalog
 from jppo.envs.arguments import as_meant
 from jppo.envs.make import adapt_env
@@ -36,6 +37,19 @@ NETWORKS = {
 def names_code(text: str | None) -> bool:
     """Whether `text` has the form `module:name`."""
     return text is not None and re.fullmatch(r"[\w.]+:[\w.]+", text) is not None
+
+
+def names_function(path: PathLike | None) -> bool:
+    """Whether what stands for a run's folder is `module:name`, and no such folder."""
+    return path is not None and names_code(os.fspath(path)) and not os.path.exists(path)
+
+
+def load_player(flag: str, path: PathLike | None) -> Any:
+    """The function that `path` names, or else `path`. A class is called first."""
+    if path is None or not names_function(path):
+        return path
+    found = load(flag, text := os.fspath(path))
+    return _call(flag, text, found) if inspect.isclass(found) else found
 
 
 def lists_code(text: str | None) -> bool:

@@ -29,7 +29,9 @@ def read_parts(
     if set(members.split("+")) <= algorithms.SHIPPED.keys():  # which were given as objects
         before = {"algorithm": members.replace("+", ",")} | before
     if stored is not None:
-        has_algorithm = teacher or (fields.get("algorithm") and args.command != "offline")
+        has_algorithm = args.command == "distill" or (
+            fields.get("algorithm") and args.command != "offline"
+        )
         _check_resumable(args, stored, [*names, *["algorithm"] * bool(has_algorithm)], before)
     elif source is not None:
         _check_repeatable(args, source, names, before)
@@ -40,6 +42,11 @@ def read_parts(
         parts["env"] = imports.load_env(names["env"], env_kwargs)
     if "network" in names:
         parts["network"] = imports.load_network(names["network"])
+    if "fixed" in names:
+        if not all("=" in x for x in args.fixed):
+            raise InputError(f"--fixed takes NAME=DIR or NAME=module:name; got {args.fixed}.")
+        pairs = (x.split("=", 1) for x in args.fixed)
+        parts["fixed"] = {name: imports.load_player("--fixed", who) for name, who in pairs}
     if "randomize" in names:
         parts["randomize"] = imports.load_randomizer(names["randomize"])
     elif getattr(args, "randomize", None) == "none":
@@ -82,6 +89,8 @@ def _names(args: Namespace, before: dict[str, str]) -> dict[str, str]:
         randomize = SUITES_RANDOMIZER
     if randomize not in (None, "none"):
         names["randomize"] = str(randomize)
+    if fixed := getattr(args, "fixed", None):
+        names["fixed"] = " --fixed ".join(fixed)
     if imports.lists_code(algorithm):
         names["algorithm"] = str(algorithm)
     return names
@@ -105,13 +114,13 @@ def _check_repeatable(
             "--randomize module:name to vary the environment's parameters, or --randomize none for "
             "the nominal ones."
         )
-    ways_out = {"randomize": ", or --randomize none"}
+    ways_out = {"randomize": ", or --randomize none", "fixed": ", or --allow-changes fixed"}
     ways_out |= {"env": ""} if is_student else {"algorithm": ", or --algorithm ppo"}
     for part, way_out in ways_out.items():
         if (
             part in source.parts
             and part not in (*names, *allowed)
-            and getattr(args, part, None) is None
+            and not getattr(args, part, None)
         ):
             raise InputError(
                 f"The run of {args.teacher if is_student else args.config} had its own {part}, and "
@@ -124,7 +133,7 @@ def _check_resumable(
 ) -> None:
     missing = [part for part in stored.parts if part not in names]
     problem = f"The run in {args.out} had its own {', '.join(missing)}"
-    if set(missing) - {"env", "network", "algorithm", "randomize"}:
+    if set(missing) - {"env", "network", "algorithm", "randomize", "fixed"}:
         raise InputError(f"{problem}. Resume it from Python.")
     if missing:
         flags = " ".join(f"--{part} {before.get(part, 'module:name')}" for part in missing)

@@ -1,4 +1,4 @@
-"""The commands that train nothing: `eval`, `rate`, `record`, `plot`, `export` and `envs`."""
+"""The commands that train nothing: those for a trained policy, for plots, and `envs`."""
 
 import contextlib
 import json
@@ -15,14 +15,15 @@ from jppo.base.errors import InputError
 from jppo.base.names import unknown
 from jppo.cli import imports
 from jppo.cli.commands import ENDINGS
+from jppo.config.config import Config
 from jppo.config.parsers import mapping, parse_argument
 from jppo.envs.catalog import GYMNAX, SUITES, Suite
 from jppo.evaluation import videos
 from jppo.exporting.formats import FORMATS
 from jppo.offline.sources import save_dataset
-from jppo.policy.policy import Policy
 from jppo.runs import exports, plots, policies, ratings
 from jppo.runs.diagnosis import entry as diagnosis
+from jppo.runs.imports import load_sb3
 from jppo.runs.loading import load_policy
 from jppo.runs.storage.folder import Folder
 from jppo.sweeps.summary import as_table
@@ -30,7 +31,7 @@ from jppo.sweeps.summary import as_table
 
 def evaluate(args: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # some suites print when they are imported
-        policy, options, conditions = _policy(args), _playing(args), _conditions(args)
+        policy, options, conditions = policy_of(args), playing_options(args), _conditions(args)
         if args.video is not None:  # so that a missing package shows at once
             videos.encoder_for(args.video.suffix)
         greedy = False if args.sample else args.greedy or None
@@ -90,7 +91,9 @@ def rate(args: Namespace) -> None:
 def record(args: Namespace) -> None:
     if args.out.exists():
         raise InputError(f"{args.out} already exists. Move it, or give another --out.")
-    dataset = policies.record(_policy(args), args.episodes, greedy=args.greedy, **_playing(args))
+    dataset = policies.record(
+        policy_of(args), args.episodes, greedy=args.greedy, **playing_options(args)
+    )
     save_dataset(dataset, args.out)
     episodes = int(dataset.ended.sum())
     mean = np.sum(dataset.rewards, dtype=float) / episodes
@@ -102,9 +105,9 @@ def record(args: Namespace) -> None:
 
 def plot(args: Namespace) -> None:
     out = args.out or args.folders[0] / ("diagnostics.png" if args.diagnostics else "plot.png")
-    plots.plot(
-        *args.folders, metrics=args.metric, diagnostics=args.diagnostics, title=args.title, out=out
-    )
+    options = {name: getattr(args, name) for name in ("diagnostics", "title")}
+    baselines = parse_argument("--baselines", mapping, args.baselines)
+    plots.plot(*args.folders, metrics=args.metric, baselines=baselines, out=out, **options)
     print(f"Saved {out}")
 
 
@@ -120,8 +123,16 @@ def export(args: Namespace) -> None:
             f"By its ending {out} is {found or 'StableHLO'}, which conflicts with --format "
             f"{args.format}. Let it end in {ending}."
         )
-    signature = exports.export(_policy(args), out)
+    signature = exports.export(policy_of(args), out)
     print(f"Saved {out}: {signature}")
+
+
+def import_sb3(args: Namespace) -> None:
+    kwargs = dict(parse_argument("--env-kwargs", mapping, args.env_kwargs))
+    env = imports.load_env(args.env, kwargs) if imports.names_code(args.env) else args.env
+    options = {name: getattr(args, name) for name in ("normalization", "activation", "out")}
+    load_sb3(args.file, env, env_kwargs=kwargs, **options)
+    print(f"Saved {args.out}")
 
 
 def list_envs(args: Namespace) -> None:
@@ -159,8 +170,11 @@ def _marked(suite: Suite, name: str) -> str:
     return f"{suite.full_name(name)} ({reason})" if reason else suite.full_name(name)
 
 
-def _policy(args: Namespace) -> Policy:
-    return load_policy(args.folder, checkpoint=args.checkpoint, run=args.run, **_own_parts(args))
+def policy_of(args: Namespace) -> Any:
+    if imports.names_function(args.folder):
+        return imports.load_player("The policy", args.folder)
+    policy = load_policy(args.folder, checkpoint=args.checkpoint, run=args.run, **_own_parts(args))
+    return policy if args.policy is None else policy[args.policy]
 
 
 def _own_parts(args: Namespace) -> dict[str, Any]:
@@ -176,13 +190,26 @@ def _own_parts(args: Namespace) -> dict[str, Any]:
 def _conditions(args: Namespace) -> dict[str, Any]:
     values = parse_argument("--env-params", mapping, args.env_params)
     randomize = args.randomize not in (None, "none") and imports.load_randomizer(args.randomize)
-    opponent = args.opponent and policies.as_opponent(args.opponent, args.run, _own_parts(args))
+    opponent = policies.as_opponent(
+        imports.load_player("--opponent", args.opponent), args.run, _own_parts(args)
+    )
     return {"env_params": values or None, "randomize": randomize, "opponent": opponent}
 
 
-def _playing(args: Namespace) -> dict[str, Any]:
+def playing_options(args: Namespace) -> dict[str, Any]:
     limit = {} if args.max_steps is None else {"max_steps": args.max_steps}
-    return {"seed": args.seed, "env": _env(args.env, args.folder), **limit}
+    kwargs = parse_argument("--env-kwargs", mapping, args.env_kwargs)
+    if imports.names_function(args.folder) and imports.names_code(args.env):
+        env = imports.load_env(args.env, kwargs)
+    elif imports.names_function(args.folder):
+        env = args.env and Config(env=args.env, env_kwargs=kwargs)
+    elif kwargs:
+        raise InputError(
+            "--env-kwargs is for a function. A run has its own, and takes --env-params."
+        )
+    else:
+        env = _env(args.env, args.folder)
+    return {"seed": args.seed, "env": env, **limit}
 
 
 def _env(text: str | None, folder: Path) -> Any:

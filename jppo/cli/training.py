@@ -215,4 +215,7 @@ def config_of(
 
 
 def run_options(args: Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _OPTIONS if hasattr(args, name)}
+    options = {name: getattr(args, name) for name in _OPTIONS if hasattr(args, name)}
+    if opponent := options.get("eval_opponent"):
+        options["eval_opponent"] = imports.load_player("--eval-opponent", opponent)
+    return options

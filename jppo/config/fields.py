@@ -24,6 +24,17 @@ def _info_keys(value: Any) -> tuple[str, ...]:
     return _names(value)
 
 
+def _policies(value: Any) -> str | Mapping[str, tuple[str, ...]]:
+    try:
+        if isinstance(value, Mapping) or str(value).lstrip().startswith("{"):
+            return parsers.FrozenMapping({k: _names(x) for k, x in parsers.mapping(value).items()})
+        return choice(("shared", "sides", "agents"))(value)
+    except ValueError:
+        raise ValueError(
+            "must be shared, sides or agents, or a mapping from names to lists of agents"
+        ) from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingFields(EnvFields):
     """The fields that only the training depends on."""
@@ -151,6 +162,10 @@ class TrainingFields(EnvFields):
         "Clip rewards to plus or minus this, after normalizing and scaling them. Further reward "
         "streams are left as they are.")
 
+    policies: str | Mapping[str, tuple[str, ...]] | None = option(None, optional(_policies),
+        "Which of the agents that act at once share a policy: shared for all, sides, agents for "
+        'one each, or a mapping such as {"cooks": ["agent_0", "agent_1"]}. None means sides if the '
+        "environment has those, or what the run had that is resumed or started from.")
     opponent_pool: int | None = option(None, optional(whole(1, limits.MOST_SNAPSHOTS)),
         "In a game of turns, keep this many earlier snapshots of the policy to play against.")
     opponent_rate: float = option(0.5, _fraction,

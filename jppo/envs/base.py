@@ -62,6 +62,9 @@ class Env:
         privileged: The entries of a dict observation that only a critic may see.
         team: Its agents, if they act at once. The two spaces are then those of one agent's row.
         players: The number of seats, if it is a game of turns.
+        seats: If Python steps that game, each seat's own spaces.
+        plays: In the model of a policy for only some of a team's agents, their indices.
+        adds_mask: Whether the observation's mask is none of the environment's own observation.
         is_detached: Only the spaces are real. See `detached`.
         is_stored: It is known from a run's folder, whose names must not lead to an import.
         stored_values: If it is, the parameters that the run had in place of the defaults.
@@ -91,6 +94,9 @@ class Env:
     privileged: tuple[str, ...] = ()
     team: Team | None = None
     players: int = 1
+    seats: Team | None = None
+    plays: tuple[int, ...] | None = None
+    adds_mask: bool = False
     is_detached: bool = False
     is_stored: bool = False
     stored_values: Mapping[str, Any] | None = None
@@ -102,7 +108,7 @@ class Env:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "in_turns", self.players > 1)
-        object.__setattr__(self, "num_agents", len(self.team) if self.team else self.players)
+        object.__setattr__(self, "num_agents", len(self.plays or self.team or range(self.players)))
         object.__setattr__(self, "actors", (len(self.team),) if self.team else ())
 
     def example_action(self) -> PyTree:

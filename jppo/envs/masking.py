@@ -110,4 +110,4 @@ def masked(
     if not forms:
         return env
     space = join(env.observation_space, {a: form.space for a, form in forms.items()})
-    return env.replace(reset=reset, step=step, observation_space=space)
+    return env.replace(reset=reset, step=step, observation_space=space, adds_mask=True)

@@ -238,6 +238,14 @@ class Team:
             more[WORLD_STATE] = jax.tree.map(lambda x: hide(for_each(x)), world)
         return spaces.with_entries(own, more)
 
+    def own_part(self, rows: PyTree) -> PyTree:
+        """Rows of any `view` of these agents, as those of `stack`."""
+        if not isinstance(rows, dict) or not rows.keys() & {AGENT_ID, WORLD_STATE}:
+            return rows
+        space = self.stacked_space
+        has_entries = isinstance(space, dict) and not spaces.is_padded(space)
+        return {name: rows[name] for name in space} if has_entries else rows[spaces.OBSERVATION]
+
     def unstack(self, actions: PyTree, batch: tuple[int, ...] = ()) -> list[PyTree]:
         """The shared policy's actions `[A, *batch, ...]`, each within its agent's own space."""
 

@@ -10,16 +10,23 @@ from jppo.base.types import PyTree, float_dtype
 from jppo.envs import parameters
 from jppo.envs.base import Env
 from jppo.envs.randomization import as_randomizer, randomized
-from jppo.policy.policy import Policy
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
-    """The arguments of these names that `evaluate` takes. By default they change nothing."""
+    """The first three are the arguments of `evaluate`. By default they change nothing.
+
+    Attributes:
+        players: Who moves in place of the policy: a function, or a dict by side or agent.
+        seat: In a game of turns, the one seat that the policy takes.
+    """
 
     env_params: PyTree = None
     randomize: Any = None
-    opponent: Policy | None = None
+    opponent: Any = None
+    is_opponent_greedy: bool = False
+    players: Any = None
+    seat: int | None = None
 
     def applied_to(self, env: Env) -> Env:
         """`env` under them. A policy keeps its own action bounds, to which it may squash."""

@@ -101,7 +101,10 @@ def start(policy: Policy, key: jax.Array, count: int, opponent: Policy | None = 
 
 
 @programs.jit("greedy")
-def advance(policy: Policy, running: Episodes, greedy: bool | None) -> tuple[Episodes, Transition]:
+def advance(
+    policy: Policy, running: Episodes, greedy: bool | None, moves: PyTree = None
+) -> tuple[Episodes, Transition]:
+    """`moves` are flags of the rows in which someone else acts, and the actions there."""
     model, keys = policy.model, jax.random.split(running.key, len(running.playing) + 2)
     stepper, obs = stepper_of(model), running.obs
     own, theirs = stepper.of_actors(running.history, obs), running.opponent_history
@@ -113,6 +116,9 @@ def advance(policy: Policy, running: Episodes, greedy: bool | None) -> tuple[Epi
         reply = decide(running.opponent, obs, stepper.of_actors(theirs, obs), keys[1])
         action = select(obs[PLAYER] == running.seats, decision.env_action, reply.env_action)
         decision = decision.replace(env_action=action)
+    if moves is not None:
+        actions = jax.tree.map(lambda x, y: x.astype(y.dtype), moves[1], decision.env_action)
+        decision = decision.replace(env_action=select(moves[0], actions, decision.env_action))
     with model.precision():
         after, outcome = stepper.step(
             running, decision, model.env, policy.env_params_in_use, keys[2:]
@@ -191,19 +197,22 @@ def score(policy: Policy, tally: Tally, limit: int, greedy: bool | None) -> Tall
     def goes_on(tally: Tally) -> jax.Array:
         return tally[0].playing.any() & (tally[1].lengths.max() < limit)
 
-    def play(tally: Tally) -> Tally:
-        (before, found), (running, step) = tally, advance(policy, tally[0], greedy)
-        after = _with_rewards(found, step)
-        return running, after.replace(
-            lengths=found.lengths + before.playing,
-            finished=~running.playing,
-            sampled=jnp.full_like(
-                before.playing, running.samples if greedy is None else not greedy
-            ),
-            costs=found.costs and _with_costs(found, after, step),
-        )
+    return jax.lax.while_loop(goes_on, lambda tally: tallied(policy, tally, greedy)[0], tally)
 
-    return jax.lax.while_loop(goes_on, play, tally)
+
+def tallied(
+    policy: Policy, tally: Tally, greedy: bool | None, moves: PyTree = None
+) -> tuple[Tally, Transition]:
+    """`advance`, with the step added to the results."""
+    (before, found), (running, step) = tally, advance(policy, tally[0], greedy, moves)
+    after = _with_rewards(found, step)
+    after = after.replace(
+        lengths=found.lengths + before.playing,
+        finished=~running.playing,
+        sampled=jnp.full_like(before.playing, running.samples if greedy is None else not greedy),
+        costs=found.costs and _with_costs(found, after, step),
+    )
+    return (running, after), step
 
 
 def _with_rewards(found: Evaluation, step: Transition) -> Evaluation:

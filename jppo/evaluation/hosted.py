@@ -22,6 +22,7 @@ from jppo.evaluation.results import Evaluation, sides_of
 from jppo.hosted.base import HostEnvs, HostStep
 from jppo.hosted.replay import follow
 from jppo.multiagent.sources import stepper_of
+from jppo.players.lineup import Lineup
 from jppo.policy.acting import decide, first_history
 from jppo.policy.model import Model
 from jppo.policy.policy import Policy
@@ -31,7 +32,8 @@ from jppo.policy.stepping import Envs
 class HostEpisodes:
     """`count` episodes in `envs`. One whose worker process is lost is played anew."""
 
-    def __init__(self, envs: HostEnvs, count: int) -> None:
+    def __init__(self, envs: HostEnvs, count: int, seat: int | None = None) -> None:
+        self._seat = seat
         self._envs, space = envs, envs.spec.action_space
         self._quotas = (count + np.arange(envs.num_envs)[::-1]) // envs.num_envs
         self._jit = functools.cache(lambda *static: Jit(functools.partial(_act, space, *static)))
@@ -40,6 +42,7 @@ class HostEpisodes:
         self,
         policy: Policy,
         opponent: Policy | None,
+        lineup: Lineup | None,
         seed: int,
         greedy: bool,
         limit: int,
@@ -52,7 +55,13 @@ class HostEpisodes:
         while left.any():  # one round, unless episodes are cut off, since all reset together
             obs = envs.reset(int(rng.integers(2**30)))
             players = [_Player(x, env, len(left), self._jit) for x in (policy, opponent) if x]
-            is_active, lengths = left > 0, np.zeros_like(left)
+            is_active, lengths, is_due = (
+                left > 0,
+                np.zeros_like(left),
+                np.zeros(len(left) * rows, bool),
+            )
+            if lineup:
+                lineup.restart([seed, *left])
             while is_active.any():
                 key = rng.integers(2**32, size=2, dtype=np.uint32) if samples else None
                 is_rendered = render_every and lengths[0] % render_every == 0
@@ -60,10 +69,20 @@ class HostEpisodes:
                 action, seats = players[0].act(obs, None if greedy else key), None
                 if opponent is not None:
                     seats = (self._quotas.cumsum() - left) % env.players
+                    seats = seats if self._seat is None else np.full_like(seats, self._seat)
                     action = _either(obs[PLAYER] == seats, action, players[1].act(obs, key))
+                if lineup:
+                    acts = is_active.repeat(rows) & ~(
+                        is_due if envs.absent is None else envs.absent
+                    )
+                    action = lineup.act(obs, acts, seats, action)[1]
                 step = envs.step(action, model.allows_inf)
                 for player in players:
                     player.observe(step)
+                if lineup:
+                    ended = step.terminated | step.truncated
+                    lineup.observe(step.reward, ended | ~step.valid)
+                    is_due = ended & ~step.faulty & envs.resets_late
 
                 over = step.game_over[::rows]
                 lost = np.zeros_like(step.valid) if step.lost is None else step.lost

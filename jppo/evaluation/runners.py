@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jppo.base.errors import InputError
 from jppo.base.types import PyTree
 from jppo.compile.programs import forget_traces
+from jppo.config.config import Config
 from jppo.config.plain import Unstored
 from jppo.envs import catalog, spaces
 from jppo.envs.agents import as_seen
@@ -20,7 +21,10 @@ from jppo.envs.base import Env, Step, detached
 from jppo.envs.make import adapt_env
 from jppo.envs.masks import has_mask
 from jppo.envs.parameters import named, with_defaults
+from jppo.envs.sequences import MaxItems
 from jppo.evaluation import episodes
+from jppo.evaluation.alongside import Alongside
+from jppo.evaluation.casting import Cast, may_keep_state
 from jppo.evaluation.conditions import NOMINAL, Conditions
 from jppo.evaluation.episodes import PendingEvaluation, Transition
 from jppo.evaluation.hosted import HostEpisodes
@@ -41,6 +45,7 @@ class EpisodeRunner(abc.ABC):
     """A fixed number of episodes. An episode that reaches `limit` steps is cut off there."""
 
     env: Env
+    _cast: Cast
     _opponent: Policy | None = None
 
     def play_against(self, opponent: Policy | None) -> None:
@@ -78,7 +83,8 @@ class EpisodeRunner(abc.ABC):
 
 class _JaxRunner(EpisodeRunner):
     def __init__(self, model: Model, env: Env, count: int, conditions: Conditions) -> None:
-        self._count, self._is_own = count, env is model.env
+        self._count, self._is_own, self._seat = count, env is model.env, conditions.seat
+        env = env if env.plays is None else env.replace(plays=None)
         env = env if self._is_own else as_seen(env, model.config)
         self.env = env = there = conditions.applied_to(env)
         if not self._is_own:  # the policy keeps its own bounds, to which it may squash its actions
@@ -94,6 +100,11 @@ class _JaxRunner(EpisodeRunner):
     ) -> Iterator[Transition]:
         policy = self._here(policy)
         self._params = policy.env_params_in_use
+        if self._cast:
+            for i, (_, step, _) in enumerate(self._beside_players(policy, seed, not greedy, limit)):
+                is_rendered = render_every and i % render_every == 0
+                yield step.replace(scene=jax.device_get(step.scene) if is_rendered else None)
+            return
         running = episodes.start(
             policy, jax.random.key(np.uint32(seed)), self._count, self._opponent
         )
@@ -108,11 +119,28 @@ class _JaxRunner(EpisodeRunner):
         self, policy: Policy, greedy: bool | None, limit: int, samples: bool, seed: int
     ) -> PendingEvaluation:
         policy = self._here(policy)
-        tally = episodes.start_tally(
-            policy, jax.random.key(np.uint32(seed)), self._count, self._opponent
-        )
+        if self._cast:
+            return self._alongside.score(self._beside_players(policy, seed, samples, limit))
         play = functools.partial(episodes.score, policy, greedy=greedy)
-        yield from episodes.play_to_end(play, episodes.sampling(tally, samples), limit)
+        return episodes.play_to_end(play, self._start(policy, seed, samples), limit)
+
+    def _start(self, policy: Policy, seed: int, samples: bool) -> episodes.Tally:
+        key = jax.random.key(np.uint32(seed))
+        tally = episodes.start_tally(policy, key, self._count, self._opponent)
+        if self._seat is not None:
+            tally = tuple(x.replace(seats=0 * x.seats + self._seat) for x in tally)  # type: ignore[assignment,attr-defined]
+        return episodes.sampling(tally, samples)
+
+    def _beside_players(
+        self, policy: Policy, seed: int, samples: bool, limit: int
+    ) -> Iterator[Any]:
+        return self._alongside.steps(
+            policy, self._start(policy, seed, samples), seed, samples, limit
+        )
+
+    @functools.cached_property
+    def _alongside(self) -> Alongside:
+        return Alongside(self._cast)
 
     def render(self, transitions: Iterable[Transition]) -> Iterable[np.ndarray]:
         if self.env.render is None:
@@ -128,13 +156,15 @@ class _JaxRunner(EpisodeRunner):
 
 
 class _HostRunner(EpisodeRunner):
-    def __init__(self, envs: HostEnvs, count: int) -> None:
-        self.env, self._envs, self._episodes = envs.spec, envs, HostEpisodes(envs, count)
+    def __init__(self, envs: HostEnvs, count: int, seat: int | None) -> None:
+        self.env, self._envs, self._episodes = envs.spec, envs, HostEpisodes(envs, count, seat)
 
     def transitions(
         self, policy: Policy, seed: int, greedy: bool, limit: int, render_every: int = 0
     ) -> Iterator[Transition]:
-        return self._episodes.transitions(policy, self._opponent, seed, greedy, limit, render_every)
+        lineup = self._cast.lineup(not greedy, self._envs.num_envs) if self._cast else None
+        others = self._opponent, lineup
+        return self._episodes.transitions(policy, *others, seed, greedy, limit, render_every)
 
     def _score(
         self, policy: Policy, greedy: bool | None, limit: int, samples: bool, seed: int
@@ -168,9 +198,43 @@ def open_runner(
         runner = _on_host(model, model.env.name, open_own, count, conditions)
     else:
         runner = _open(model, env, count, trained_in, rendered, conditions)
+    return _with_cast(runner, model, conditions)
+
+
+def open_without_network(
+    env: Any, count: int, conditions: Conditions, *, rendered: bool
+) -> tuple[EpisodeRunner, Policy]:
+    """For `conditions.players` that are all functions: a runner, and a policy to give it.
+
+    `env` may also be a config, whose environment it then is.
+    """
+    if env is None:
+        raise InputError(
+            "A function has no environment of its own. Give one as env=, or with --env."
+        )
+    forget_traces()
+    config = env if isinstance(env, Config) else Config(env=env if isinstance(env, str) else None)
+    name, kwargs, env = config.env, dict(config.env_kwargs), None if config.env else env
+    fields = {"normalize_obs": True, "agent_id": False, "max_items": config.max_items}
+    if not catalog.is_host(name, env):
+        policy = random_policy(adapt_env(name, kwargs, env), **fields)  # which allows infinities
+        runner: EpisodeRunner = _JaxRunner(policy.model, policy.model.env, count, conditions)
+    else:
+        opener = _opener(
+            name, kwargs, env, rendered, (), config.read_masks is not False, config.max_items
+        )
+        envs = _host_envs(None, name or "The environment", opener, count, conditions)
+        envs.show_as((policy := random_policy(envs.spec, **fields)).model.config)
+        runner = _HostRunner(envs, count, conditions.seat)
+    return _with_cast(runner, policy.model, conditions), policy
+
+
+def _with_cast(runner: EpisodeRunner, model: Model, conditions: Conditions) -> EpisodeRunner:
     try:
         _check_spaces("policy", model.env, runner.env)
-        runner.play_against(conditions.opponent)
+        runner._cast = Cast(model, runner.env, conditions)
+        is_network = runner.env.in_turns and isinstance(conditions.opponent, Policy)
+        runner.play_against(conditions.opponent if is_network else None)
     except BaseException:
         runner.close()
         raise
@@ -180,8 +244,6 @@ def open_runner(
 def opponent_in(env: Env, opponent: Policy | None) -> Policy | None:
     """Who takes the other seats of `env`: `opponent`, by default random play, or nobody."""
     if not env.in_turns:
-        if opponent is not None:
-            raise InputError(f"{env.name} is no game of turns, so it has no place for an opponent.")
         return None
     if opponent is None:
         return random_policy(detached(env.name, env.observation_space, env.action_space))
@@ -215,18 +277,8 @@ def _open(
         kwargs = {}
 
     if catalog.is_host(name, env):
-        if rendered and (env is None or _takes_render_mode(env)):
-            kwargs["render_mode"] = "rgb_array"
         keys, masks = [key for _, key in model.costs], has_mask(model.env.observation_space)
-        opener = functools.partial(
-            open_envs,
-            name,
-            kwargs,
-            env,
-            info_keys=keys,
-            read_masks=masks,
-            max_items=model.config.max_items,
-        )
+        opener = _opener(name, kwargs, env, rendered, keys, masks, model.config.max_items)
         return _on_host(model, name or "The environment", opener, count, conditions)
     made = adapt_env(name, kwargs, env)
     values = model.env.stored_values or {}
@@ -240,14 +292,38 @@ def _open(
 def _on_host(
     model: Model, name: str, opener: Callable[[int], HostEnvs], count: int, conditions: Conditions
 ) -> EpisodeRunner:
-    conditions.applied_to(detached(name, None, None))  # which refuses any
-    envs = opener(min(count, _MOST_HOST_ENVS))
+    envs = _host_envs(model, name, opener, count, conditions)
     envs.show_as(model.config)
-    return _HostRunner(envs, count)
+    return _HostRunner(envs, count, conditions.seat)
 
 
-def _takes_render_mode(env: Any) -> bool:
-    return can_open_more(env) and "render_mode" in inspect.signature(env).parameters
+def _host_envs(
+    model: Model | None,
+    name: str,
+    opener: Callable[[int], HostEnvs],
+    count: int,
+    conditions: Conditions,
+) -> HostEnvs:
+    conditions.applied_to(detached(name, None, None))  # which refuses any
+    return opener(1 if may_keep_state(model, conditions) else min(count, _MOST_HOST_ENVS))
+
+
+def _opener(
+    name: str | None,
+    kwargs: dict[str, Any],
+    env: Any,
+    rendered: bool,
+    keys: Sequence[str],
+    masks: bool,
+    most: MaxItems,
+) -> Callable[[int], HostEnvs]:
+    if rendered and (
+        env is None or (can_open_more(env) and "render_mode" in inspect.signature(env).parameters)
+    ):
+        kwargs = kwargs | {"render_mode": "rgb_array"}
+    return functools.partial(
+        open_envs, name, kwargs, env, info_keys=keys, read_masks=masks, max_items=most
+    )
 
 
 def _taken_by(env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -9,9 +9,10 @@ import numpy as np
 from jppo.compile import programs
 from jppo.evaluation import episodes
 from jppo.evaluation.conditions import Conditions
-from jppo.evaluation.runners import opponent_in
+from jppo.evaluation.runners import open_runner, opponent_in
 from jppo.evaluation.ways import greedy_or_sampled, resolve_greedy
 from jppo.math.collectives import fetch
+from jppo.math.trees import take
 from jppo.policy.model import Model
 from jppo.policy.policy import Policy
 from jppo.sweeps.layout import Layout
@@ -41,6 +42,24 @@ class SweepRunner:
 
     def close(self) -> None:
         """It holds nothing outside JAX."""
+
+
+class RunByRun:
+    """The same for a sweep in whose episodes Python has to ask a player for its moves."""
+
+    def __init__(self, model: Model, count: int, conditions: Conditions) -> None:
+        self._runner = open_runner(model, None, count, conditions=conditions)
+        self.env, self.close = self._runner.env, self._runner.close
+
+    def score(
+        self, policies: Policy, seed: int, greedy: bool | None, limit: int
+    ) -> episodes.PendingEvaluation:
+        policies, each = fetch(policies), []
+        for run in range(len(policies.steps.low)):
+            for found in self._runner.score(take(policies, run), seed, greedy, limit):
+                each += [] if found is None else [found]
+                yield None
+        yield jax.tree.map(lambda *rows: np.stack(rows), *each)
 
 
 @programs.jit("layout", "count")

@@ -29,6 +29,8 @@ from jppo.policy.policy import Policy
 
 # A vector, and its shape: of one axis, or that of an image as `[height, width, channels]`.
 _Part = tuple[Vector, tuple[int, ...]]
+# The greedy action of these shipped algorithms comes from one dense layer, of this name.
+_SHIPPED_HEADS = {"policy_head=NoisyHead": "mean", "policy_head=QHead": "q"}
 
 
 def _relu(x: Vector) -> Vector:
@@ -77,7 +79,7 @@ class _Carry:
 
 def obstacle(model: Model) -> str | None:
     """What no `Graph` can express of it."""
-    if own := [part for part in model.parts if not part.startswith("value_head")]:
+    if own := [x for x in model.parts if not (x.startswith("value_head") or x in _SHIPPED_HEADS)]:
         return own[0]
     if model.config.memory in ("transformer", "custom"):
         return f"memory={model.config.memory!r}"
@@ -103,13 +105,16 @@ def describe(policy: Policy, sensors: Sensors, language: str) -> Graph:
         paid = each("if_greater", has_begun, 0, logarithm, 0)
         parts += [(x, (x.size,)) for x in (*last_actions, paid)]
 
-    torso = policy.params["torso" if config.shared_torso else "actor"] if _has_torso(policy) else {}
+    torso = policy.params.get("torso" if config.shared_torso else "actor")
     features = _torso(config, torso, parts, carry)
     heads = jax.tree.leaves_with_path(model.architecture.action_space)
     masks, samples = _masks(model, obs, places), []
     for (path, leaf), legal in zip(heads, masks, strict=True):
         head = policy.params[f"policy{jax.tree_util.keystr(path)}"]
-        output = dense(features, head["kernel"].T, head["bias"])
+        if layer := next(filter(None, map(_SHIPPED_HEADS.get, model.parts)), None):
+            output = dense(features, **head[layer])
+        else:
+            output = dense(features, head["kernel"].T, head["bias"])
         is_box = isinstance(leaf, Box)
         samples.append(_box_mode(config, leaf, output) if is_box else _choose(leaf, output, legal))
     for slot, leaf, sample in zip(last_actions, actions, samples, strict=False):
@@ -122,10 +127,6 @@ def describe(policy: Policy, sensors: Sensors, language: str) -> Graph:
         action=join([_within(model, *x) if isinstance(x[0], Box) else x[1] for x in bounded]),
         next_carry=join([*carry.next.values()]) if carry.next else None,
     )
-
-
-def _has_torso(policy: Policy) -> bool:
-    return bool(policy.params.keys() & {"torso", "actor"})
 
 
 def _places(space: PyTree) -> PyTree:

@@ -18,6 +18,7 @@ from jppo.config import parsers
 from jppo.config.config import Config
 from jppo.config.fields import FIELDS
 from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
+from jppo.players.scripts import is_function
 from jppo.policy.acting import Predictions
 from jppo.policy.networks.base import REWARD
 from jppo.policy.policy import Policy
@@ -117,8 +118,8 @@ class Algorithm:
             for an entry of the environment's info as one number. "info/NAME:raw" keeps its own
             shape and dtype, as `rollout.info["NAME:raw"]`.
         streams: Further rewards, by name.
-        references: Trained policies, by name, that see every step and never act. A stage finds
-            their distributions in `rollout.references` and `minibatch.references`.
+        references: Trained policies or functions, by name, that see every step and never act. A
+            stage finds their distributions in `rollout.references` and `minibatch.references`.
         fields: Fields of the config that it needs, such as `{"layer_norm": True}`. They replace
             the defaults, and a config that sets one to something else is refused. Hyperparameters
             stay the user's.
@@ -167,7 +168,7 @@ class Algorithm:
     ranges: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     needs: Collection[str] = ()
     streams: Mapping[str, Stream] = dataclasses.field(default_factory=dict)
-    references: Mapping[str, Policy] = dataclasses.field(default_factory=dict)
+    references: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     parts: Mapping[str, Any] | Callable[[Any, Any], Mapping[str, Any]] = dataclasses.field(
         default_factory=dict
@@ -201,10 +202,13 @@ class Algorithm:
             _check_names(field, getattr(self, field))
         self._check_streams()
         for name, policy in self.references.items():
-            if not isinstance(policy, Policy) or np.ndim(policy.steps.low):
+            if not is_function(policy) and (
+                not isinstance(policy, Policy) or np.ndim(policy.steps.low)
+            ):
                 raise InputError(
-                    f"The {name} must be one jppo.Policy; got {policy!r:.100}. Of a sweep's "
-                    "policies, take that of run i with jax.tree.map(lambda x: x[i], policy)."
+                    f"The {name} must be a function or one jppo.Policy; got {policy!r:.100}. Of a "
+                    "sweep's policies, take that of run i with jax.tree.map(lambda x: x[i], "
+                    "policy)."
                 )
         object.__setattr__(self, "references", dict(self.references))
         object.__setattr__(self, "needs", tuple(dict.fromkeys(needs)))

@@ -1,14 +1,20 @@
-"""Reference policies, such as a teacher: trained ones that see every step, and never act."""
+"""References, such as a teacher: policies or functions that see every step, and never act."""
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
+import numpy as np
 
 from jppo.base.errors import InputError
 from jppo.base.types import AxisName, PyTree
 from jppo.envs import spaces
+from jppo.math.collectives import axis_index
+from jppo.math.randomness import own_key, side_key
 from jppo.math.trees import take
+from jppo.players.base import Turn
+from jppo.players.teaching import Teacher
 from jppo.policy.acting import History, first_history, forward, replay_until
 from jppo.policy.model import Model
 from jppo.policy.networks.distributions import Distribution
@@ -20,7 +26,26 @@ from jppo.ppo.state import State, with_collector
 from jppo.ppo.trainer import Trainer
 
 
-def check_references(references: Mapping[str, Policy], model: Model) -> None:
+def references_for(given: Mapping[str, Any], model: Model) -> dict[str, Policy | Teacher]:
+    """Each as it sees the columns of `model`. A side's learner gets that side's policy."""
+    policies = {name: x for name, x in given.items() if isinstance(x, Policy)}
+    _check(policies, model)
+    agents, found = model.env.plays or range(model.env.num_agents), dict[str, Any]()
+    for name, policy in policies.items():
+        each = [policy.of_agent(agent) for agent in agents]
+        if model.env.plays and len({x.model.env.plays for x in each}) > 1:
+            raise InputError(
+                f"The {name} has several policies for the agents of one. Give both the same "
+                "policies."
+            )
+        own = each[0] if model.env.plays else policy
+        found[name] = (
+            own.replace(model=own.model.of_agents(model.env.plays)) if model.env.plays else own
+        )
+    return {name: found.get(name) or Teacher(x, model, name) for name, x in given.items()}
+
+
+def _check(references: Mapping[str, Policy], model: Model) -> None:
     """Raise unless each of them gives distributions that those of `model` can be compared with."""
     for name, policy in references.items():
         theirs = policy.model
@@ -58,26 +83,42 @@ def check_references(references: Mapping[str, Policy], model: Model) -> None:
             )
 
 
-def with_references(stages: Stages, references: Mapping[str, Policy]) -> Stages:
+def with_references(stages: Stages, references: Mapping[str, Policy | Teacher]) -> Stages:
     """`stages`, whose rollouts have the distributions of the `references`."""
 
     def tracked(columns: int) -> dict[str, PyTree]:
-        remembering = {name: x.model for name, x in references.items() if x.model.has_memory}
-        own = {name: first_history(model, columns) for name, model in remembering.items()}
+        own = {
+            name: x.first_states(columns)
+            if isinstance(x, Teacher)
+            else first_history(x.model, columns)
+            for name, x in references.items()
+            if isinstance(x, Teacher) or x.model.has_memory
+        }
         return stages.tracked(columns) | ({"references": own} if own else {})
 
     def prepare(trainer: Trainer, state: State, raw: Rollout) -> tuple[State, Rollout, Metrics]:
         # Unless the rollout continues the collector's episodes, their memories start empty.
         before = state.collector.tracked.get("references", {}) if raw._continues else {}
-        found, after = {}, {}
+        found, after = dict[str, Any](), dict[str, Any]()
         for name, policy in references.items():
-            found[name], after[name] = _follow(policy, before.get(name), raw, trainer.axis_name)
+            if isinstance(policy, Teacher):
+                given = before.get(name), _turns(trainer, state, raw), breaks(raw)
+                found[name], after[name] = policy.follow(*given, trainer.axis_name)
+            else:
+                found[name], after[name] = _follow(policy, before.get(name), raw, trainer.axis_name)
         if before:
             own = {"references": {name: after[name] for name in before}}
             state = with_collector(state, tracked=state.collector.tracked | own)
         return stages.prepare(trainer, state, raw.replace(references=found))
 
     return dataclasses.replace(stages, tracked=tracked, prepare=prepare)
+
+
+def _turns(trainer: Trainer, state: State, rollout: Rollout) -> Turn:
+    key = side_key(own_key(state.learner.key, axis_index(trainer.axis_name)), "players")
+    keys = jax.random.bits(key, (*rollout.rewards.shape, 2), np.uint32)
+    valid = rollout.terminated | True if rollout.valid is None else rollout.valid
+    return Turn(obs=rollout.obs, reward=None, keys=keys, active=valid)
 
 
 def _follow(

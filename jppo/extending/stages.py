@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -31,8 +31,8 @@ from jppo.ppo.state import State, with_collector, with_learner
 from jppo.ppo.trainer import Trainer
 
 
-def stages_of(algorithm: Algorithm) -> Stages:
-    """All but the curriculum, which `with_conditions` adds."""
+def stages_of(algorithm: Algorithm, references: Mapping[str, Any]) -> Stages:
+    """All but the curriculum, which `with_conditions` adds. `references_for` gives the latter."""
     own, stages = checked(algorithm), Stages(needs=frozenset(algorithm.needs))
     if not (own.streams or own.references or any(getattr(own, name) for name in STAGES)):
         return stages
@@ -51,8 +51,8 @@ def stages_of(algorithm: Algorithm) -> Stages:
         finish=functools.partial(_finish, own),
         in_full=True,
     )
-    if own.references:
-        stages = with_references(stages, own.references)
+    if references:
+        stages = with_references(stages, references)
     return with_streams(stages, own, advantages) if own.streams else stages
 
 

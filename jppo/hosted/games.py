@@ -62,6 +62,7 @@ class Games(HostEnvs):
             ]
         space = spaces.with_entries(shared, {PLAYER: Discrete(len(agents))})
         self.spec = detached(self.name, space, players.action_space, players=len(agents))
+        self.spec = self.spec.replace(seats=players, adds_mask=any(self._forms))
         if getattr(env, "render_mode", None) == "rgb_array":
             self.spec = self.spec.replace(steps_per_second=env.metadata.get("render_fps"))
 

@@ -79,6 +79,7 @@ class Teams(HostEnvs):
             team = Team.of(observed, actions, world)
             team = team.with_sides(_sides_of(env, agents)).replace(pays_absent=True)
             self.spec = detached(self.name, team.observation_space, team.action_space, team=team)
+            self.spec = self.spec.replace(adds_mask=bool(self._forms))
             self._blanks = [team.row(j, zeros(x), np) for j, x in enumerate(observed.values())]
             self._own = [self._blanks] * self.num_envs
             if len(team) > 1 and not team.needs_ids:

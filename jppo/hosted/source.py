@@ -21,7 +21,10 @@ from jppo.hosted.tape import Tape, allocate, play
 from jppo.hosted.workers.pool import WorkerEnvs
 from jppo.math.collectives import fetch
 from jppo.math.randomness import as_key
+from jppo.math.trees import take
 from jppo.multiagent import opponents
+from jppo.multiagent.networks import TeamModel
+from jppo.players.lineup import Lineup, Place, player_of
 from jppo.ppo.draws import draw_rollout
 from jppo.ppo.stages import sample
 from jppo.ppo.state import State, with_collector, with_learner
@@ -42,9 +45,14 @@ class HostSource:
         """The environments will be like `envs`. `workers` is None if none could get them."""
         self._trainer, self._like, self._envs, self.restarts = trainer, like, envs, 0
         is_by_rows, count = _acts_by_rows(trainer), trainer.config.num_envs
-        self._perceptron = as_perceptron(trainer.model, count) if is_by_rows else None
+        model = trainer.model
+        fixed = model.fixed if isinstance(model, TeamModel) else {}
+        players = {Place(i): player_of(x, model.env, i) for i, x in fixed.items()}
+        self._lineup = Lineup(players, model.env, count) if players else None
+        is_one = is_by_rows and not model.policies
+        self._perceptron = as_perceptron(model, count) if is_one else None
         self._is_by_rows = workers is not None and is_by_rows
-        self._may_send = bool(workers) and self._is_by_rows
+        self._may_send = bool(workers) and self._is_by_rows and not players
         self._start = trainer.jit(_start)
         self._draw = trainer.jit(functools.partial(_draw, self._perceptron, self._is_by_rows))
         self.as_rollout = functools.partial(as_rollout, envs.resets_late)
@@ -72,6 +80,8 @@ class HostSource:
     def init(self, state: State, seed: int) -> State:
         """`state` with new episodes. Its keys and the algorithm's local state go on."""
         self._games[:] = 0
+        if self._lineup:
+            self._lineup.restart(seed)
         state = self._start(self._trainer.length, state)
         return with_collector(state, obs=self._envs.reset(seed))
 
@@ -97,12 +107,27 @@ class HostSource:
             envs.take_rollout(*given, allows_inf=allows_inf)
         else:
             actor.begin(*given)
-            play(envs, tape, actor, allows_inf, np.zeros(1, int))
+            choose = functools.partial(self._with_fixed, actor) if self._lineup else actor
+            play(envs, tape, choose, allows_inf, np.zeros(1, int))
+            self._tell_fixed(-1)
             if carried and carried[0].local is not None:
                 end = jax.tree.unflatten(jax.tree.structure(carried), actor.carried)[0]
                 state = with_collector(state, local=fetch(end.local))
         self.restarts = int(tape.lost.sum()) * envs.num_envs // tape.lost.shape[1]
         return state, self._steps(tape, key)
+
+    def _with_fixed(self, actor: Actor, t: int) -> PyTree:
+        assert self._lineup is not None
+        if t:
+            self._tell_fixed(t - 1)
+        return self._lineup.act(take(self._tape.obs, t), ~self._tape.absent[t], None, actor(t))[1]
+
+    def _tell_fixed(self, t: int) -> None:
+        if self._lineup:
+            tape = self._tape
+            self._lineup.observe(
+                tape.reward[t], tape.terminated[t] | tape.truncated[t] | ~tape.valid[t]
+            )
 
     @functools.cached_property
     def _compiled(self) -> PyTree:

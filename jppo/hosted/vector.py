@@ -51,7 +51,7 @@ class VectorEnvs(HostEnvs):
                     self._mask_form = masks.MaskForm.of(action_space, first)
                     space = masks.with_mask(space, self._mask_form.space)
                 self._refuses_masks = first is None and read_masks
-        self.spec = detached(self.name, space, action_space)
+        self.spec = detached(self.name, space, action_space, adds_mask=bool(self._mask_form))
 
     def reset(self, seed: int) -> PyTree:
         with self._reporting():

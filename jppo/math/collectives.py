@@ -46,6 +46,17 @@ def varying(tree: PyTree, axis_name: AxisName) -> PyTree:
     return jax.tree.map(mark, tree)
 
 
+@jax.custom_batching.custom_vmap
+def anywhere(flags: jax.Array) -> jax.Array:
+    """`flags.any()`, under `vmap` over all runs. A `cond` on each run's own takes both branches."""
+    return flags.any()
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, is_batched: list[bool], flags: jax.Array) -> tuple[Any, bool]:
+    return anywhere(flags), False
+
+
 def fetch(tree: PyTree) -> PyTree:
     """`tree` whole, in this node's memory. All nodes must call it."""
 

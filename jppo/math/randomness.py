@@ -14,7 +14,7 @@ from jppo.base.errors import InputError
 from jppo.base.types import PyTree
 
 # A small number folded into a key would repeat one that is split off it.
-_PURPOSES = ("algorithm", "seats", "local", "act", "minibatches", "update", "resets")
+_PURPOSES = ("algorithm", "seats", "local", "act", "minibatches", "update", "resets", "players")
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _SHUFFLE_ROUNDS = 3
 

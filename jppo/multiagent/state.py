@@ -47,6 +47,7 @@ class TeamState(Node):
     present: jax.Array
     episode_sums: EpisodeSums | None = None
     open_moves: OpenMoves | None = None
+    fixed: dict[str, PyTree] | None = None
 
 
 class GameState(Node):

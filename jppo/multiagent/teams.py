@@ -1,5 +1,8 @@
 """Agents that act at once. Each has a column, and those of one environment lie side by side."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -13,11 +16,13 @@ from jppo.multiagent import late_pay
 from jppo.multiagent.episodes import no_sums, total_episodes
 from jppo.multiagent.state import TeamState, no_open_moves
 from jppo.policy.acting import Decision, History
+from jppo.policy.model import Model
 from jppo.policy.stepping import Envs, Outcome, Stepper
 from jppo.ppo.collect import Trajectories, make_rollout, start_envs, take_steps
 from jppo.ppo.minibatches import deal_at_random
 from jppo.ppo.rollout import Rollout
 from jppo.ppo.state import State, with_collector
+from jppo.ppo.train import learn
 from jppo.ppo.trainer import Source, Trainer
 
 
@@ -95,8 +100,14 @@ class AtOnce(Stepper):
         return merge_leading(self.model.env.team.view(joint, self._by_env(visible)))
 
 
-def start_teams(trainer: Trainer, state: State, keys: jax.Array) -> State:
-    state, team = start_envs(trainer, state, keys, AtOnce(trainer.model)), trainer.model.env.team
+def source(stepper: Callable[[Model], AtOnce]) -> Source:
+    return Source(functools.partial(_start, stepper), functools.partial(_collect, stepper), learn)
+
+
+def _start(
+    stepper: Callable[[Model], AtOnce], trainer: Trainer, state: State, keys: jax.Array
+) -> State:
+    state, team = start_envs(trainer, state, keys, stepper(trainer.model)), trainer.model.env.team
     assert team is not None
     own = state.collector.source.replace(episode_sums=no_sums(trainer, len(keys)))
     if team.pays_absent:
@@ -105,8 +116,10 @@ def start_teams(trainer: Trainer, state: State, keys: jax.Array) -> State:
     return with_collector(state, source=varying(own, trainer.axis_name))
 
 
-def collect(trainer: Trainer, state: State) -> tuple[State, Rollout]:
-    return team_rollout(trainer, *take_steps(trainer, state, AtOnce(trainer.model)))
+def _collect(
+    stepper: Callable[[Model], AtOnce], trainer: Trainer, state: State
+) -> tuple[State, Rollout]:
+    return team_rollout(trainer, *take_steps(trainer, state, stepper(trainer.model)))
 
 
 def team_rollout(trainer: Trainer, state: State, steps: Trajectories) -> tuple[State, Rollout]:
@@ -120,6 +133,3 @@ def team_rollout(trainer: Trainer, state: State, steps: Trajectories) -> tuple[S
         own = own.replace(open_moves=open_moves)
     state = with_collector(state, source=own.replace(episode_sums=sums))
     return make_rollout(trainer, state, steps, **fields)
-
-
-SOURCE = Source(start_teams, collect)

@@ -24,6 +24,7 @@ from jppo.ppo.collect import Trajectories, make_rollout, start_envs, take_steps
 from jppo.ppo.minibatches import deal_at_random, deal_evenly, valid_steps
 from jppo.ppo.rollout import Rollout
 from jppo.ppo.state import State, with_collector
+from jppo.ppo.train import learn
 from jppo.ppo.trainer import Source, Trainer
 
 
@@ -150,4 +151,9 @@ def deal_moves(agent: Agent, key: jax.Array, chunks: int) -> jax.Array:
     return chosen_first(valid_steps(agent) > 0)[deal_at_random(agent, key, min(chunks, most))]
 
 
-SOURCE = Source(start_games, collect, opponents.take_snapshot)
+def _learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, dict[str, jax.Array]]:
+    state, metrics = learn(trainer, state, rollout)
+    return state.replace(learner=opponents.take_snapshot(trainer, state.learner)), metrics
+
+
+SOURCE = Source(start_games, collect, _learn)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jppo.base.nodes import Node
@@ -134,14 +135,11 @@ def forward(
     obs = normalize_obs(inputs.obs, policy)
     with model.precision():
         outputs = model.network.apply(policy.params, carry, inputs.replace(obs=obs))
-    masks = _own_elements(model, inputs)
     distribution: ActionDistribution | OwnDistribution
     if isinstance(outputs.policy, OwnDistribution):
-        distribution = dataclasses.replace(outputs.policy, mask=masks)
+        distribution = dataclasses.replace(outputs.policy, mask=_own_elements(model, inputs))
     else:
-        if masks is None and model.has_mask:
-            leading, declared = inputs.episode_start.shape, model.env.observation_space
-            masks = merge_leading(read_masks(space, inputs.obs, leading, declared))
+        masks = masks_of(model, inputs)
         distribution = ActionDistribution(space, outputs.policy, masks, model.box_kind)
     if policy._critic is not None:
         own = as_predictions(distribution, outputs, None, (inputs.episode_start.size,), True)
@@ -161,8 +159,16 @@ def with_agents(model: Model, inputs: Inputs) -> Inputs:
     if team is None or team.own_elements is None or isinstance(inputs, _OfAgents):
         return inputs
     shape = inputs.episode_start.shape
-    by_column = jnp.broadcast_to(jnp.arange(shape[1]) % len(team), shape)
+    by_column = jnp.broadcast_to(np.resize(model.env.plays or range(len(team)), shape[1]), shape)
     return _OfAgents(**vars(inputs), agents=inputs.obs[AGENT_ID] if team.agent_id else by_column)
+
+
+def masks_of(model: Model, inputs: Inputs) -> PyTree:
+    """Those of an `ActionDistribution` for the flat batch of these steps."""
+    if (own := _own_elements(model, inputs)) is not None or not model.has_mask:
+        return own
+    env, leading = model.env, inputs.episode_start.shape
+    return merge_leading(read_masks(env.action_space, inputs.obs, leading, env.observation_space))
 
 
 def _own_elements(model: Model, inputs: Inputs) -> jax.Array | None:

@@ -45,6 +45,7 @@ class Model:
         parts: The names of the user's objects that it is made of.
         unused: The config's fields that have no effect on this model, and what each would need.
         costs: Those that its algorithm limits: each one's name, and its entry in the info.
+        policies: If it is made of several, the indices of each one's agents, by its name.
         streams: The names of the further rewards that the critic has a value for.
         has_mask: Whether the observation says which actions are legal.
         allows_inf: Whether infinite observations, as of a ray that hits nothing, are clipped.
@@ -61,6 +62,7 @@ class Model:
     parts: tuple[str, ...]
     unused: dict[str, str]
     costs: tuple[tuple[str, str], ...] = ()
+    policies: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     streams: tuple[str, ...] = field(init=False)
     has_memory: bool = field(init=False)
@@ -93,6 +95,16 @@ class Model:
         if self.architecture.operations == fastest:
             return self
         return self._rebuilt(dataclasses.replace(self.architecture, operations=fastest))
+
+    @property
+    def agents(self) -> tuple[int, ...]:
+        """The indices of the agents or the seats that it acts for."""
+        own = sorted(agent for agents in self.policies.values() for agent in agents)
+        return tuple(own or self.env.plays or range(self.env.num_agents))
+
+    def of_agents(self, agents: tuple[int, ...]) -> "Model":
+        """The model of a policy for only these of its team."""
+        return self.replace(env=self.env.replace(plays=agents))
 
     def in_float32(self) -> "Model":
         """The same model without its `compute_dtype`."""

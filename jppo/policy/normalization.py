@@ -19,7 +19,7 @@ from jppo.policy.networks.architecture import ImageAxes, image_axes
 if TYPE_CHECKING:
     from jppo.policy.policy import Policy
 
-_OBS_EPS = 1e-8
+OBS_EPS = 1e-8
 _SAMPLES_OF_THE_ANCHOR = 4096
 _TIMES_FASTER_DOWN = 32
 # How far from the mean a wild reading is at least. The size protects a flag that is rarely set.
@@ -30,13 +30,14 @@ class Statistics(Node):
     """The running moments of the normalizers. Each is None where its normalizer is off.
 
     `obs` mirrors the observation. `returns` are those of the discounted return, and `streams` has
-    the same for each further reward stream.
+    the same for each further reward stream. Where sides have `policies`, those hold everything.
     """
 
     obs: PyTree
     returns: Moments | None = None
     advantages: Moments | None = None
     streams: dict[str, Moments | None] | None = None
+    policies: dict[str, "Statistics"] | None = None
 
 
 def empty_obs_moments(space: PyTree, config: ModelConfig) -> PyTree:
@@ -98,7 +99,7 @@ def normalize_obs(obs: PyTree, policy: "Policy") -> PyTree:
 def obs_factor(var: jax.Array, config: ModelConfig) -> jax.Array:
     """An epsilon would hide numbers in small units, so `anchored` has it only for a constant."""
     is_anchored = config.normalize_obs == ANCHORED
-    return jax.lax.rsqrt(jnp.where(var > 0, var, _OBS_EPS) if is_anchored else var + _OBS_EPS)
+    return jax.lax.rsqrt(jnp.where(var > 0, var, OBS_EPS) if is_anchored else var + OBS_EPS)
 
 
 def with_batch(running: Moments, batch: Moments, is_anchored: bool) -> Moments:

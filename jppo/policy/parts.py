@@ -19,6 +19,7 @@ class Parts:
     value_head: Any = None
     optimizer: Any = None
     extra_loss: Any = None
+    fixed: Any = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Parts":

@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 
 from jppo.base.errors import InputError
+from jppo.base.names import unknown
 from jppo.base.nodes import Node, describe
 from jppo.base.types import PyTree, Scalar
 from jppo.envs import spaces
@@ -17,7 +18,7 @@ from jppo.envs.arrange import as_observations
 from jppo.envs.boundary import is_unusable
 from jppo.envs.masks import has_no_legal_action
 from jppo.envs.spaces import ACTION_MASK, OBSERVATION
-from jppo.envs.team import WORLD_STATE, Joint, Team
+from jppo.envs.team import AGENT_ID, WORLD_STATE, Joint, Team
 from jppo.math.randomness import check_key
 from jppo.math.statistics import Counter
 from jppo.math.trees import take
@@ -67,6 +68,30 @@ class Policy(Node):
 
     def __repr__(self) -> str:
         return f"Policy(env={self.model.env.name!r}, params={describe(self.params)})"
+
+    def __getitem__(self, name: str) -> "Policy":
+        """Where each side has a policy of its own, that of this `name`."""
+        if not self.model.policies:
+            raise InputError(
+                f"This is one policy for all its agents, so it has none called {name!r}."
+            )
+        if name not in self.model.policies:
+            raise unknown("policy", name, self.model.policies)
+        model = self.model.of_agents(self.model.policies[name])
+        return self.params[name].replace(model=model, steps=self.steps, env_params=self.env_params)
+
+    __iter__ = None
+
+    def of_agent(self, agent: int) -> "Policy":
+        """The one policy that acts for the agent with this index."""
+        if agent not in self.model.agents:
+            assert self.model.env.team is not None
+            names = self.model.env.team.names
+            raise InputError(
+                f"The policy acts for {[names[i] for i in self.model.agents]}, and not for "
+                f"{names[agent]}."
+            )
+        return next((self[k] for k, own in self.model.policies.items() if agent in own), self)
 
     @property
     def env_params_in_use(self) -> PyTree:
@@ -122,6 +147,8 @@ class Policy(Node):
         """An agent that `obs` lacks is absent, and starts anew when it comes back."""
         given, xp = {str(name): x for name, x in obs.items()}, jnp if _is_traced(obs) else np
         present = np.array([name in given for name in team.names])
+        for agent in set(np.flatnonzero(present).tolist()).difference(self.model.agents):
+            self.of_agent(agent)  # which raises
         for name, space in zip(team.names, team.observation_spaces, strict=True):
             needs_mask = name in given and isinstance(space, dict) and ACTION_MASK in space
             if needs_mask and not isinstance(given[name], Mapping):
@@ -161,6 +188,12 @@ def checked_obs(model: Model, obs: PyTree, leading: tuple[int, ...]) -> PyTree:
     obs = as_observations(obs, env.observation_space, "obs", leading, xp)
     if xp is jnp:
         return obs
+    ids = np.ravel(obs[AGENT_ID]) if model.policies and model.config.agent_id else ()
+    if np.any(ids != np.arange(len(ids)) % env.num_agents):
+        raise InputError(
+            "Each side has a policy of its own, so a batch needs each environment's agents in "
+            "their order. Act on a dict by agent, or take one side's policy, as in policy[name]."
+        )
     if is_unusable(obs, allows_inf=True):
         raise InputError("obs holds NaN, so the policy has no action for it.")
     if is_unusable(obs, model.allows_inf):

@@ -14,6 +14,7 @@ import numpy as np
 
 from jppo.base.types import PyTree
 from jppo.envs.base import RESETS_ITSELF, Env
+from jppo.math.collectives import anywhere
 from jppo.math.randomness import as_key, split_data
 from jppo.math.trees import select, split_leading, take
 from jppo.policy.model import Model
@@ -102,17 +103,6 @@ def _first_states(
         def with_fresh() -> PyTree:
             return select(used >= size, reset(keys[used, jnp.arange(envs)]), pooled)
 
-        return jax.lax.cond(_anywhere(restarts & (used >= size)), with_fresh, lambda: pooled)
+        return jax.lax.cond(anywhere(restarts & (used >= size)), with_fresh, lambda: pooled)
 
     return None, from_pool
-
-
-@jax.custom_batching.custom_vmap
-def _anywhere(flags: jax.Array) -> jax.Array:
-    """`flags.any()`, under `vmap` over all runs. A `cond` on each run's own takes both branches."""
-    return flags.any()
-
-
-@_anywhere.def_vmap
-def _anywhere_in_batch(size: int, is_batched: list[bool], flags: jax.Array) -> tuple[Any, bool]:
-    return _anywhere(flags), False

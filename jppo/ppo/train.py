@@ -58,7 +58,7 @@ def init(
 def train_step(trainer: Trainer, state: State) -> tuple[State, Metrics]:
     """One update: collect a rollout, and learn from it."""
     state, rollout = trainer.source.collect(trainer, state)
-    return learn(trainer, state, rollout)
+    return trainer.source.learn(trainer, state, rollout)
 
 
 def learn(trainer: Trainer, state: State, collected: Rollout) -> tuple[State, Metrics]:
@@ -100,7 +100,7 @@ def learn(trainer: Trainer, state: State, collected: Rollout) -> tuple[State, Me
         steps=learner.steps.add(count_steps(collected, trainer.axis_name)),
         key=next_key(learner.key),
     )
-    return state.replace(learner=trainer.source.after_update(trainer, learner)), metrics
+    return state.replace(learner=learner), metrics
 
 
 def _adapt_learning_rate(scale: jax.Array, hp: Hyperparams, kl: jax.Array) -> jax.Array:

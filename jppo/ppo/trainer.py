@@ -33,12 +33,12 @@ class Source:
     Attributes:
         init: `(trainer, state, keys) -> state` starts this device's environments, one for each key.
         collect: `(trainer, state) -> (state, rollout)`, which changes only the collector.
-        after_update: `(trainer, learner) -> learner`, for a source that follows the weights.
+        learn: `(trainer, state, rollout) -> (state, metrics)`: PPO's, or something around that.
     """
 
     init: Callable[["Trainer", State, jax.Array], State]
     collect: Callable[["Trainer", State], tuple[State, Rollout]]
-    after_update: Callable[["Trainer", Learner], Learner] = lambda trainer, learner: learner
+    learn: Callable[["Trainer", State, Rollout], tuple[State, dict[str, jax.Array]]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

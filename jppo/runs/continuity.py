@@ -10,6 +10,7 @@ from jppo.config.config import Config
 from jppo.config.plain import to_plain
 from jppo.envs import parameters
 from jppo.policy.parts import Parts
+from jppo.policy.policy import Policy
 from jppo.runs.descriptions import DESCRIBED, carried_on, difference
 from jppo.runs.storage.record import Record
 from jppo.train.trainers import algorithm_of
@@ -94,7 +95,7 @@ def origins(source: Record | None, config: Any, parts: Parts) -> list[EarlierEnv
     references = (
         algorithm_of(config, parts.algorithm).references if isinstance(config, Config) else {}
     )
-    if (teacher := references.get("teacher")) is not None:
+    if isinstance(teacher := references.get("teacher"), Policy):
         model, values = teacher.model, teacher.model.env.stored_values or {}
         if teacher.env_params is not None:
             values = parameters.differing(parameters.named(teacher.env_params), model.env.params)

@@ -32,6 +32,7 @@ def run(
     value_head: Any = None,
     optimizer: Any = None,
     extra_loss: Any = None,
+    fixed: Mapping[str, Any] | None = None,
     resume: bool = False,
     allow_changes: str | Collection[str] | None = None,
     overwrite: bool = False,
@@ -75,6 +76,7 @@ def run(
         value_head: A module that maps the critic's features to a value, as in `make_ppo`.
         optimizer: A function from a learning rate to an optax transformation, as in `make_ppo`.
         extra_loss: A loss that is added to PPO's own, as in `make_ppo`.
+        fixed: What plays for the agents that don't learn, as in `make_ppo`.
         resume: Go on from the last checkpoint in `out`, or start if it has none.
         allow_changes: The parts, such as "env,algorithm", that are meant to differ from those of
             the run that this one resumes, starts from or imitates.
@@ -108,8 +110,8 @@ def run(
             of the two counts, as in `evaluate`.
         eval_randomize: Evaluate under `randomize` at a progress of 1, and not with the nominal
             parameters.
-        eval_opponent: In a game of turns, who takes the other seats: a policy, a run's folder or
-            one checkpoint's. By default their moves are uniformly random.
+        eval_opponent: In a game of turns, who takes the other seats: a policy, a function, a run's
+            folder or one checkpoint's. By default their moves are uniformly random.
         eval_metric: What chooses the best checkpoint. In a game of turns "eval_return" (the
             default) or "eval_score". Among rivals that act at once a side's return, such as
             "eval_return/SIDE".
@@ -143,6 +145,7 @@ def run_sweep(
     value_head: Any = None,
     optimizer: Any = None,
     extra_loss: Any = None,
+    fixed: Mapping[str, Any] | None = None,
     resume: bool = False,
     allow_changes: str | Collection[str] | None = None,
     overwrite: bool = False,

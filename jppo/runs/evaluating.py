@@ -1,18 +1,19 @@
 """`Evaluator`: when and how a run under way is evaluated, and what that adds to its log."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
 from jppo.base.errors import InputError
 from jppo.base.types import PyTree
+from jppo.evaluation.casting import has_players
 from jppo.evaluation.conditions import Conditions
 from jppo.evaluation.results import Evaluation
 from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
-from jppo.evaluation.sweeps import SweepRunner
+from jppo.evaluation.sweeps import RunByRun, SweepRunner
 from jppo.policy.parts import Parts
-from jppo.policy.policy import Policy
 from jppo.runs import cluster
 from jppo.runs.goals import Goal
 from jppo.runs.jobs.base import Job
@@ -31,10 +32,10 @@ class Evaluator:
     """An evaluation is due at each multiple of any of the `intervals`, which count updates."""
 
     job: Job
-    runner: EpisodeRunner | SweepRunner
+    runner: EpisodeRunner | SweepRunner | RunByRun
     intervals: tuple[int, ...]
     greedy: bool | None
-    opponent: Policy | None
+    opponent: Any
 
     def is_due(self, updates: int) -> bool:
         return any(updates % interval == 0 for interval in self.intervals)
@@ -87,12 +88,14 @@ def open_evaluator(job: Job, goal: Goal, parts: Parts, options: RunOptions) -> E
         opponent=as_opponent(options.eval_opponent, parts=vars(parts)),
     )
     env, count = options.eval_env, options.eval_episodes or 1
-    runner: EpisodeRunner | SweepRunner
+    runner: EpisodeRunner | SweepRunner | RunByRun
     if job.layout is None:
         more = job.placement.open_more if isinstance(job, HostJob) and job.placement else None
         runner = open_runner(
             job.model, env, count, trained_in=parts.env, conditions=conditions, open_own=more
         )
+    elif has_players(job.model, conditions):
+        runner = RunByRun(job.model, count, conditions)
     else:
         runner = SweepRunner(job.model, job.layout, count, conditions)
     intervals = [job.in_updates(options.eval_every), job.config.num_updates]

@@ -8,6 +8,7 @@ from jppo.base.paths import local_path
 from jppo.config.plain import PathLike
 from jppo.exporting.c_files import MARK
 from jppo.exporting.formats import FORMATS, as_torch_module, serialize
+from jppo.policy.policy import Policy
 from jppo.runs.policies import as_policy
 from jppo.runs.storage import files
 
@@ -47,7 +48,7 @@ def export(policy: Any, path: PathLike) -> str:
     paths = [path, path.with_suffix(".h")] if kind == "C" else [path]
     for own in filter(_is_foreign, paths if kind in ("C", "NumPy") else ()):
         raise InputError(f"{own} is no export of jppo, and would be lost. Choose another name.")
-    contents, signature = serialize(as_policy(policy), kind, path.stem)
+    contents, signature = serialize(_one_policy(policy), kind, path.stem)
     for own, data in zip(paths, contents, strict=True):
         files.write_bytes(own, data)
     return signature
@@ -63,7 +64,17 @@ def to_torch(policy: Any) -> Any:
     Args:
         policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.
     """
-    return as_torch_module(as_policy(policy))
+    return as_torch_module(_one_policy(policy))
+
+
+def _one_policy(source: Any) -> Policy:
+    names = list((policy := as_policy(source)).model.policies)
+    if len(names) > 1:
+        raise InputError(
+            f"Each of {', '.join(names)} has a policy of its own, and a file holds one. Export "
+            f"policy[{names[0]!r}], or on the command line add --policy NAME."
+        )
+    return policy[names[0]] if names else policy
 
 
 def _is_foreign(path: Path) -> bool:

@@ -11,6 +11,7 @@ from flax import struct
 from jppo.base.errors import InputError
 from jppo.compile import footprint
 from jppo.config.plain import to_json
+from jppo.players.callbacks import own_errors
 from jppo.policy.parts import Parts
 from jppo.policy.policy import Policy
 from jppo.runs import cluster
@@ -60,7 +61,7 @@ def launch(
     """Run the job to its end. A signal ends it sooner, and raises what it would have anyway."""
     folder = None if options.out is None else Folder(options.out)
     folder = folder if cluster.is_first() else None
-    with StopSignals() as signals, contextlib.ExitStack() as stack:
+    with StopSignals() as signals, contextlib.ExitStack() as stack, own_errors():
         try:
             with signals.interruptible(with_grace=False):
                 run = prepare(stack, make_job, config, seed, parts, options)
@@ -89,7 +90,7 @@ def _carry_out(
 ) -> tuple[RunResult | None, int]:
     """The result, or None and the signal that has ended the run."""
     job, options, writer, tracker = run.job, run.options, None, None
-    cluster.on_first(lambda: _claim(stack, folder, run.stored, options))
+    cluster.on_first(lambda: claim(stack, folder, run.stored, options))
     start = run.start or resume(
         job, folder, lambda: first_start(job, options), allowed_changes(options.allow_changes)
     )
@@ -117,7 +118,7 @@ def _carry_out(
     return result, 0
 
 
-def _claim(
+def claim(
     stack: contextlib.ExitStack, folder: Folder | None, stored: Record | None, options: RunOptions
 ) -> None:
     """Take the lock, and under it make sure that the folder is as it was taken to be."""

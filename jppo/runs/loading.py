@@ -1,7 +1,7 @@
 """From a run's folder to its policy, or to the start of another run."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -21,6 +21,8 @@ from jppo.envs.parameters import with_defaults
 from jppo.envs.spaces import from_plain
 from jppo.math.statistics import Counter
 from jppo.math.trees import checksum, take
+from jppo.multiagent.networks import joined, team_model
+from jppo.multiagent.policies import TeamTrainer
 from jppo.policy.model import Model, make_model
 from jppo.policy.networks.builtin import value_head_name
 from jppo.policy.normalization import Statistics, empty_obs_moments
@@ -81,7 +83,11 @@ def load_policy(
             raise InputError(f"The run in {folder} had no {name} of its own, so leave {name} out.")
     model = _model(record, run, given)
     try:
-        return jax.device_put(_policy(model, record, arrays))
+        each = {k: _policy(model, record, _of_policy(arrays, k)) for k in record.policies}
+        if not each:
+            return jax.device_put(_policy(model, record, arrays))
+        groups = {name: tuple(agents) for name, agents in record.policies.items()}
+        return jax.device_put(joined(team_model(model, groups, {}), each))
     except InputError as error:
         raise InputError(f"The checkpoint in {folder} does not fit the network: {error}.") from None
 
@@ -107,6 +113,16 @@ def read_weights(source: PathLike, config: ModelConfig) -> Arrays:
     return _weights(arrays)
 
 
+def _of_policy(arrays: Arrays, name: str) -> Arrays:
+    """Those of a run with several policies, as if it had only this one."""
+    own = {f"learner.{x}.{escape(name)}.": f"learner.{x}." for x in ("params", "eval_params")}
+    own[f"learner.statistics.policies.{escape(name)}."] = "learner.statistics."
+    found = {k: x for k, x in arrays.items() if not k.startswith(tuple(own.values()))}
+    for old, new in own.items():
+        found |= {new + k.removeprefix(old): x for k, x in arrays.items() if k.startswith(old)}
+    return found
+
+
 def checksum_of_weights(source: PathLike) -> int:
     return checksum(_weights(_read(Folder(source), "last", None)[1]))
 
@@ -124,7 +140,36 @@ def network_fields(record: Record) -> dict[str, Any]:
 
 
 def first_weights(weights: Arrays, trainer: Trainer, source: PathLike) -> tuple[PyTree, Statistics]:
-    """The parameters and the statistics that `trainer` starts from. What is None in them is new."""
+    """The parameters and the statistics that `trainer` starts from. What is None in them is new.
+
+    Each policy starts from the one that its agents had.
+    """
+    theirs, ours = Folder(source).record().policies, trainer.model.policies
+    if not (theirs or ours):
+        return _first_weights(weights, trainer, source)
+
+    def of_agents(agents: Iterable[int], trainer: Trainer) -> tuple[PyTree, Any]:
+        names = {next((k for k, own in theirs.items() if i in own), None) for i in agents}
+        if len(names) > 1:
+            raise InputError(
+                f"In {source}, the agents that share a policy here had different ones: "
+                f"{theirs}. Give this run the same policies."
+            )
+        if theirs and names == {None}:  # they were fixed
+            return None, None
+        own = _of_policy(weights, str(names.pop())) if theirs else weights
+        return _first_weights(own, trainer, source)
+
+    if not isinstance(trainer, TeamTrainer):
+        return of_agents(range(trainer.model.env.num_agents), trainer)
+    each = {name: of_agents(agents, trainer.member(name)) for name, agents in ours.items()}
+    params, statistics = ({name: x[i] for name, x in each.items()} for i in range(2))
+    return params, Statistics(obs=None, policies=statistics)
+
+
+def _first_weights(
+    weights: Arrays, trainer: Trainer, source: PathLike
+) -> tuple[PyTree, Statistics]:
     model = trainer.model
     params, statistics = jax.eval_shape(
         lambda: (model.network.init(jax.random.key(0), 1.0), empty_statistics(trainer))

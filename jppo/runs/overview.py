@@ -38,6 +38,7 @@ def _of_ppo(job: Job) -> dict[str, str]:
     actors, agents = math.prod(env.actors), ""
     if env.team:
         agents = f"{actors} at once, by {'MAPPO' if config.central_critic else 'IPPO'}"
+        agents += f", with the policies {', '.join(job.model.policies)}" * bool(job.model.policies)
     elif env.in_turns:
         pool = f" and {config.opponent_pool} snapshots" if config.opponent_pool else ""
         agents = f"{env.players} in turns, by self-play{pool}"
@@ -74,7 +75,7 @@ def _of_offline(config: OfflineConfig, data: Dataset) -> dict[str, str]:
 
 def _path_of(job: Job) -> str:
     if name := job.model.kernel:
-        runs = job.like.learner.lr_scale.size
+        runs = job.like.learner.steps.low.size
         largest = max((x.size // runs for x in jax.tree.leaves(job.like.learner.params)), default=0)
         but = f", but by plain XLA for an MLP with a layer of over {MOST_KERNEL_WEIGHTS:,} weights"
         return f"by jppo's C++ kernel ({name}){but if largest > MOST_KERNEL_WEIGHTS else ''}"

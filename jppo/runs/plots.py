@@ -11,6 +11,7 @@ import numpy as np
 from jppo.base.errors import InputError
 from jppo.base.names import unknown
 from jppo.config.plain import PathLike
+from jppo.runs.baselines import level_of, read_baselines
 from jppo.runs.curves import Curve, group_curves, on_grid
 from jppo.runs.figures import add_legend, finish_axes, line_style, new_figure, saved
 from jppo.runs.logged import Logged, read_sources
@@ -23,6 +24,7 @@ def plot(
     *sources: Any,
     metrics: str | Sequence[str] | None = None,
     labels: Sequence[Any] | None = None,
+    baselines: Mapping[str, Any] | None = None,
     diagnostics: bool = False,
     title: str | None = None,
     out: PathLike | None = None,
@@ -40,6 +42,8 @@ def plot(
             `episode_sum/*` for the reward's terms.
         labels: A name for each source, where equal names make one curve. Or a dict for each run
             of a sweep, as the `labels` of its plan are.
+        baselines: By name, returns to draw as level lines, such as a rule's. Each is a number or
+            what `evaluate` gave, or with several environments a dict of those by environment.
         diagnostics: Plot every metric.
         title: A line above the figure.
         out: A file to save to, in the format of its ending.
@@ -55,6 +59,9 @@ def plot(
         seeds.setdefault(label, []).append(len(curves))
     styles = {label: line_style(i, len(seeds)) for i, label in enumerate(seeds)}
 
+    levels = read_baselines(baselines, list(groups))
+    lines = {name: _level_style(i) for i, name in enumerate(levels)}
+
     columns = min(len(panels), 4 if len(panels) > 9 else 3)
     rows = math.ceil(len(panels) / columns)
     figure = new_figure((7, 4.2) if len(panels) == 1 else (3.6 * columns, 2.5 * rows + 0.6))
@@ -62,8 +69,12 @@ def plot(
         axes = figure.add_subplot(rows, columns, i + 1)
         for label, curves in groups[env].items():
             _plot_curves(axes, curves, metric, styles[label])
+        for name, found in levels.items():
+            if (level := level_of(found.get(env), metric)) is not None:
+                axes.axhline(level, **lines[name])
         finish_axes(axes, f"{env or 'other'}\n{metric}" if len(groups) > 1 else metric)
-    add_legend(figure, [*styles.values()], [_label(*item) for item in seeds.items()])
+    names = [*(_label(*item) for item in seeds.items()), *lines]
+    add_legend(figure, [*styles.values(), *lines.values()], names)
     if title:
         figure.suptitle(title, parse_math=False)
     return saved(figure, out)
@@ -128,6 +139,10 @@ def _plot_curves(axes: Any, curves: Sequence[Curve], metric: str, style: Mapping
     axes.plot(ends, mean, marker="o" if np.isfinite(mean).sum() == 1 else None, **style)
     if len(curves) > 1:
         axes.fill_between(ends, *band, color=style["color"], alpha=0.18, linewidth=0)
+
+
+def _level_style(index: int) -> dict[str, Any]:
+    return {"color": "0.3", "linewidth": 1.2, "linestyle": ("--", ":", "-.")[index % 3]}
 
 
 def _label(label: str, seeds: Sequence[int]) -> str:

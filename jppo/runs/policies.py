@@ -1,6 +1,7 @@
 """The entry points for a trained policy, which may be in a folder or in a result."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import warnings
@@ -21,12 +22,14 @@ from jppo.evaluation import videos
 from jppo.evaluation.conditions import NOMINAL, Conditions
 from jppo.evaluation.episodes import played_steps
 from jppo.evaluation.results import Evaluation
-from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner
+from jppo.evaluation.runners import MAX_STEPS, EpisodeRunner, open_runner, open_without_network
 from jppo.evaluation.ways import resolve_greedy
 from jppo.math.trees import take
 from jppo.offline.columns import flatten, from_table
 from jppo.offline.dataset import Dataset, Spaces
 from jppo.offline.sources import require_one_agent
+from jppo.players.lineup import as_player
+from jppo.players.scripts import is_function
 from jppo.policy.policy import Policy
 from jppo.runs.loading import load_as_needed, load_policy
 from jppo.runs.storage import files
@@ -36,27 +39,22 @@ from jppo.sweeps.scores import MOST_DROPPED
 
 def as_policy(source: Any) -> Policy:
     """The one policy of a run's folder or of a result, or `source` if it is one."""
-    policy = load_policy(source) if isinstance(source, str | os.PathLike) else source
-    policy = getattr(policy, "policy", policy)
-    if not isinstance(policy, Policy):
+    if not isinstance(policy := _as_player(source), Policy):
         raise InputError(
-            "Expected a jppo.Policy, a run's folder or the result of a training; got "
-            f"{type(source).__name__}. For a state, use jppo.make_ppo(config).policy(state)."
-        )
-    if np.ndim(policy.steps.low):
-        raise InputError(
-            "These are a sweep's policies. Take that of run i with "
-            "jax.tree.map(lambda x: x[i], policy)."
+            "A function has no network to export. Distil it into one with jppo.algorithms.distill."
         )
     return policy
 
 
-def as_opponent(
-    source: Any, run: int | None = None, parts: Mapping[str, Any] | None = None
-) -> Policy | None:
-    """`as_policy`, but also of one checkpoint's own folder, such as runs/a/checkpoints/4096."""
+def _as_player(source: Any) -> Any:
+    is_folder = isinstance(source, str | os.PathLike)
+    return as_player(load_policy(source) if is_folder else source, "The policy")
+
+
+def as_opponent(source: Any, run: int | None = None, parts: Mapping[str, Any] | None = None) -> Any:
+    """A policy or a function. A folder may be one checkpoint's, such as runs/a/checkpoints/4096."""
     if not isinstance(source, str | os.PathLike):
-        return None if source is None else as_policy(source)
+        return None if source is None else as_player(source, "The opponent")
     path = local_path(source, "opponent").absolute()
     if path.name.isdecimal() and Folder(path.parent.parent).checkpoints.path == path.parent:
         return load_as_needed(path.parent.parent, path.name, run, parts or {})
@@ -78,21 +76,25 @@ def evaluate(
     """Play whole episodes. Their number is fixed beforehand, so short ones get no extra weight.
 
     Args:
-        policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.
+        policy: A `Policy`, a run's folder, the result of `run` or of `make_train`'s function, or a
+            function `obs -> action`. For agents that act at once, also a dict of those by the names
+            of sides or agents.
         episodes: How many to play.
         greedy: True takes the likeliest actions, and False samples. By default both are played, and
             the result is the greedy one unless sampling is clearly better. A policy with a cost
             limit or with rival agents only samples. The result's `sampled` says which it is. If
             fewer than 8 episodes favour sampling, up to 8 are played to check.
         seed: The same seed gives the same episodes.
-        env: An environment or its name. By default, the one that the policy was trained on.
+        env: An environment or its name. By default, the one that the policy was trained on. A
+            function needs it, and also takes a `Config`, for its `env_kwargs` and `max_items`.
         max_steps: An episode is cut off here, and counts with its return so far.
         env_params: Other parameters of the environment, or a dict of those that differ. By
             default the nominal ones: those of the training, before any randomization.
         randomize: As in `make_ppo`, at a progress of 1. The result's `env_params` then has what
             was drawn for each episode.
-        opponent: In a game of turns, who takes the other seats: anything that `policy` can be, or
-            one checkpoint's folder. It samples its moves. By default they are uniformly random.
+        opponent: Who takes the other seats of a game, or the agents that `policy` has none for: a
+            policy, a function, or the folder of a run or of one checkpoint. It samples its moves.
+            By default a game's are uniformly random, and the agents are as `fixed` had them.
 
     Returns:
         Each episode's return and length, and their means as `mean_return` and `mean_length`.
@@ -100,9 +102,8 @@ def evaluate(
     conditions = Conditions(
         env_params=env_params, randomize=randomize, opponent=as_opponent(opponent)
     )
-    with _runner(policy, env, episodes, seed, max_steps, conditions) as opened:
-        runner, policy, seed, limit = opened
-        found = _played(runner, policy, seed, greedy, limit)
+    with opened(policy, episodes, seed, env, max_steps, conditions) as (runner, own, seed, limit):
+        found = _played(runner, own, seed, is_function(policy) or greedy, limit)
     is_dropped = np.isnan(found.returns)
     _report_dropped(int(is_dropped.sum()), len(is_dropped), MOST_DROPPED * len(is_dropped))
     found = take(found, ~is_dropped).replace(dropped=int(is_dropped.sum()))
@@ -123,14 +124,14 @@ def record(
     """Whole episodes of one agent, as a dataset for `run_offline`.
 
     Args:
-        policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.
+        policy: Anything that `evaluate` takes.
         episodes: How many to play.
         greedy: Whether to take the likeliest actions. By default they are sampled.
         seed: The same seed gives the same episodes.
         env: An environment or its name. By default, the one that the policy was trained on.
         max_steps: An episode is cut off here, and ends as if by a time limit.
     """
-    with _runner(policy, env, episodes, seed, max_steps) as (runner, policy, seed, limit):
+    with opened(policy, episodes, seed, env, max_steps) as (runner, policy, seed, limit):
         require_one_agent(runner.env)
         steps = played_steps(runner.transitions(policy, seed, greedy, limit))
     lasts = steps.terminated | steps.truncated | steps.is_cut
@@ -175,7 +176,7 @@ def save_video(
     gives `[height, width, 3]` numbers from 0 to 1 or from 0 to 255.
 
     Args:
-        policy: A `Policy`, a run's folder, or the result of `run` or of `make_train`'s function.
+        policy: Anything that `evaluate` takes.
         path: A file whose name ends in .mp4 or .gif.
         greedy: True takes the likeliest actions, and False samples. By default it plays in the way
             that `evaluate` would report.
@@ -186,15 +187,15 @@ def save_video(
             simulation plays in real time.
         env_params: Other parameters of the environment, as in `evaluate`.
         randomize: Samples the episode's parameters, as in `evaluate`.
-        opponent: In a game of turns, who takes the other seats, as in `evaluate`.
+        opponent: Who takes the other seats or agents, as in `evaluate`.
     """
     path, fps = local_path(path, "path"), parse_argument("fps", optional(real(0.1, 1e6)), fps)
     encode = videos.encoder_for(path.suffix)
     conditions = Conditions(
         env_params=env_params, randomize=randomize, opponent=as_opponent(opponent)
     )
-    with _runner(policy, env, 1, seed, max_steps, conditions, rendered=True) as opened:
-        files.write_bytes(path, film(*opened, greedy, fps, encode))
+    with opened(policy, 1, seed, env, max_steps, conditions, rendered=True) as found:
+        files.write_bytes(path, film(*found, is_function(policy) or greedy, fps, encode))
 
 
 def film(
@@ -241,20 +242,31 @@ def _report_dropped(count: int, total: int, most: float) -> None:
 
 
 @contextlib.contextmanager
-def _runner(
+def opened(
     source: Any,
-    env: Any,
     episodes: int,
     seed: int,
-    max_steps: int,
+    env: Any,
+    max_steps: int = MAX_STEPS,
     conditions: Conditions = NOMINAL,
     *,
     rendered: bool = False,
 ) -> Iterator[tuple[EpisodeRunner, Policy, int, int]]:
+    """A runner, the policy to give it, and the checked seed and limit."""
     episodes = parse_argument("episodes", whole(1, 1_000_000), episodes)
     seed = parse_argument("seed", whole(0, 2**32 - 1), seed)
     limit = parse_argument("max_steps", whole(1, 2**31 - 1), max_steps)
-    policy = as_policy(source)
-    runner = open_runner(policy.model, env, episodes, rendered=rendered, conditions=conditions)
+    if isinstance(source, Mapping) and source:
+        given = {name: as_opponent(x) for name, x in source.items()}
+        policy = next((x for x in given.values() if isinstance(x, Policy)), None)
+    elif isinstance(given := _as_player(source), Policy):
+        policy, given = given, None
+    else:
+        policy = None
+    conditions = dataclasses.replace(conditions, players=conditions.players or given)
+    if policy is None:
+        runner, policy = open_without_network(env, episodes, conditions, rendered=rendered)
+    else:
+        runner = open_runner(policy.model, env, episodes, rendered=rendered, conditions=conditions)
     with contextlib.closing(runner):
         yield runner, policy, seed, limit

@@ -17,6 +17,7 @@ from jppo.extending.algorithm import Algorithm, costs_of
 from jppo.math.trees import checksum
 from jppo.offline.dataset import Spaces
 from jppo.policy.parts import Parts
+from jppo.policy.policy import Policy
 from jppo.runs import rebuilding
 from jppo.runs.jobs.base import Job
 from jppo.runs.options import RunOptions
@@ -38,6 +39,7 @@ _OF_THE_WEIGHTS = (
     "hide_privileged",
     "scale_actions",
     "agent_id",
+    "policies",
 )
 _ONLY_LONGER = (
     "A resume can only make a run longer. To change more, start a new run from its weights with "
@@ -69,6 +71,7 @@ def record_of(
         part_names=names,
         env_params=_describe_env_params(job),
         team=job.model.env.team.to_plain() if job.model.env.team else None,
+        policies={name: list(own) for name, own in job.model.policies.items()},
         players=job.model.env.players,
         eval_env=options.eval_env if isinstance(options.eval_env, str) else None,
         env_name=job.model.env.name,
@@ -86,7 +89,8 @@ def _describe_env_params(job: Job) -> dict[str, Any] | None:
 
 
 def _describe(algorithm: Algorithm) -> dict[str, Any]:
-    weights = {name: (x.params, x.obs_moments) for name, x in algorithm.references.items()}
+    policies = {k: x for k, x in algorithm.references.items() if isinstance(x, Policy)}
+    weights = {name: (x.params, x.obs_moments) for name, x in policies.items()}
     return {
         **({"references": {k: checksum(x) for k, x in weights.items()}} if weights else {}),
         **({"curriculum": True} if algorithm.curriculum else {}),
@@ -211,6 +215,7 @@ def _compared(record: Record) -> dict[str, Any]:
         # No weights depend on the integer dtypes.
         "the spaces": _without(record.spaces, "narrow"),
         "the team": _without(record.team, "narrow"),
+        "the agents of each policy": record.policies,
         "the objects given": parts,
         "the parts that algorithms brought": sorted(record.brought),
         "the dataset": record.data,

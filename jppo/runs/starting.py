@@ -3,6 +3,7 @@
 The `keywords` are the parts and the `RunOptions`, among them those that only the command line has.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from jppo.runs.jobs.population import population_job
 from jppo.runs.jobs.sweep import sweep_job
 from jppo.runs.launch import RunResult, launch
 from jppo.runs.options import RunOptions
+from jppo.runs.policies import as_opponent
 from jppo.runs.preparing import MakeJob
 from jppo.sweeps.plans import Setting, parse_seeds, plan_sweep
 from jppo.sweeps.population import Population
@@ -92,4 +94,8 @@ def start_offline(
 
 def _split(keywords: Mapping[str, Any]) -> tuple[Parts, RunOptions]:
     options = {name: value for name, value in keywords.items() if name not in PARTS}
-    return Parts.among(keywords), RunOptions(**options)
+    parts = Parts.among(keywords)
+    if isinstance(parts.fixed, Mapping):
+        loaded = {name: as_opponent(x, parts=vars(parts)) for name, x in parts.fixed.items()}
+        parts = dataclasses.replace(parts, fixed=loaded or None)
+    return parts, RunOptions(**options)

@@ -45,13 +45,14 @@ def make_sweep(
     value_head: Any = None,
     optimizer: Any = None,
     extra_loss: Any = None,
+    fixed: Mapping[str, Any] | None = None,
 ) -> Callable[..., Result]:
     """Many runs as a pure function, `sweep(keys, hyperparams=None, env_params=None) -> Result`.
 
     `keys` and every array of the result have a leading axis of runs. A leaf of `hyperparams` or
     `env_params` either has one too, or is shared by all runs. `config.num_devices` splits the
     runs, whatever their number, and each run stays on one device. The parts, from `env` to
-    `extra_loss`, are those of `make_ppo`, and every run has the same ones.
+    `fixed`, are those of `make_ppo`, and every run has the same ones.
 
     A run in a sweep equals the same run trained alone up to rounding, which training amplifies. The
     results of all runs must fit in memory together.

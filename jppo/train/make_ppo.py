@@ -39,11 +39,13 @@ class PPO:
         self._collect = compile_for_devices(
             trainer, trainer.source.collect, (STATE,), (STATE, ROLLOUT)
         )
-        self._learn = compile_for_devices(trainer, ppo.learn, (STATE, ROLLOUT), (STATE, SAME))
+        self._learn = compile_for_devices(
+            trainer, trainer.source.learn, (STATE, ROLLOUT), (STATE, SAME)
+        )
         self._train_step = compile_for_devices(trainer, ppo.train_step, (STATE,), (STATE, SAME))
         unsplit = dataclasses.replace(trainer, axis_name=None)
         self._init_unsplit = compile_for_devices(unsplit, ppo.init, SAME, STATE)
-        self._learn_unsplit = compile_for_devices(unsplit, ppo.learn, None, None)
+        self._learn_unsplit = compile_for_devices(unsplit, trainer.source.learn, None, None)
 
     @property
     def config(self) -> Config:
@@ -111,8 +113,8 @@ class PPO:
         obs = checked_obs(self._trainer.model, obs, np.shape(first)[:1] or (1,))
         trainer = self._trainer
         policy = trainer.policy(state.learner.replace(eval_params=None))
-        if trainer.stages.values is not None:
-            policy = policy.replace(_critic=trainer.agent(state)._policy._critic)
+        if trainer.algorithm.values is not None:
+            policy = trainer.agent(state)._policy.replace(model=trainer.model)
         return decide(policy, obs, history, check_key(key))
 
     def policy(self, state: State) -> Policy:
@@ -171,6 +173,7 @@ def make_ppo(
     value_head: Any = None,
     optimizer: Any = None,
     extra_loss: Any = None,
+    fixed: Mapping[str, Any] | None = None,
 ) -> PPO:
     """PPO as its functions: `init`, `train_step`, `collect`, `learn`, `act` and `policy`.
 
@@ -193,5 +196,8 @@ def make_ppo(
             it has a parameter called `hyperparams`, it gets the current ones too.
         extra_loss: `(params, minibatch, predictions) -> loss`, added to PPO's own. It is one
             number, or one for each sample, and is reported as the metric `extra_loss`.
+        fixed: Among agents that act at once, those that don't learn. It maps the name of a side, an
+            agent or a policy to what plays for it: a function, a `Policy` or a result. `run`
+            also takes a run's folder.
     """
     return PPO(make_trainer(Config.of(config), Parts.among(locals()), axis_name))

@@ -11,6 +11,7 @@ from jppo.compile.programs import forget_traces
 from jppo.config.config import Config
 from jppo.config.hyperparams import Hyperparams
 from jppo.config.limits import check_scan_length
+from jppo.players.callbacks import own_errors
 from jppo.policy.parts import Parts
 from jppo.ppo import train as ppo
 from jppo.ppo.state import State
@@ -36,10 +37,11 @@ def make_train(
     value_head: Any = None,
     optimizer: Any = None,
     extra_loss: Any = None,
+    fixed: Mapping[str, Any] | None = None,
 ) -> Callable[..., Result]:
     """A whole run as a pure function, `train(key, hyperparams=None, env_params=None) -> Result`.
 
-    The parts, from `env` to `extra_loss`, are those of `make_ppo`.
+    The parts, from `env` to `fixed`, are those of `make_ppo`.
 
     >>> train = make_train(Config(env="CartPole-v1", total_timesteps=4096))
     >>> jax.jit(train)(jax.random.key(0)).metrics["episode_return"].shape
@@ -55,9 +57,10 @@ def make_train(
         if not can_run_now(key, hyperparams, env_params):
             return whole_run(trainer, key, hyperparams, env_params)
         program, arguments = program_of(trainer, key, hyperparams, env_params)
-        state, metrics = program.advance_all(
-            program.init(*arguments), trainer.config.num_updates, trainer.length
-        )
+        with own_errors():
+            state, metrics = program.advance_all(
+                program.init(*arguments), trainer.config.num_updates, trainer.length
+            )
         return as_result(trainer, state, metrics)
 
     return train

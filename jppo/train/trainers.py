@@ -1,5 +1,7 @@
 """`make_trainer`: a config and the user's parts, checked and put together."""
 
+import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -21,9 +23,12 @@ from jppo.extending.algorithm import Algorithm, as_algorithm, costs_of, info_key
 from jppo.extending.combining import add_losses, combine
 from jppo.extending.conditions import anew_each_rollout, with_conditions
 from jppo.extending.parts import with_fields_of, with_parts_of
-from jppo.extending.references import check_references
+from jppo.extending.references import references_for
 from jppo.extending.stages import stages_of
+from jppo.multiagent import policies
+from jppo.multiagent.fixed import source_with
 from jppo.multiagent.sources import source_of
+from jppo.players.lineup import player_of
 from jppo.policy.model import Model, make_model
 from jppo.policy.networks.replay import check_replay
 from jppo.policy.optimizer import Optimizer, muon
@@ -49,11 +54,15 @@ def make_trainer(
     check_info(env, info_keys(config, algorithm, ()))
     if algorithm.parts:
         parts = with_parts_of(algorithm, parts, as_seen(env, config.model))
-    stages, source = _stages_and_source(config, parts, algorithm, env)
     model = make_model(config.model, env, parts, tuple(algorithm.streams))
     model = model.replace(costs=costs_of(algorithm))
     check_replay(model.architecture, model.network)
-    check_references(algorithm.references, model)
+    groups, fixed = policies.plan(config, model.env, parts.fixed)
+    source = source_of(env)
+    if fixed and not env.is_detached:
+        source = source_with({i: player_of(x, model.env, i) for i, x in fixed.items()})
+    stages_for = functools.partial(_stages_and_source, config, parts, algorithm, source)
+    stages, source = stages_for(model, has_references=not groups)
     if (config.opponent_pool or 0) > config.num_envs:
         raise InputError(
             f"Each environment meets one snapshot, so opponent_pool={config.opponent_pool} needs "
@@ -75,7 +84,7 @@ def make_trainer(
     is_automatic = axis_name is None and config.num_devices is None
     config = _with_choices(config, model, axis_name)
     is_split = axis_name is None and config.num_devices != 1
-    return Trainer(
+    trainer = Trainer(
         config=config,
         model=model,
         fast_model=model.fast,
@@ -91,10 +100,26 @@ def make_trainer(
         progress_per_step=1 / config.actual_timesteps,
     )
 
+    def member(own: Model) -> Trainer:
+        changes: dict[str, Any] = {"model": own, "fast_model": own.fast}
+        return dataclasses.replace(trainer, **changes, stages=stages_for(own)[0])
+
+    members = {name: member(model.of_agents(agents)) for name, agents in groups.items()}
+    return policies.team_trainer(trainer, members, fixed) if members else trainer
+
 
 def _stages_and_source(
-    config: Config, parts: Parts, algorithm: Algorithm, env: Env
+    config: Config,
+    parts: Parts,
+    algorithm: Algorithm,
+    source: Source,
+    model: Model,
+    has_references: bool = True,
 ) -> tuple[Stages, Source]:
+    env, references = (
+        model.env,
+        references_for(algorithm.references, model) if has_references else {},
+    )
     if config.recompute_advantages:
         algorithm = algorithm.replace(needs=(*algorithm.needs, "next_obs"))
     if (term := parts.extra_loss) is not None:
@@ -103,7 +128,7 @@ def _stages_and_source(
         own = Algorithm(extra_loss=lambda agent, *args: term(agent.params, *args))
         losses = [x.extra_loss for x in map(checked, (algorithm, own)) if x.extra_loss]
         algorithm = algorithm.replace(extra_loss=add_losses(*losses))
-    stages, source = stages_of(algorithm), source_of(env)
+    stages = stages_of(algorithm, references)
     if algorithm.curriculum is not None:
         require_params(env, "the algorithm's stage curriculum")
     if config.reset_each_rollout:
@@ -126,6 +151,7 @@ def _with_choices(config: Config, model: Model, axis_name: AxisName) -> Config:
     sizes.check()
     return config._with_choices(
         num_devices=count,
+        policies=policies.choose(config, env),
         finite_horizon=env.finite_horizon
         if config.finite_horizon is None
         else config.finite_horizon,

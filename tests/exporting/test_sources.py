@@ -41,6 +41,8 @@ MORE = {
     ),
     "frames": (FRAMES, VECTOR, {"shared_torso": True, "activation": "swish"}),
     "linear": (VECTOR, WIDE, {"hidden_sizes": (), "normalize_obs": False, "clip_actions": False}),
+    "gsde": (VECTOR, gym.Box(10, 50, (2,)), {"algorithm": "gsde"}),
+    "pqn": (VECTOR, gym.Discrete(4), {"algorithm": "pqn"}),
     "deep": (VECTOR, VECTOR, {"memory": "lstm", "memory_layers": 2, "activation": "relu", **SMALL}),
 }
 EXPRESSIBLE = {k: x for k, x in CASES.items() if k not in ("set", "transformer")} | MORE

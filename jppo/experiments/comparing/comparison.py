@@ -36,6 +36,7 @@ def compare(
     *,
     by: str | Sequence[str] | None = None,
     baseline: Any = None,
+    baselines: Mapping[str, Any] | None = None,
     metric: str | None = None,
     last: float = 0.05,
     normalize: Mapping[str, tuple[float, float]] | None = None,
@@ -53,6 +54,8 @@ def compare(
             apart.
         baseline: The method that the others' probability of improvement is over: its value, or
             with several columns a tuple of them.
+        baselines: Further methods that were not trained, such as a rule, with their returns as in
+            `plot`. Each gets a row and a level line, and can be the `baseline`.
         metric: By default the return, of the evaluations if every run of an environment has those.
         last: The part of each run's updates, at its end, that gives its score.
         normalize: For each environment, the scores that count as 0 and as 1. By default 0 is the
@@ -69,7 +72,7 @@ def compare(
     if taken := [name for name in columns if name in _OWN_KEYS]:
         raise InputError(f"{taken[0]} is a column of the comparison. Rename yours.")
     last = parse_argument("last", real(0, 1, above=True), last)
-    study = make_study(runs, columns, metric, last, normalize)
+    study = make_study(runs, columns, metric, last, normalize, baselines)
     base = None if baseline is None else study.method_called(baseline)
     return Comparison(study, base, [*method_notes(study, last, normalize is not None)])
 

@@ -25,6 +25,9 @@ def method_notes(study: Study, last: float, is_scale_given: bool) -> Iterator[st
         "of its training. An environment's column has the mean over seeds and its standard error. "
         "Brackets are 95% stratified bootstrap intervals."
     )
+    if study.baselines:
+        names = _listed(study.names[method] for method in study.baselines)
+        yield f"Given as scores, and taken as exact: {names}."
     bounds = (f"{task} {low:.4g} to {high:.4g}" for task, (low, high) in study.scale.items())
     how = "0 is the score at the start of training, or the worst run's if lower, and 1 the best's"
     if study.scale:
@@ -33,7 +36,8 @@ def method_notes(study: Study, last: float, is_scale_given: bool) -> Iterator[st
 
 
 def caveats(study: Study) -> Iterator[str]:
-    cells = {f"{study.names[method]} in {task}": x for (method, task), x in study.cells.items()}
+    trained = (item for item in study.cells.items() if item[0][0] not in study.baselines)
+    cells = {f"{study.names[method]} in {task}": x for (method, task), x in trained}
     for status in (FAILED, UNFINISHED, MISSING):
         runs = {name: [run for run in cell if run.status == status] for name, cell in cells.items()}
         if any(runs.values()):
@@ -77,7 +81,7 @@ def _unequal_budgets(study: Study) -> Iterator[str]:
     """Rounding to whole updates of another size is no other budget."""
     for task in study.tasks:
         steps, slack = collections.defaultdict[float, dict[str, None]](dict), 0.0
-        for method, name in study.names.items():
+        for method, name in (x for x in study.names.items() if x[0] not in study.baselines):
             for run in (run for run in study.counted(method, task) if not math.isnan(run.score)):
                 steps[run.metrics["step"][-1]][name] = None
                 slack = max(slack, min(run.metrics["step"][0], 0.05 * run.metrics["step"][-1]))

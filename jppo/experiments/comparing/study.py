@@ -12,6 +12,7 @@ from jppo.base.names import unknown
 from jppo.experiments.comparing import runs as reading
 from jppo.experiments.comparing.runs import Run, grouped
 from jppo.experiments.specs import ENV, METHOD
+from jppo.runs.baselines import Returns, level_of, read_baselines
 from jppo.sweeps.labels import as_text
 
 Method = tuple[Any, ...]
@@ -29,6 +30,7 @@ class Study:
             scores are left as they are.
         shared: The tasks in which all methods have scores, apart from those that have none at all.
         pooled: The settings in which the runs of one cell differ.
+        baselines: The methods that are only a given score, which counts as exact.
     """
 
     by: list[str]
@@ -39,6 +41,7 @@ class Study:
     scale: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     shared: list[str] = dataclasses.field(default_factory=list)
     pooled: list[str] = dataclasses.field(default_factory=list)
+    baselines: list[Method] = dataclasses.field(default_factory=list)
 
     def counted(self, method: Method, task: str) -> list[Run]:
         runs = self.cells.get((method, task), [])
@@ -51,7 +54,8 @@ class Study:
     def normalized(self, method: Method) -> list[np.ndarray]:
         """For each shared task, or none if the method has no scores."""
         pairs = [(self.scores(method, x), *self.scale.get(x, (0, 1))) for x in self.shared]
-        return [(x - low) / (high - low or 1) for x, low, high in pairs if len(x)]
+        copies = 2 if method in self.baselines else 1  # so that a bootstrap gives intervals
+        return [(x.repeat(copies) - low) / (high - low or 1) for x, low, high in pairs if len(x)]
 
     def method_called(self, given: Any) -> Method:
         """By its name, its value or values, or a dict of those."""
@@ -76,7 +80,12 @@ def _reads_as(text: str, value: Any) -> bool:
 
 
 def make_study(
-    table: Any, by: Sequence[str], metric: str | None, last: float, scale: Mapping[str, Any] | None
+    table: Any,
+    by: Sequence[str],
+    metric: str | None,
+    last: float,
+    scale: Mapping[str, Any] | None,
+    baselines: Any = None,
 ) -> Study:
     """With no columns `by`, it takes as many as tell the settings apart."""
     if "env" in by:
@@ -101,6 +110,7 @@ def make_study(
         worst=worst,
         pooled=[x for x in others if x not in by and reading.varying(runs, by, x)],
     )
+    study = _with_baselines(study, read_baselines(baselines, list(tasks)))
     scored = [x for x in study.names if any(study.counted(x, task) for task in tasks)]
     shared = [task for task in worst if all(study.counted(x, task) for x in scored)]
     if scale is not None:
@@ -108,6 +118,36 @@ def make_study(
     else:
         bounds = {task: _own_bounds(tasks[task], worst[task]) for task in shared if shared[1:]}
     return dataclasses.replace(study, shared=shared, scale=bounds)
+
+
+def _with_baselines(study: Study, given: Mapping[str, Mapping[str, Returns]]) -> Study:
+    """Each becomes a method whose one run has its score throughout."""
+    names, cells = dict(study.names), dict(study.cells)
+    for name, scores in given.items():
+        if (method := (name, *[None] * (len(study.by) - 1))) in names or name in names.values():
+            raise InputError(f"A method is called {name!r}, so give that baseline another name.")
+        names[method] = name
+        for task in scores.keys() & study.worst.keys():
+            like = next(
+                x for m in study.names for x in study.counted(m, task) if not math.isnan(x.score)
+            )
+            if (score := level_of(scores[task], like.metric)) is None:
+                raise InputError(f"The baseline {name!r} is a return, and has no {like.metric}.")
+            steady = {k: like.metrics[k] for k in ("step", "seconds") if k in like.metrics}
+            ones = np.ones(len(steady["step"]))
+            metrics = steady | {"episodes": ones, like.metric: score * ones}
+            run = Run(
+                first={"run": name},
+                metrics=metrics,
+                method=method,
+                task=task,
+                metric=like.metric,
+                score=score,
+            )
+            cells[method, task] = [run]
+    return dataclasses.replace(
+        study, names=names, cells=cells, baselines=[*names][len(study.names) :]
+    )
 
 
 def _telling_apart(runs: Sequence[Run], settings: Sequence[str]) -> list[str]:

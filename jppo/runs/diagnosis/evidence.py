@@ -61,7 +61,9 @@ class Evidence:
 
     @property
     def scales_rewards(self) -> bool:
-        return "learner.statistics.returns.var" in self.arrays
+        return any(
+            name.startswith("learner.") and name.endswith(".returns.var") for name in self.arrays
+        )
 
     @functools.cached_property
     def curve(self) -> Curve | None:
@@ -126,7 +128,9 @@ class Evidence:
 
         Choices, bytes and flags are left out, since the network scales those itself.
         """
-        found = []
+        found: list[Any] = []
+        if any(name.startswith("learner.statistics.policies.") for name in self.arrays):
+            return found  # each side's columns have moments of their own
         for name, x in self.arrays.items():
             if name.startswith(_OBS) and x.dtype.kind == "f" and x.size:
                 mean, var = (
@@ -145,7 +149,7 @@ def read_evidence(source: Any) -> list[Evidence]:
     arrays, shared = (
         _of_folder(logged) if isinstance(source, str | os.PathLike) else _of_result(source)
     )
-    runs = arrays["learner.lr_scale"].shape
+    runs = arrays["learner.steps.low"].shape
     return [
         Evidence(
             index=i if runs else None,
@@ -178,7 +182,7 @@ def _of_result(result: Any) -> tuple[Arrays, dict[str, Any]]:
     learner, collector, model = result.state.learner, result.state.collector, result.policy.model
     read: PyTree = {
         "learner": {
-            name: getattr(learner, name) for name in ("hyperparams", "statistics", "lr_scale")
+            name: getattr(learner, name) for name in ("hyperparams", "statistics", "steps")
         },
         "collector": {"obs": collector.obs, "key": collector.key},
     }

@@ -107,7 +107,7 @@ class HostJob(Job):
 
     def _learn_from(self, trainer: Trainer, state: State, steps: Steps) -> tuple[State, PyTree]:
         state, rollout = self._source.as_rollout(trainer, state, steps)
-        return ppo.learn(trainer, state, check_rollout(trainer, rollout, 1, False))
+        return trainer.source.learn(trainer, state, check_rollout(trainer, rollout, 1, False))
 
     def _moved_here(self, placement: Placement, state: State, updates: int) -> State:
         if self._is_talking:
@@ -144,7 +144,7 @@ class HostJob(Job):
             if workers is None and VECTORIZATION in config.env_kwargs:
                 workers = count if config.env_kwargs[VECTORIZATION] == "async" else 0
             name = config.env if parts.env is None else None
-            in_step = algorithm.act or config.opponent_pool
+            in_step = algorithm.act or config.opponent_pool or parts.fixed
             work = Work(config.actual_timesteps, count, 1 if in_step else config.num_steps)
             recipe = Recipe(name, make, keys, read_masks, self._seed, config.max_items)
             self.placement = Placement(recipe, work, workers, options.env_timeout)

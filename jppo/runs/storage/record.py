@@ -44,6 +44,7 @@ class Record:
         env_params: With that argument of `run`: the `values` that differ from the defaults, and
             the space of `actions` under them.
         team: For agents that act at once, their names and their own spaces.
+        policies: Unless one serves them all, the indices of the agents of each that learns.
         players: In a game of turns, the number of seats.
         sides: If the agents oppose each other, the names of their sides.
         env_name: What the environment calls itself. It tells the user's own apart in a plot.
@@ -73,6 +74,7 @@ class Record:
     part_names: dict[str, str] | None = None
     env_params: dict[str, Any] | None = None
     team: dict[str, Any] | None = None
+    policies: dict[str, list[int]] = field(default_factory=dict)
     players: int = 1
     descriptions: dict[str, dict[str, Any]] | None = None
     changes: list[dict[str, Any]] | None = None
@@ -155,6 +157,10 @@ def _check(record: Record) -> None:
         "population": isinstance(record.population, dict | None),
         "part_names": all(isinstance(x, str) for x in (record.part_names or {}).values()),
         "env_params": record.env_params is None or isinstance(record.env_params["values"], dict),
+        "policies": all(
+            own and set(own) <= set(range(len((record.team or {})["names"])))
+            for own in record.policies.values()
+        ),
         "players": isinstance(record.players, int) and record.players > 0,
         "config": isinstance(record.config.get("schedules", {}), dict),
         "descriptions": all(map(_is_description, (record.descriptions or {}).values())),

@@ -1,0 +1,1 @@
+"""Those who act without learning: a plain function, and a trained policy that is frozen."""
