@@ -75,6 +75,7 @@ nav:
       - guides/several-agents.md
       - guides/robotics.md
       - guides/offline.md
+      - guides/policies.md
       - guides/porting.md
       - guides/hardware.md
   - Concepts:

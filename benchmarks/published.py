@@ -17,16 +17,20 @@ CLASSIC = {
     "MountainCar-v0": -120,
     "MountainCarContinuous-v0": 90,
 }
-# By the training return. All but Breakout's are the scores that gymnax has published.
-MINATAR = {
-    "Breakout-MinAtar": 40,
-    "Asterix-MinAtar": 15,
-    "Freeway-MinAtar": 58,
-    "SpaceInvaders-MinAtar": 131,
-    "Seaquest-MinAtar": None,
+# By preset. Tianshou's at 1M steps, PQN's at 5.2M as the Ajax library measured it, and that of
+# Pgx's PPO at 20M. For connect four it is a goal, in percent of the games.
+BEST = {
+    "gymnasium/HalfCheetah-v5": 5784,
+    "gymnasium/Hopper-v5": 2609,
+    "gymnasium/Walker2d-v5": 3589,
+    "gymnasium/Ant-v4": 3258,
+    "Asterix-MinAtar": 18.7,
+    "Breakout-MinAtar": 70.7,
+    "Freeway-MinAtar": 65.1,
+    "SpaceInvaders-MinAtar": 154.7,
+    "pgx/minatar-seaquest": 54,
+    "pgx/connect_four": 90,
 }
-# CleanRL's training returns at 1M steps, on version 4 of each task.
-MUJOCO = {"HalfCheetah": 1443, "Hopper": 2383, "Walker2d": 2288}
 
 
 def _table(columns: str, rows: dict[str, tuple[Any, ...]]) -> dict[str, dict[str, Any]]:

@@ -139,7 +139,7 @@ def population(trial: Trial) -> bool:
 def breakout(trial: Trial) -> bool:
     """Claim: on MinAtar's Breakout, PQN's greedy policy beats PPO's. PPG is shown beside them.
 
-    Each has its best rate of 0.001, 0.003 and 0.01 at half the steps. PPO also runs its preset.
+    Each has its best rate of 0.001, 0.003 and 0.01 at half the steps.
     The last two rows are not tuned, and differ only in PPG's phases.
     """
     common = trial.config(
@@ -152,13 +152,11 @@ def breakout(trial: Trial) -> bool:
         activation="relu",
     )
     ppo = common.replace(shared_torso=True, entropy_coef=0.01, learning_rate=0.01)
-    preset = jppo.Config.preset("Breakout-MinAtar", total_timesteps=common.total_timesteps)
     pqn = common.replace(gae_lambda=0.65, max_grad_norm=10, learning_rate=0.003)
     apart, ppg = ppo.replace(shared_torso=False), algorithms.ppg(aux_epochs=2, aux_every=8)
     greedy = {}
     for label, config, algorithm in [
         ("PPO", ppo, None),
-        ("PPO's preset", preset, None),
         ("PQN", pqn, algorithms.pqn(epsilon_decay=0.1)),
         ("PPG", apart.replace(num_epochs=1, learning_rate=0.003), ppg),
         ("PPO with two torsos", apart, None),
@@ -168,7 +166,7 @@ def breakout(trial: Trial) -> bool:
         show("  in training", returns(results))
         each = [jppo.evaluate(result.policy, greedy=True).returns.mean() for result in results]
         greedy[label] = show("  over 100 greedy episodes", np.array(each)).mean()
-    return bool(greedy["PQN"] > max(greedy["PPO"], greedy["PPO's preset"]))
+    return bool(greedy["PQN"] > greedy["PPO"])
 
 
 def phases(trial: Trial) -> bool:

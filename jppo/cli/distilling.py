@@ -39,7 +39,7 @@ def distill(args: Namespace) -> None:
     if args.out is not None and args.out.resolve() == args.teacher.resolve():
         raise InputError("--out is the teacher's folder. Choose another one.")
     stored, (teacher, record) = resumed(args, "distill"), _teacher(args)
-    inherited = record and _inherited(record, args.run)
+    inherited = _inherited(record, args.run) if record else None
     fields, seed = read_config_fields(args, FIELDS, stored, inherited, record)
     if fields.get("actor_obs") and "critic_keys" not in vars(args):
         fields["critic_keys"] = ()

@@ -128,7 +128,8 @@ class _JaxRunner(EpisodeRunner):
         key = jax.random.key(np.uint32(seed))
         tally = episodes.start_tally(policy, key, self._count, self._opponent)
         if self._seat is not None:
-            tally = tuple(x.replace(seats=0 * x.seats + self._seat) for x in tally)  # type: ignore[assignment,attr-defined]
+            seats = np.full(self._count, self._seat, np.int32)
+            tally = tally[0].replace(seats=seats), tally[1].replace(seats=seats)
         return episodes.sampling(tally, samples)
 
     def _beside_players(

@@ -133,9 +133,12 @@ def _places(space: PyTree) -> PyTree:
     """For each element of an observation, its index in the flat one."""
     leaves, tree = jax.tree.flatten(space)
     ends = itertools.accumulate(map(spaces.size, leaves))
-    return tree.unflatten(
-        np.arange(end - spaces.size(x), end).reshape(x.shape)
-        for x, end in zip(leaves, ends, strict=True)
+    return jax.tree.unflatten(
+        tree,
+        (
+            np.arange(end - spaces.size(x), end).reshape(x.shape)
+            for x, end in zip(leaves, ends, strict=True)
+        ),
     )
 
 
@@ -262,9 +265,8 @@ def _masks(model: Model, obs: Vector, places: PyTree) -> list[list[Vector]]:
         return np.stack([np.asarray(where, np.int64) >> bit & 1 for bit in bits])
 
     probe = {ACTION_MASK: jax.tree.map(spelled, mask_in(places))}
-    found = jax.tree.structure(actions).flatten_up_to(
-        read_masks(actions, probe, bits.shape, declared)
-    )
+    read = read_masks(actions, probe, bits.shape, declared)
+    found = jax.tree.leaves(read, is_leaf=lambda x: x is None)
 
     def legal(flags: np.ndarray) -> Vector:
         x = graph.pick(obs, (1 << bits) @ (flags != flags[-1]))

@@ -55,8 +55,12 @@ class _Steps(nn.Module):
 
         leaves, tree = jax.tree.flatten(graph.action_space)
         parts = found[graph.action].split([*map(spaces.size, leaves)], 1)
-        action = tree.unflatten(
-            parts[i].reshape(batch + leaf.shape).to(_dtype(leaf)) for i, leaf in enumerate(leaves)
+        action = jax.tree.unflatten(
+            tree,
+            (
+                parts[i].reshape(batch + leaf.shape).to(_dtype(leaf))
+                for i, leaf in enumerate(leaves)
+            ),
         )
         if graph.next_carry is None:
             return action

@@ -75,7 +75,7 @@ class Normalization:
 
 
 def read_normalization(given: Any, archive: Archive) -> Normalization:
-    known = {
+    known: dict[str, Any] = {
         "count": int(archive.data["num_timesteps"]),
         "scales_rewards": archive.had_vec_normalize,
     }
@@ -84,7 +84,7 @@ def read_normalization(given: Any, archive: Archive) -> Normalization:
             f"it was trained under VecNormalize, and needs its statistics. {_HOW}."
         )
     if given is None:
-        return Normalization(obs={}, **known, **_DEFAULTS)  # type: ignore[arg-type]
+        return Normalization(obs={}, **known, **_DEFAULTS)
     if isinstance(given, str | os.PathLike):
         if not os.fspath(given).endswith(".npz"):
             raise InputError(f"jppo reads no pickle, since that could run any code. {_HOW}.")

@@ -135,7 +135,7 @@ def gathered(parts: list[tuple[Columns, PyTree]], rows: int) -> PyTree:
 def _apply(
     shared: Model, members: Mapping[str, Model], params: PyTree, carry: PyTree, inputs: Inputs
 ) -> Outputs:
-    (steps, batch), found = inputs.episode_start.shape, []
+    (steps, batch), found = inputs.episode_start.shape, list[Any]()
     for name, model in members.items():
         own = columns_of(model)
         found.append(

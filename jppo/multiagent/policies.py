@@ -83,7 +83,7 @@ def _groups(how: Any, env: Env) -> Groups:
     if how == SIDES and not team.sides:
         raise InputError(f"policies='sides' needs sides, and {env.name} declares no agent_sides.")
     if isinstance(how, str):
-        each = {name: (i,) for i, name in enumerate(team.names)}
+        each: Groups = {name: (i,) for i, name in enumerate(team.names)}
         return {SHARED: {SHARED: tuple(range(len(team)))}, SIDES: team.sides}.get(how, each)
     listed = [name for names in how.values() for name in names]
     if len(set(listed)) < len(listed):
@@ -145,7 +145,7 @@ def team_trainer(
         endless=whole.stages.endless,
         in_full=whole.stages.in_full,
     )
-    own = {"model": model, "fast_model": model.fast, "stages": stages}
+    own: dict[str, Any] = {"model": model, "fast_model": model.fast, "stages": stages}
     source = dataclasses.replace(whole.source, learn=learn)
     return TeamTrainer(**vars(whole) | own | {"source": source}, members=members)
 
@@ -196,7 +196,7 @@ def learn(trainer: Trainer, state: State, rollout: Rollout) -> tuple[State, Metr
     state = with_collector(state, totals=totals, tracked=state.collector.tracked | tracked)
     state = with_learner(state, key=next_key(key), steps=states[name].learner.steps)
 
-    common, apart = {}, {}
+    common, apart = dict[str, Any](), dict[str, Any]()
     for metric, x in found[name].items():
         each = jnp.stack([own[metric] for own in found.values()])
         is_scheduled = metric.removeprefix("schedule/") in {*trainer.schedules} - {"learning_rate"}

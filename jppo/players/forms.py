@@ -163,4 +163,4 @@ def _unflattened(space: PyTree, rows: jax.Array) -> PyTree:
         elif isinstance(leaf, Box) and leaf.dtype == np.uint8:
             x = jnp.round(x * spaces.byte_scale(leaf))
         found.append(x.reshape(len(x), *leaf.shape).astype(spaces.dtype(leaf)))
-    return tree.unflatten(found)
+    return jax.tree.unflatten(tree, found)

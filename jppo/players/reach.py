@@ -47,7 +47,7 @@ class Reach:
         self._namespaces: list[Any] = []
         # For each thing that could change: how to get its content, and how to put that back.
         self._places: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = []
-        self._waiting = [function]
+        self._waiting: list[Any] = [function]
         while self._waiting:
             while self._waiting:
                 if id(x := self._waiting.pop()) not in self._seen:

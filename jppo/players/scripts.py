@@ -4,6 +4,7 @@ It is compiled if a trace of it is the whole truth. Otherwise Python calls it, o
 """
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -87,7 +88,7 @@ class Script(Player):
         return self._form.checked(action, f"{self._who} gave an action that", xp), state
 
     def _traced(self, *rows: PyTree) -> tuple[PyTree, PyTree]:
-        return jax.vmap(lambda *row: self._call(*row, jnp))(*rows)
+        return jax.vmap(functools.partial(self._call, xp=jnp))(*rows)
 
     def _traces(self) -> bool:
         """Whether it can be traced, and changes nothing then. Any change is taken back."""
@@ -116,7 +117,7 @@ class Script(Player):
             lambda x: np.zeros(active.shape + x.shape, spaces.dtype(x)), form.actions
         )
 
-        def call(i: int, state: Any) -> tuple[PyTree, Any]:
+        def call(i: Any, state: Any) -> tuple[PyTree, Any]:
             mask = jax.tree.map(np.array, take(masks, i))
             return self._call(form.in_python(take(obs, i)), mask, keys[i], state, np)
 

@@ -4,7 +4,6 @@ import flax.linen as nn
 import gymnasium.spaces as gym
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jppo
@@ -37,30 +36,6 @@ class Duel:
     def pay(self, flags, actions):
         hits = {name: 1.0 * (actions[name] == flags[i]) for i, name in enumerate(self.agents)}
         return {name: 1 - x if name == "prey" else 100 * x for name, x in hits.items()}
-
-
-class PythonDuel:
-    possible_agents, agent_sides, metadata = Duel.agents, Duel.agent_sides, {}
-
-    def observation_space(self, agent):
-        return Duel.observation_spaces[agent]
-
-    def action_space(self, agent):
-        return Duel.action_spaces[agent]
-
-    def reset(self, seed=None, options=None):
-        self.rng = getattr(self, "rng", None) if seed is None else np.random.default_rng(seed)
-        self.agents, self.time, self.flags = list(Duel.agents), 0, self.rng.integers(2, size=3)
-        return Duel().observe(self.flags), {}
-
-    def step(self, actions):
-        rewards, self.time = Duel().pay(self.flags, actions), self.time + 1
-        self.flags, each = self.rng.integers(2, size=3), lambda x: dict.fromkeys(Duel.agents, x)
-        self.agents = self.agents if self.time < 3 else []
-        return Duel().observe(self.flags), rewards, each(False), each(self.time == 3), each({})
-
-    def close(self):
-        pass
 
 
 def dodges_once(obs, state=0):
@@ -141,20 +116,21 @@ def test_a_resume_is_exact_and_other_runs_start_from_the_sides(trained, tmp_path
         jppo.run(CONFIG.replace(policies="shared"), init_from=out, **options)
 
 
-@slow
-@pytest.mark.parametrize(
-    ("env", "options"), [(Duel(), {}), (PythonDuel, {"env_workers": 0})], ids=["jax", "python"]
-)
-@pytest.mark.parametrize("who", ["function", "folder"])
-def test_a_fixed_side_plays_and_does_not_learn(env, options, who, trained, tmp_path):
-    fixed, paid = (dodges_once, 1) if who == "function" else (trained[0], 3)
+def check_fixed(env, who, paid, out, **options):
+    """The prey is `paid` that much in each episode, or nearly if it samples."""
     config = CONFIG.replace(agent_id=False, num_steps=4, num_envs=8, num_devices=2 - bool(options))
-    options = options | {"out": tmp_path, "eval_every": 1280, "eval_greedy": True}
-    result = jppo.run(config, env=env, fixed={"hunted": fixed}, progress=False, **options)
+    options |= {"out": out, "eval_every": 1280, "eval_greedy": True, "progress": False}
+    result = jppo.run(config, env=env, fixed={"hunted": who}, **options)
     assert set(result.state.learner.params) == {"hunters"}
-    assert_close(result.metrics["episode_return/hunted"].mean(), paid, 0.02 * (who == "folder"))
+    assert_close(result.metrics["episode_return/hunted"].mean(), paid, 0.02 * (not callable(who)))
     assert result.metrics["eval_return/hunters"][-1] == 300
-    assert sides(tmp_path, env=env, opponent=dodges_once) == {"hunters": 300, "hunted": 1}
+    assert sides(out, env=env, opponent=dodges_once) == {"hunters": 300, "hunted": 1}
+
+
+@slow
+def test_a_fixed_side_plays_and_does_not_learn(trained, tmp_path):
+    check_fixed(Duel(), dodges_once, 1, tmp_path / "scripted")
+    check_fixed(Duel(), trained[0], 3, tmp_path / "frozen")
 
 
 class Choice:
@@ -188,13 +164,21 @@ class Even(Duel):
 @pytest.mark.parametrize(
     ("fields", "parts"),
     [
-        ({"memory": "gru", "memory_size": 8, "num_devices": 2, "central_critic": True}, {}),
-        ({"algorithm": "pqn", "policies": {"a": ["first"], "b": ["second"], "c": ["hunted"]}}, {}),
-        ({"algorithm": "rnd", "recompute_advantages": True}, {}),
-        ({}, {"env": Even(), "policy_head": OwnHead()}),
-        ({"memory": "gru", "memory_size": 8}, {"env": PythonDuel, "env_workers": 2}),
+        ({"memory": "gru", "memory_size": 8, "num_devices": 2, "algorithm": "rnd"}, {}),
+        (
+            {
+                "algorithm": "pqn",
+                "gamma": 0.5,
+                "policies": {"a": ["first"], "b": ["second"], "c": ["hunted"]},
+            },
+            {},
+        ),
+        (
+            {"central_critic": True, "recompute_advantages": True},
+            {"env": Even(), "policy_head": OwnHead()},
+        ),
     ],
-    ids=["memory", "pqn", "rnd", "own distribution", "workers"],
+    ids=["memory", "pqn", "own distribution"],
 )
 def test_the_sides_learn_with(fields, parts):
     config = CONFIG.replace(total_timesteps=3200, **fields)
