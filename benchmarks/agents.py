@@ -8,7 +8,6 @@ import argparse
 import ast
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -73,23 +72,6 @@ def kuhn_poker(args: argparse.Namespace) -> bool:
     return verdict("An exploitability of at most 0.03", max(found) <= 0.03)
 
 
-def connect_four(args: argparse.Namespace) -> bool:
-    config, is_met = preset("pgx/connect_four", args), True
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"out": folder, "overwrite": True, "eval_every": -(-config.actual_timesteps // 5)}
-        for result in runs(config, args, **options):
-            found = jppo.evaluate(result, 2000, greedy=True)
-            wins = [found.rates(seat)["win_rate"] for seat in (0, 1)]
-            elo = [row["elo"] for row in jppo.rate(folder, games=1000).rows]
-            is_met &= bool(min(wins) >= 0.95 and np.all(np.diff(elo) > 0))
-            print(
-                f"wins {wins[0]:.1%} and {wins[1]:.1%} in the two seats | Elo",
-                *(f"{x:.0f}" for x in elo[1:]),
-                flush=True,
-            )
-    return verdict("95% wins against random play, and ratings that rise", is_met)
-
-
 def returns_of(config: jppo.Config, args: argparse.Namespace) -> tuple[list[float], Any]:
     """Each seed's mean over sampled episodes, and the episodes of an untrained policy."""
     found = []
@@ -124,7 +106,6 @@ SPREAD = "jaxmarl/MPE_simple_spread_v3"
 EXPERIMENTS = {
     "tic_tac_toe": tic_tac_toe,
     "kuhn_poker": kuhn_poker,
-    "connect_four": connect_four,
     "overcooked": overcooked,
     "spread_ippo": lambda args: above_random(preset(SPREAD, args), args),
     "spread_mappo": lambda args: above_random(preset(SPREAD, args, central_critic=True), args),

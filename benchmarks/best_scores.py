@@ -63,17 +63,15 @@ def measure(task: str, seed: int, scale: float) -> dict[str, Any]:
     if is_game:
         games = jppo.evaluate(result, 2000, greedy=True, opponent=win_or_block)
         return found | {"scores": [100 * float(games.rates()["win_rate"])]}
-    greedy = float(jppo.evaluate(result, 64, greedy=True).mean_return)
-    return found | {"scores": [trained], "greedy": greedy}
+    greedy = float(jppo.evaluate(result, 128, greedy=True).mean_return)
+    return found | {"scores": [greedy], "training": trained}
 
 
 def report(task: str, runs: list[dict[str, Any]]) -> bool:
     """The score is the best evaluation of the mean over the seeds."""
     scores = np.array([run["scores"] for run in runs])
     best = scores[:, scores.mean(axis=0).argmax()]
-    others = {
-        k: np.mean([x[k] for x in runs]) for k in ("training", "greedy", "seconds") if k in runs[0]
-    }
+    others = {k: np.mean([x[k] for x in runs]) for k in ("training", "seconds") if k in runs[0]}
     print(
         f"{task}: {best.mean():.4g} ({', '.join(f'{x:.4g}' for x in best)}) against {BEST[task]}: "
         f"{'met' if best.mean() > BEST[task] else 'MISSED'}",

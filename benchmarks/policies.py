@@ -166,7 +166,7 @@ def flee(obs: jax.Array) -> jax.Array:
 
 
 def sides(folder: Path) -> None:
-    """In `simple_tag`, each side's return against a rule, after a tenth of the run and at its end."""
+    """In `simple_tag`: each side against a rule, after a tenth of the run and at its end."""
     config = jppo.Config(env="jaxmarl/MPE_simple_tag_v3", num_envs=64, num_steps=32, gamma=0.95)
     options: dict[str, Any] = {"checkpoint_every": 50_000, "keep_checkpoints": 10}
     rules = {"adversaries": chase, "agents": flee}

@@ -3,8 +3,7 @@
 Rejax's are from `configs/gymnax` in its repository, where those for MountainCar are marked as not
 fitted. Pendulum's ask for 150,000 steps, but their `eval_freq` makes Rejax take 750,000, as here.
 Stable-Baselines3's are from `hyperparams/ppo.yml` of its RL Zoo, where "lin" anneals to 0.
-Brax's are from its training notebook, and Breakout's are PureJaxRL's for MinAtar. What is not named
-has the library's default.
+Brax's are from its training notebook. What is not named has the library's default.
 """
 
 from typing import Any
@@ -53,8 +52,6 @@ REJAX = _table(
             {"normalize_observations": True}),
         "MountainCar-v0": (100_000, 10, 20, 5, 5, 2.5e-4, 0.5, 0.99, 0.98, 0.0, "tanh", {}),
         "MountainCarContinuous-v0": (200_000, 5, 100, 10, 10, 3e-4, 10, 0.9, 0.95, 0.0, "relu", {}),
-        "Breakout-MinAtar": (10_000_000, 64, 128, 4, 8, 5e-3, 0.5, 0.99, 0.95, 0.01, "relu",
-            {"anneal_lr": True}),
     },
 )
 SB3 = _table(

@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from benchmarks.workers import Prepared, serve
 
 POINTS = 32
@@ -20,11 +18,11 @@ def _race(
     seeds: list[int],
     start: Callable[[int], Any],
     advance: Callable[[Any], Any],
-    score: Callable[[Any, Any], float],
+    score: Callable[[Any], float],
     legs: int,
     steps_each: int,
 ) -> list[list[list[float]]]:
-    """`advance` gives a state and metrics, and `score` takes those."""
+    """`advance` gives a state and its metrics."""
     import jax
 
     curves = []
@@ -34,16 +32,16 @@ def _race(
         seconds = time.perf_counter() - began
         for leg in range(1, legs + 1):
             began = time.perf_counter()
-            state, metrics = jax.block_until_ready(advance(state))
+            state, _ = jax.block_until_ready(advance(state))
             seconds += time.perf_counter() - began
-            curve.append([seconds, leg * steps_each, float(score(state, metrics))])
+            curve.append([seconds, leg * steps_each, float(score(state))])
         curves.append(curve)
     return curves
 
 
-def _legs(updates: int, race: dict[str, Any]) -> tuple[int, int]:
+def _legs(updates: int) -> tuple[int, int]:
     """How many segments there are, and the updates in each."""
-    most = -(-updates // (POINTS if race["evaluates"] else 3 * POINTS))
+    most = -(-updates // POINTS)
     each = next(n for n in range(most, 0, -1) if updates % n == 0)
     return updates // each, each
 
@@ -75,19 +73,14 @@ def race_jppo(race: dict[str, Any]) -> Prepared:
 
     jppo.setup(compilation_cache=False)
     ppo = jppo.make_ppo(jppo.Config.preset(race["env"]))
-    legs, each = _legs(ppo.config.num_updates, race)
+    legs, each = _legs(ppo.config.num_updates)
     init, advance, seconds = _compile(
         lambda seed: ppo.init(jax.random.key(seed)),
         lambda state: jax.lax.scan(lambda s, _: ppo.train_step(s), state, length=each),
     )
 
-    def score(state: Any, metrics: Any) -> float:
-        if race["evaluates"]:
-            return jppo.evaluate(ppo.policy(state), EPISODES, greedy=True, seed=1000).mean_return
-        counts = np.asarray(metrics["episodes"])
-        return (
-            np.nansum(metrics["episode_return"] * counts) / counts.sum() if counts.any() else np.nan
-        )
+    def score(state: Any) -> float:
+        return jppo.evaluate(ppo.policy(state), EPISODES, greedy=True, seed=1000).mean_return
 
     curves = _race(race["seeds"], init, advance, score, legs, each * ppo.config.batch_size)
     return list, {"compile_seconds": seconds, "curves": curves}
@@ -106,15 +99,12 @@ def race_rejax(race: dict[str, Any]) -> Prepared:
     anneals, init_std = settings.pop("anneal_lr", False), settings.pop("init_std", 1)
     algorithm = rejax.PPO.create(env=race["env"], agent_kwargs=network, **settings)
     batch = algorithm.num_envs * algorithm.num_steps
-    legs, each = _legs(algorithm.total_timesteps // batch, race)
+    legs, each = _legs(algorithm.total_timesteps // batch)
     if anneals:
         steps = legs * each * algorithm.num_epochs * algorithm.num_minibatches
         algorithm = algorithm.replace(
             learning_rate=optax.linear_schedule(algorithm.learning_rate, 0, steps)
         )
-    plain = algorithm.env
-    if not race["evaluates"]:
-        algorithm = algorithm.replace(env=_Tally(plain))
 
     def start(seed: Any) -> Any:
         state = algorithm.init_state(jax.random.PRNGKey(seed))
@@ -126,9 +116,7 @@ def race_rejax(race: dict[str, Any]) -> Prepared:
         after = jax.lax.fori_loop(
             0, each, lambda _, state: algorithm.train_iteration(state), before
         )
-        return after, None if race["evaluates"] else (after.env_state[2] - before.env_state[2]).sum(
-            0
-        )
+        return after, None
 
     @jax.jit
     def greedy_return(state: Any) -> Any:
@@ -144,39 +132,14 @@ def race_rejax(race: dict[str, Any]) -> Prepared:
 
         limit = algorithm.env_params.max_steps_in_episode
         return evaluate(
-            act, jax.random.PRNGKey(1000), plain, algorithm.env_params, EPISODES, limit
+            act, jax.random.PRNGKey(1000), algorithm.env, algorithm.env_params, EPISODES, limit
         )[1].mean()
-
-    def score(state: Any, tally: Any) -> float:
-        return greedy_return(state) if race["evaluates"] else tally[0] / tally[1]
 
     init, compiled, seconds = _compile(start, advance)
     return list, {
         "compile_seconds": seconds,
-        "curves": _race(race["seeds"], init, compiled, score, legs, each * batch),
+        "curves": _race(race["seeds"], init, compiled, greedy_return, legs, each * batch),
     }
-
-
-class _Tally:
-    """A gymnax 0 environment whose state also holds the sum and the number of finished returns."""
-
-    def __init__(self, env: Any) -> None:
-        self._env = env
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # Rejax copies its env, and a copy has no `_env` at first
-            raise AttributeError(name)
-        return getattr(self._env, name)
-
-    def reset(self, key: Any, params: Any) -> Any:
-        obs, state = self._env.reset(key, params)
-        return obs, (state, np.float32(0), np.zeros(2, np.float32))
-
-    def step(self, key: Any, state: Any, action: Any, params: Any) -> Any:
-        obs, inner, reward, ended, info = self._env.step(key, state[0], action, params)
-        so_far = state[1] + reward
-        tally = state[2].at[0].add(ended * so_far).at[1].add(ended)
-        return obs, (inner, (1 - ended) * so_far, tally), reward, ended, info
 
 
 def race_sb3(race: dict[str, Any]) -> Prepared:

@@ -1,8 +1,8 @@
 """Seconds to a score: jppo's presets, beside the peers' published settings, and Rejax under ours.
 
-Classic control is scored by greedy episodes, and MinAtar by the training return, at about 32 and
-96 points of a run. A time is the median over the seeds of the training time until the first point
-at the goal. The presets were tuned on seeds from 100 on, and these count from 0.
+A run is scored by greedy episodes, at about 32 points. A time is the median over the seeds of the
+training time until the first point at the goal. The presets were tuned on seeds from 100 on, and
+these count from 0.
 """
 
 import json
@@ -17,7 +17,7 @@ from benchmarks import published
 from benchmarks.options import make_parser
 from benchmarks.workers import REJAX_PYTHON, Worker
 
-GOALS = published.CLASSIC | published.MINATAR
+GOALS = published.CLASSIC
 RACERS = ("jppo", "rejax", "rejax-ours", "sb3")
 
 
@@ -45,20 +45,17 @@ def as_rejax(config: jppo.Config) -> dict[str, Any]:
     }
 
 
-def race(racer: str, env: str, seeds: int | None) -> dict[str, Any] | None:
-    """The racer's curves, or None if it has no settings for `env`."""
-    is_classic, ours = env in published.CLASSIC, as_rejax(jppo.Config.preset(env))
+def race(racer: str, env: str, seeds: int | None) -> dict[str, Any]:
+    """The racer's curves."""
+    ours = as_rejax(jppo.Config.preset(env))
     settings = {"jppo": {}, "rejax": published.REJAX.get(env), "sb3": published.SB3.get(env)}.get(
         racer, ours
     )
-    if settings is None or (racer != "jppo" and env not in published.REJAX):
-        return None
-    seeds = seeds or (8 if is_classic and racer != "sb3" else 3)
+    seeds = seeds or (3 if racer == "sb3" else 8)
     argument = {
         "env": env,
         "goal": GOALS[env],
         "seeds": [*range(seeds)],
-        "evaluates": is_classic,
         "settings": settings,
     }
     python = REJAX_PYTHON if racer.startswith("rejax") else sys.executable
@@ -66,20 +63,14 @@ def race(racer: str, env: str, seeds: int | None) -> dict[str, Any] | None:
         return worker.facts
 
 
-def seconds_to(goal: float | None, curves: list[Any]) -> list[float]:
-    return [
-        next((t for t, _, score in c if goal is not None and score >= goal), math.inf)
-        for c in curves
-    ]
+def seconds_to(goal: float, curves: list[Any]) -> list[float]:
+    return [next((t for t, _, score in c if score >= goal), math.inf) for c in curves]
 
 
 def report(env: str, racer: str, result: dict[str, Any]) -> str:
     goal, curves = GOALS[env], result["curves"]
     times = seconds_to(goal, curves)
-    median, tail = statistics.median(times), 1 if env in published.CLASSIC else 5
-    finals = [
-        statistics.mean([x for *_, x in curve if not math.isnan(x)][-tail:]) for curve in curves
-    ]
+    median, finals = statistics.median(times), [curve[-1][2] for curve in curves]
     return (
         f"{env:<25}{racer:<11}{median:7.2f} s, with compiling "
         f"{median + result['compile_seconds']:6.1f} s | "
@@ -134,18 +125,17 @@ def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
 def main() -> None:
     parser = make_parser(__doc__, GOALS)
     parser.add_argument("--racers", nargs="*", choices=RACERS, default=RACERS)
-    parser.add_argument("--seeds", type=int, help="default: 8, but 3 for MinAtar and for sb3")
+    parser.add_argument("--seeds", type=int, help="default: 8, but 3 for sb3")
     parser.add_argument("--json", type=Path, help="add the curves to this file")
     parser.add_argument("--plot", type=Path, help="draw the times, with all those in --json")
     args = parser.parse_args()
     results = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
     for env in args.names:
         for racer in args.racers:
-            if result := race(racer, env, args.seeds):
-                results.setdefault(env, {})[racer] = result
-                print(report(env, racer, result), flush=True)
-                if args.json:
-                    args.json.write_text(json.dumps(results))
+            result = results.setdefault(env, {})[racer] = race(racer, env, args.seeds)
+            print(report(env, racer, result), flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(results))
     if args.plot:
         draw(results, args.plot)
 

@@ -55,7 +55,9 @@ def test_no_code_escapes_the_tests(page):
     assert len(re.findall(r"(?m)^[ >]*(?:```|~~~)", PAGES[page])) == 2 * len(found)
     for language, code in found:
         assert language in ("python", "sh", "yaml", "text")
-        assert language == "python" or not re.search(r"\bimport |\bjppo\.\w+\(", code), code
+        assert language == "python" or not re.search(r"(?<!jppo )\bimport |\bjppo\.\w+\(", code), (
+            code
+        )
 
 
 def test_the_commands_are_valid():
