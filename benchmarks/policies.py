@@ -73,7 +73,7 @@ def exports(folder: Path) -> None:
         output(*CORTEX, *STRICT, "-Os", "-c", "p.c")
         session = onnxruntime.InferenceSession(folder / "p.onnx", options)
         given = {x.name: np.zeros([1, *x.shape[1:]], np.float32) for x in session.get_inputs()}
-        obs, ours, theirs = np.asarray(data.observations, np.float32).tobytes(), [], []
+        obs, ours, theirs = np.asarray(data.obs, np.float32).tobytes(), [], []
         for _ in range(7):
             *actions, micros = map(float, output("./a.out", given=obs))
             ours.append(micros)
@@ -137,7 +137,7 @@ def sb3(folder: Path) -> None:
             return model.predict(obs, deterministic=True)[0]
 
         data = jppo.record(theirs, 10, env=env)
-        off = np.abs(loaded.policy.act(data.observations)[0] - data.actions).max()
+        off = np.abs(loaded.policy.act(data.obs)[0] - data.actions).max()
         before = jppo.evaluate(loaded, 32, env=env, greedy=True, seed=2**31 - 1).mean_return
         size = loaded.config.batch_size
         options: dict[str, Any] = {"eval_every": size, "eval_greedy": True, "progress": False}

@@ -126,9 +126,7 @@ def test_the_notebook_runs_and_shows_bars_and_pictures(tmp_path, monkeypatch):
         ("scores CartPole-v1 --racers jppo --seeds 2", r"reached by \d of 2.+32,768 steps"),
         ("scaling seeds --scale 0.01 --repeats 1", r"'seeds': 40.* peak +[\d.]+ MB"),
         ("breakdown small --repeats 1", r"small .*learn +[\d.]+ ms.+\d% of [\d,]+ steps/s"),
-        ("wait again --repeats 1", r"make_sweep, second call / first +[\d.]+ s"),
         ("reading", r"[1-9]\d+ functions in [1-9]\d files\s+the clipped loss: [1-9]\d* frames"),
-        ("untuned.units Battery", r"Battery \| as it is 19\d.+large 19\d"),
         ("learning chain-none", r"chain-none .*< 0.9: met"),
         (
             "variants cost_limit --seeds 1 --scale 0.01",

@@ -43,6 +43,9 @@ class Player(abc.ABC):
     def act(self, state: PyTree, turn: Turn) -> tuple[PyTree, PyTree]:
         """The actions and the next state, as a part of a compiled program."""
 
+    def reset(self) -> None:  # noqa: B027
+        """The one episode that it plays is new."""
+
     def start(self, count: int) -> "Playing":
         """For a loop in Python."""
         return Compiled(self, count)

@@ -1,5 +1,6 @@
 """`Lineup`: the players who take the place of a policy for some of an environment's agents."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -27,6 +28,10 @@ class Place(NamedTuple):
 
 def as_player(source: Any, what: str) -> Any:
     """A function, or the one `Policy` that `source` is or has."""
+    if isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"{what} is a folder, which only jppo.run reads here. Use jppo.load_policy."
+        )
     policy = source if is_function(source) else getattr(source, "policy", source)
     if not (isinstance(policy, Policy) or is_function(policy)):
         raise InputError(
@@ -72,7 +77,7 @@ class Lineup:
     """`players` in `count` environments that a loop in Python steps. Arrays are NumPy's."""
 
     def __init__(self, players: Mapping[Place, Player], env: Env, count: int) -> None:
-        self._env, self._count = env, count
+        self._players, self._env, self._count = players, env, count
         self._playing = {place: player.start(count) for place, player in players.items()}
         self.restart(0)
 
@@ -92,6 +97,9 @@ class Lineup:
                 acts = acts & (obs[PLAYER] == agent) & ((seats == agent) == is_own)
             if not acts.any():
                 continue
+            if self._count == 1 and self._starts.all():
+                for player in self._players.values():
+                    player.reset()
             keys = self._rng.integers(2**32, size=(self._count, 2), dtype=np.uint32)
             turn = Turn(take(obs, rows), self._paid[:, agent].copy(), keys, acts)
             own = playing.act(turn, self._starts[:, agent] & acts)

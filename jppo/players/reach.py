@@ -39,6 +39,7 @@ class Reach:
     Attributes:
         is_opaque: Whether it reaches something that can't be looked into, such as a generator of
             random numbers, a clock or an iterator.
+        may_keep_state: Whether it is, or reaches anything that could change.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -57,13 +58,10 @@ class Reach:
                 own[k] for own in map(_attributes, self._namespaces) for k in self._names & {*own}
             )
             self._waiting = [x for x in named if id(x) not in self._seen]
-        for x in self._namespaces if self._sets_attributes else ():
+        self.may_keep_state = self.is_opaque or self._sets_attributes or bool(self._places)
+        for x in self._namespaces:
             self._places.append((functools.partial(_attributes, x), functools.partial(_reset, x)))
         self._first = [get() for get, _ in self._places]
-
-    @property
-    def may_keep_state(self) -> bool:
-        return self.is_opaque or bool(self._places)
 
     def has_changed(self) -> bool:
         return bool(self._changed())
@@ -127,8 +125,8 @@ class Reach:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         known, steps = function.__globals__, list(dis.get_instructions(code))
         self._names |= set(code.co_names)
-        for i, (op, name) in enumerate((x.opname, x.argval) for x in steps):
-            self._sets_attributes |= op in ("STORE_ATTR", "DELETE_ATTR")
+        for i, (op, name) in enumerate((x.opname, str(x.argval)) for x in steps):
+            self._sets_attributes |= op in ("STORE_ATTR", "DELETE_ATTR") or name == "__dict__"
             if op == "IMPORT_NAME":
                 draws = name.startswith("numpy") and "random" in code.co_names
                 self.is_opaque |= draws or not _is_pure(name)

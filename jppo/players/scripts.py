@@ -74,6 +74,10 @@ class Script(Player):
         actions = jax.lax.cond(anywhere(is_illegal), refuse, lambda: actions)
         return form.as_rows(actions), select(active, after, state)
 
+    def reset(self) -> None:
+        if self.needs_order and hasattr(self._function, "reset"):
+            self._function.reset()
+
     def start(self, count: int) -> Playing:
         return super().start(count) if self.is_compiled else _InPython(self, count)
 
@@ -175,8 +179,6 @@ class _InPython(Playing):
         script, states = self._script, self._states
         for i in np.flatnonzero(starts):
             states[i] = copy.deepcopy(script._first)
-        if len(states) == 1 and starts[0] and hasattr(script._function, "reset"):
-            script._function.reset()
         obs, masks = jax.tree.map(np.asarray, self._observe(turn.obs))
         actions = script._in_python(obs, masks, turn.keys, states, turn.active)
         return jax.tree.map(np.asarray, self._as_rows(actions))

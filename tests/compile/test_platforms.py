@@ -26,6 +26,7 @@ def test_each_of_forty_thousand_environments_gets_its_own_reward():
     np.testing.assert_allclose(rollout.rewards, expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "train",
     [
@@ -44,12 +45,14 @@ def test_training_is_on_the_default_device_alone(train):
     assert {device for x in jax.tree.leaves(learner) for device in x.devices()} == {chosen}
 
 
+@pytest.mark.slow
 def test_several_devices_begin_with_the_default_one():
     with jax.default_device((cpus := jax.devices("cpu"))[2]):
         result = jppo.run(CONFIG.replace(num_devices=2), progress=False)
     assert result.state.collector.obs.devices() == {cpus[2], cpus[3]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", "gymnasium/CartPole-v1"])
 def test_another_default_generator(env):
     with jax.default_prng_impl("rbg"):

@@ -59,13 +59,14 @@ def on_a_host(config, seed, **parts):
     return by_run(config.replace(env="gymnasium/CartPole-v1", total_timesteps=steps), seed, **parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "train",
     [
         by_run,
         by_make_train,
         by_make_sweep,
-        pytest.param(by_run_sweep, marks=pytest.mark.slow),
+        by_run_sweep,
         on_a_host,
     ],
 )
@@ -92,7 +93,8 @@ def test_the_users_own_code_is_reused_if_it_traces_alike():
     assert result.metrics["eval_return"][-1] == 8
 
 
-@pytest.mark.parametrize("num_devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("num_devices", [1, 2])
 def test_without_jit_the_result_is_that_with_it(num_devices):
     train, key = jppo.make_train(SECOND.replace(num_devices=num_devices)), jax.random.key(3)
     plain, jitted = train(key), jax.jit(train)(key)
@@ -136,6 +138,7 @@ def test_a_kept_function_and_an_evaluation_see_each_edit(monkeypatch):
     assert jppo.evaluate(first, 2).mean_return == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [by_run, on_a_host])
 def test_an_edit_of_jppo_takes_effect(train, monkeypatch):
     assert train(FIRST, 0).metrics["policy_loss"].all()

@@ -49,6 +49,7 @@ def test_a_schedule_is_a_factor_on_each_value_of_a_sweep_and_replaces_annealing(
     assert_close(1e3 * metrics["learning_rate"][0], np.array([0, 0.5, 1, 1]))
 
 
+@pytest.mark.slow
 def test_a_run_with_a_function_opens_and_resumes_only_with_that_function(tmp_path):
     schedules = {"gamma": lambda progress: 1 - progress / 2, "obs_clip": [[0, 1], [1, 0.01]]}
     config = tiny(env="CartPole-v1", hidden_sizes=(4,), normalize_obs=True, schedules=schedules)

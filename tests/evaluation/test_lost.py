@@ -35,7 +35,7 @@ def test_a_lost_episode_is_neither_counted_nor_blown_up():
         return found
 
     envs.step, episodes = step, HostEpisodes(envs, 6)
-    transitions = list(episodes.transitions(random_policy(envs.spec), None, 0, True, 99))
+    transitions = list(episodes.transitions(random_policy(envs.spec), None, None, 0, True, 99))
     *_, found = episodes.score(transitions, [], False)
     np.testing.assert_array_equal(np.sort(found.returns), [3, 3, 9, 9, 12, np.nan])
     assert sorted(found.lengths) == [2, 3, 3, 3, 3, 3]

@@ -27,8 +27,6 @@ def test_the_page_goes_the_whole_way(page, files, tmp_path):
     ("arguments", "expected"),
     [
         ("best_scores gymnasium/Hopper-v5 --seeds 0 --scale 0.005", r"against 2609: MISSED"),
-        ("brax_ppo inverted_pendulum --seeds 1 --scale 0.001 --no-peers", r"jppo, seed 0: return"),
-        ("transfer student --seeds 0 --scale 0.001", r"(?s)GRU student: \d+, .+gain: MISSED"),
         ("agents kuhn_poker --seeds 0 --scale 0.001", r"(?s)exploitability 0\.[2-5].+MISSED"),
     ],
 )

@@ -167,12 +167,12 @@ def by_parity(obs, mask, state=0):
     return (2 if mask[2] else int(state) % 2), state + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "teacher", "devices"),
     [
         (Count(), by_parity, 2),
-        pytest.param(Count(), lambda obs: jnp.array([2, 2, 0, 1])[obs], 2, marks=pytest.mark.slow),
-        pytest.param(PythonCount, by_parity, 1, marks=pytest.mark.slow),
+        (PythonCount, lambda obs: jnp.array([2, 2, 0, 1])[obs], 1),
     ],
 )
 def test_a_student_learns_its_actions(env, teacher, devices, tmp_path):

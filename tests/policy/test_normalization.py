@@ -45,6 +45,7 @@ def test_an_images_channel_has_the_moments_of_all_its_pixels():
     assert_close((seen.mean[0, 0], seen.var[0, 0]), (images.mean((0, 1, 2)), images.var((0, 1, 2))))
 
 
+@pytest.mark.slow
 def test_the_network_sees_the_same_in_any_units():
     """Of a plain number, a tiny one, a constant, one that drifts, and a rare flag."""
 

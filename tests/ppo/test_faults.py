@@ -138,6 +138,7 @@ def test_the_host_drops_and_resets_what_jax_does(fields):
         )
 
 
+@pytest.mark.slow
 def test_nan_after_a_termination_stays_out_of_the_memory_where_resets_come_late():
     class Vanishing(HostWalk):
         def step(self, action):

@@ -43,9 +43,8 @@ def score(result):
     return weights @ jnp.cos(jnp.arange(len(weights))) + result.metrics["value_loss"].sum()
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n == "feed-forward" else pytest.mark.slow) for n in CASES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_gradients_for_hyperparameters(name):
     config, parts = CASES[name]
     point = {"learning_rate": 0.02, "gamma": 0.9, "gae_lambda": 0.8, "entropy_coef": 0.05}

@@ -12,7 +12,7 @@ from jppo.runs.options import RunOptions
 PRIVATE = {"part_names", "finetune_steps", "tracked_as"}
 OPTIONS = {f.name: f.default for f in dataclasses.fields(RunOptions)}
 SHARED = dict.fromkeys(PARTS) | {k: x for k, x in OPTIONS.items() if k not in PRIVATE}
-NOT_OFFLINE = {"randomize", "extra_loss", "init_from"}
+NOT_OFFLINE = {"randomize", "extra_loss", "fixed", "init_from"}
 NOT_OFFLINE |= {"eval_randomize", "eval_opponent", "eval_metric"}
 OF_WORKERS = {"env_workers", "env_timeout"}
 TAKEN = {

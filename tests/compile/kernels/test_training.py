@@ -34,6 +34,7 @@ def calls(function, *args):
     return jax.jit(function).lower(*args).as_text().count(f"custom_call @{library.TARGET}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "parts"),
     [
