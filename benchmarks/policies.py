@@ -61,7 +61,7 @@ def exports(folder: Path) -> None:
         return done.stdout.split()
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
     (folder / "main.c").write_text(MAIN)
     for name, fields in NETWORKS.items():
         result = jppo.run(jppo.Config(total_timesteps=20_480, **fields), progress=False)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jppo.base.types import PyTree
 from jppo.envs import spaces
+from jppo.envs.team import AGENT_ID
 from jppo.exporting.graph import ELEMENTWISE, NORM_EPS, Graph, Vector
 
 MARK = "A policy, exported by jppo."
@@ -63,6 +64,8 @@ def _header(graph: Graph, name: str, stack: int) -> str:
         obs.append(
             f"obs[{obs_size}]: the last step's reward, which an episode's first step ignores"
         )
+    if isinstance(graph.observation_space, dict) and AGENT_ID in graph.observation_space:
+        obs.append("An agent's observation that is shorter than another's ends in zeros.")
     carry = "carry is unused, since the policy has no memory. Pass NULL."
     if graph.carry_size:
         carry = "carry is the memory. Fill it with zeros when an episode starts, and then keep it."

@@ -146,8 +146,8 @@ def team_trainer(
         in_full=whole.stages.in_full,
     )
     own: dict[str, Any] = {"model": model, "fast_model": model.fast, "stages": stages}
-    source = dataclasses.replace(whole.source, learn=learn)
-    return TeamTrainer(**vars(whole) | own | {"source": source}, members=members)
+    own["source"] = dataclasses.replace(whole.source, learn=learn)
+    return TeamTrainer(**vars(whole) | own, members=members)
 
 
 def _init(trainer: TeamTrainer, state: State, key: jax.Array) -> State:

@@ -6,6 +6,7 @@ A node is what JAX calls a process. On one node these functions do nothing.
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -76,6 +77,8 @@ def leave_at_once(status: int) -> None:
     if jax.distributed.is_initialized():
         with contextlib.suppress(OSError):
             sys.stdout.flush()
+        if status == 2 and is_first():  # its end would abort a peer that has the same mistake
+            time.sleep(1)
         os._exit(status)
 
 

@@ -110,7 +110,7 @@ def test_a_teacher_that_does_not_fit_is_explained():
     wider = Toy(actions=spaces.Box(-2.0, 2.0, (2,)))
     with pytest.raises(ValueError, match="other bounds"):
         jppo.make_ppo(CONFIG.replace(squash_actions=True), env=wider, algorithm=teacher)
-    with pytest.raises(ValueError, match=r"must be one jppo\.Policy"):
+    with pytest.raises(ValueError, match=r"must be a function or one jppo\.Policy"):
         distill({"params": 1})
 
 
