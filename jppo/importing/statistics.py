@@ -18,7 +18,12 @@ from jppo.math.statistics import Counter, Moments
 from jppo.policy.model import Model
 from jppo.policy.normalization import OBS_EPS, Statistics, empty_obs_moments
 
-_DEFAULTS = {"clip_obs": 10.0, "epsilon": 1e-8, "clip_reward": 10.0, "return_var": None}
+_DEFAULTS: dict[str, Any] = {
+    "clip_obs": 10.0,
+    "epsilon": 1e-8,
+    "clip_reward": 10.0,
+    "return_var": None,
+}
 _HOW = (
     "Give the VecNormalize object as normalization=, or its obs_rms as arrays: a dict or an .npz "
     "file with mean and var, or with just norm_obs=False if it had that"

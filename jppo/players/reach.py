@@ -1,5 +1,6 @@
 """What a function can reach, and so whether a trace of it would freeze its state or its dice."""
 
+import builtins
 import collections
 import dis
 import enum
@@ -137,7 +138,7 @@ class Reach:
                     functools.partial(_content, cells[name]), setattr, cells[name], "cell_contents"
                 )
             elif op == "LOAD_GLOBAL":
-                found = known.get(name, function.__builtins__.get(name))
+                found = known.get(name, vars(builtins).get(name))
                 self._waiting.append(_within_modules(found, steps[i + 1 :]))
             elif op == "LOAD_DEREF" and name in cells and _content(cells[name]) is not _ABSENT:
                 self._waiting.append(_within_modules(_content(cells[name]), steps[i + 1 :]))
