@@ -113,7 +113,7 @@ def as_module(graph: Graph) -> nn.Module:
     ][bool(graph.carry_size) + graph.takes_reward]
     steps = type("Policy", (_Steps,), {"forward": forward})(graph)
     module = torch.fx.symbolic_trace(steps)
-    module.carry_size = graph.carry_size  # type: ignore[assignment]
+    module.carry_size = graph.carry_size
     return module.requires_grad_(False).eval()
 
 
