@@ -63,6 +63,7 @@ def jppo_config(work: Workload) -> dict[str, Any]:
         "activation": work.activation,
         "compute_dtype": work.compute_dtype,
         "memory": work.memory,
+        **work.fields,
     }
 
 
@@ -74,13 +75,24 @@ def jppo_parts(work: Workload) -> dict[str, Any]:
     return {"env": Robot()}
 
 
-def prepare_jppo(work: Workload, **setup: Any) -> Prepared:
+def set_up(work: Workload, **setup: Any) -> None:
+    flags = [os.environ.get("XLA_FLAGS", "")]
+    flags += ["--xla_gpu_enable_command_buffer=+WHILE"] * work.loops_in_command_buffers
+    if name := work.instruction_set:
+        os.environ["JPPO_KERNEL"] = name
+        flags.append(f"--xla_cpu_max_isa={name.upper()}")
+    os.environ["XLA_FLAGS"] = " ".join(flags).strip()
     import jppo
 
-    if work.loops_in_command_buffers:
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_enable_command_buffer=+WHILE".strip()
     jppo.setup(compilation_cache=False, **setup)
+    if name and (of_release := sys.modules.get("jppo.kernels.library")):  # it has no such variable
+        of_release._chosen = name
+
+
+def prepare_jppo(work: Workload, **setup: Any) -> Prepared:
+    set_up(work, **setup)
+    import jppo
+
     if work.peer == "sb3":
         return prepare_jppo_on_host(work)
     make = jppo.make_train if work.seeds == 1 else jppo.make_sweep

@@ -1,6 +1,6 @@
 """The throughput workloads. All have separate actors and critics, and a clipped value loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 ROBOT = "robot"  # the environment in `robot.py`
@@ -8,7 +8,10 @@ ROBOT = "robot"  # the environment in `robot.py`
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """`updates` sets the length of one timed run, and `peer` is what jppo is compared with."""
+    """`updates` sets the length of one timed run, and `peer` is what jppo is compared with.
+
+    `fields` are further ones of jppo's config. An `instruction_set` holds both the kernel and XLA.
+    """
 
     env: str = "CartPole-v1"
     num_envs: int = 4
@@ -24,6 +27,8 @@ class Workload:
     num_devices: int | None = None
     compute_dtype: str = "float32"
     loops_in_command_buffers: bool = False
+    instruction_set: str | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
     updates: int
     peer: str = "rejax"
 
@@ -39,6 +44,14 @@ WORKLOADS = {
     "wide": Workload(num_envs=2048, num_steps=32, num_minibatches=16, updates=8),
     "pixels": Workload(
         env="Breakout-MinAtar", num_envs=64, num_minibatches=8, activation="relu", updates=24
+    ),
+    "pendulum": Workload(  # the setting of rl-tools' own benchmark
+        env="Pendulum-v1",
+        num_steps=1024,
+        num_minibatches=16,
+        num_epochs=2,
+        fields={"gamma": 0.9, "entropy_coef": 0.0, "init_std": 2.0, "normalize_obs": True},
+        updates=74,
     ),
     "robot": Workload(
         env=ROBOT, num_envs=512, num_steps=32, hidden_sizes=(256, 256), activation="elu", updates=3

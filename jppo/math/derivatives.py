@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jppo.base.types import PyTree
+from jppo.base.types import PyTree, Scalar
 
 
 def with_derivative_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,6 +39,15 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
 def _safe_sqrt_jvp(args: tuple[jax.Array], tangents: tuple[jax.Array]) -> PyTree:
     root = safe_sqrt(args[0])
     return root, jnp.where(root > 0, 0.5 / jnp.where(root > 0, root, 1), 0) * tangents[0]
+
+
+def clip_by_global_norm(grads: PyTree, max_norm: Scalar | None) -> tuple[PyTree, jax.Array]:
+    """`grads` scaled down to `max_norm` if they are longer, and their norm before."""
+    norm = safe_sqrt(optax.tree.norm(grads, squared=True))
+    if max_norm is None:
+        return grads, norm
+    scale = max_norm / jnp.maximum(norm, max_norm)
+    return jax.tree.map(lambda g: g * scale.astype(g.dtype), grads), norm
 
 
 def ratio_or_nan(total: jax.Array, count: jax.Array) -> jax.Array:

@@ -14,8 +14,10 @@ from jax.flatten_util import ravel_pytree
 
 from jppo.base.errors import InputError
 from jppo.base.types import PyTree, Scalar, float_dtype
+from jppo.compile.kernels import adam
+from jppo.compile.kernels.primitives import can_call
 from jppo.config.hyperparams import Hyperparams
-from jppo.math.derivatives import safe_sqrt
+from jppo.math.derivatives import clip_by_global_norm
 from jppo.math.trees import select, stays_finite
 from jppo.policy.networks.base import Network
 from jppo.policy.networks.probes import reads
@@ -38,7 +40,7 @@ class GradientStep(NamedTuple):
 
 @dataclass(frozen=True)
 class Optimizer:
-    """The user's `make`, or Adam if that is None.
+    """The user's `make`, or Adam if that is None. `kernel` is the instruction set of that Adam.
 
     The transformation is built anew in each step, from the current learning rate and, if `make`
     has a parameter called `hyperparams`, from the current hyperparameters. That costs nothing once
@@ -47,6 +49,7 @@ class Optimizer:
     """
 
     make: MakeOptimizer | None
+    kernel: str | None = None
 
     def __post_init__(self) -> None:
         if self.make is not None and not callable(self.make):
@@ -98,11 +101,23 @@ class Optimizer:
             return report["loss"] + optax.tree.vdot(grads, optax.tree.sub(packed, fixed))
 
         grads, report = gradient(packed)
+        is_finite = jnp.isfinite(report["loss"])
+        if self.make is None and self.kernel and can_call(packed):
+            numbers = {"rate": hp.learning_rate, "eps": hp.adam_eps, "max_norm": hp.max_grad_norm}
+            packed, opt_state, norm = adam.fused(
+                self.kernel,
+                packed,
+                opt_state,
+                grads,
+                **numbers,
+                may_step=is_finite & accept(report),
+            )
+            return GradientStep(packed, opt_state, report, norm, is_finite & jnp.isfinite(norm))
         grads, norm = clip_by_global_norm(grads, hp.max_grad_norm)
         stepped = self._step(
             packed, opt_state, grads, hp, value=report["loss"], value_fn=pooled_loss
         )
-        is_finite = jnp.isfinite(report["loss"]) & jnp.isfinite(norm)
+        is_finite &= jnp.isfinite(norm)
         if self.make is not None:  # Adam's step is finite if the gradient is
             is_finite &= stays_finite(packed, stepped[0]) | jnp.logical_not(accept(report))
         packed, opt_state = select(is_finite & accept(report), stepped, (packed, opt_state))
@@ -135,9 +150,7 @@ class Optimizer:
     def _build(self, hp: Hyperparams) -> optax.GradientTransformation:
         if self.make is not None:
             return _made_by(self.make, hp)
-        # Too small to change a step, `eps_root` keeps its derivative finite where a gradient is 0.
-        smallest = float(jnp.finfo(float_dtype()).tiny)
-        return optax.adam(hp.learning_rate, eps=hp.adam_eps, eps_root=smallest)
+        return adam.adam(hp.learning_rate, hp.adam_eps)
 
 
 def muon(rate: Scalar, hyperparams: Hyperparams) -> optax.GradientTransformation:
@@ -173,12 +186,3 @@ def _make_error(found: str) -> InputError:
 
 def _is_injected(path: Any) -> bool:
     return len(path) > 1 and getattr(path[-2], "name", None) == "hyperparams"
-
-
-def clip_by_global_norm(grads: PyTree, max_norm: Scalar | None) -> tuple[PyTree, jax.Array]:
-    """`grads` scaled down to `max_norm` if they are longer, and their norm before."""
-    norm = safe_sqrt(optax.tree.norm(grads, squared=True))
-    if max_norm is None:
-        return grads, norm
-    scale = max_norm / jnp.maximum(norm, max_norm)
-    return jax.tree.map(lambda g: g * scale.astype(g.dtype), grads), norm

@@ -70,7 +70,7 @@ def make_trainer(
         )
 
     make = muon if parts.optimizer is None and config.optimizer == "muon" else parts.optimizer
-    optimizer, hyperparams = Optimizer(make), default_hyperparams(config, algorithm)
+    optimizer, hyperparams = Optimizer(make, model.kernel), default_hyperparams(config, algorithm)
     unused = config.unused_fields() | model.unused
     if parts.optimizer is not None:
         unused |= {"adam_eps": "the default optimizer", "optimizer": "no argument optimizer="}

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import jppo
+from jppo.math.derivatives import clip_by_global_norm
 from jppo.math.statistics import Counter, Moments
-from jppo.policy.optimizer import clip_by_global_norm
 from tests.toys import (
     BOX,
     Toy,

@@ -12,24 +12,26 @@ import subprocess
 import tempfile
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 FOLDER = Path(__file__).parent
-# The fastest comes first.
-INSTRUCTION_SETS = {
-    "avx512": ["-mavx512f", "-mavx2", "-mfma"],
-    "avx2": ["-mavx2", "-mfma"],
-    "portable": [],
+# For each architecture, with the fastest first. Each also has the portable kernel.
+_OWN_SETS: dict[str, dict[str, list[str]]] = {
+    "x86_64": {"avx512": ["-mavx512f", "-mavx2", "-mfma"], "avx2": ["-mavx2", "-mfma"]},
+    "aarch64": {"neon": []},
 }
+INSTRUCTION_SETS = (*(name for own in _OWN_SETS.values() for name in own), "portable")
 # Never -ffast-math, under which NaN and infinity would get lost.
-_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-w"]
+_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-pthread", "-w"]
 
 
 def library_name() -> str:
     """It has a checksum of the sources, so that a library of other sources is never loaded."""
     sources = sorted([*FOLDER.glob("*.cc"), *FOLDER.glob("*.h")])
     return (
-        f"layers-{platform.machine()}-{zlib.crc32(b''.join(map(Path.read_bytes, sources))):08x}.so"
+        f"kernel-{platform.machine()}-{zlib.crc32(b''.join(map(Path.read_bytes, sources))):08x}.so"
     )
 
 
@@ -44,18 +46,27 @@ def build(folder: Path, flags: Sequence[str] = ()) -> Path:
     compiler, jaxlib = find_compiler(), importlib.util.find_spec("jaxlib")
     if compiler is None or jaxlib is None:
         raise FileNotFoundError("Building the kernel needs a C++ compiler and jaxlib.")
-    command, headers = [*compiler, *_FLAGS, *flags], Path(str(jaxlib.origin)).with_name("include")
-    names = INSTRUCTION_SETS if platform.machine() in ("x86_64", "amd64") else ["portable"]
+    headers = Path(str(jaxlib.origin)).with_name("include")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        for name in names:
-            options = ["-O3", *INSTRUCTION_SETS[name], f"-DKERNEL={name}", "-o", f"{name}.o"]
-            subprocess.run(
-                [*command, *options, "-c", FOLDER / "layers.cc"], cwd=scratch, check=True
-            )
-        inputs = [str(FOLDER / "calls.cc"), *(f"{name}.o" for name in names)]
-        options = ["-O2", "-shared", f"-I{headers}", "-o", "library"]
-        subprocess.run([*command, *options, *inputs], cwd=scratch, check=True)
+        link = ["-shared", "-o", Path(scratch, "library")]
+        compile_with(FOLDER / "calls.cc", [*compiler, *flags, f"-I{headers}"], link, scratch)
         return Path(scratch, "library").replace(folder / library_name())
+
+
+def compile_with(main: Path, compiler: Sequence[str], link: Sequence[Any], scratch: str) -> None:
+    """Compile the kernels of the compiler's architecture side by side, and link them to `main`."""
+
+    def run(*options: Any) -> str:
+        return subprocess.check_output([*compiler, *_FLAGS, *options], cwd=scratch, text=True)
+
+    macros, jobs = run("-dM", "-E", FOLDER / "kernel.h"), {"main": [main, "-O2"]}
+    own = next((sets for name, sets in _OWN_SETS.items() if f" __{name}__ " in macros), {})
+    for name, options in (own | {"portable": []}).items():
+        jobs[name] = [FOLDER / "kernel.cc", "-O3", *options, f"-DKERNEL={name}", f"-DKERNEL_{name}"]
+    jobs["execute"] = [FOLDER / "execute.cc", "-O3"]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda name: run("-c", *jobs[name], "-o", f"{name}.o"), jobs))
+    run(*(f"{name}.o" for name in jobs), *link)
 
 
 if __name__ == "__main__":

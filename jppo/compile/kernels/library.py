@@ -2,14 +2,16 @@
 
 import ctypes
 import functools
+import os
 from pathlib import Path
 
 import jax
 
+from jppo.base.errors import InputError
 from jppo.compile import devices
 from jppo.compile.kernels.build import FOLDER, INSTRUCTION_SETS, library_name
 
-TARGET = "jppo_layers"
+TARGET = "jppo_kernel"
 
 _chosen: str | None = None
 _TURNED_OFF = "is turned off"
@@ -21,7 +23,7 @@ def load(path: Path | None = None) -> tuple[str, ...]:
     """Give XLA the library, and return the instruction sets that this CPU has, fastest first."""
     library = ctypes.CDLL(str(path or FOLDER / library_name()))
     library.jppo_can_run.restype = ctypes.c_bool
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.jppo_layers), platform="cpu")
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.jppo_kernel), platform="cpu")
     return tuple(name for name in INSTRUCTION_SETS if library.jppo_can_run(name.encode()))
 
 
@@ -35,9 +37,16 @@ def switch(on: bool) -> None:
         _reason = "was not built. To build it, install jppo again with a C++ compiler present"
         return
     try:
-        _chosen = load()[0]
+        found = load()
     except (OSError, jax.errors.JaxRuntimeError) as error:
         _reason = f"does not load: {error}"
+        return
+    if (name := os.environ.get("JPPO_KERNEL") or found[0]).lower() not in found:
+        raise InputError(
+            f"JPPO_KERNEL is {name!r}, but the kernel's instruction sets on this CPU are "
+            f"{', '.join(found)}. Name one of those, or unset it."
+        )
+    _chosen = name.lower()
 
 
 def chosen() -> str | None:

@@ -1,30 +1,36 @@
-// Matrix products and activations, in the compiler's vector types and for any instruction set.
+// Vectors and activations. What differs between instruction sets is all here.
 //
-// Everything here has internal linkage, so that the linker never hands the portable kernel a
-// function that was compiled for AVX. For the same reason no standard container is used.
+// Everything has internal linkage, so that the linker never hands the portable kernel a function
+// that was compiled for AVX. For the same reason no standard container is used.
 #pragma once
 
 #include <cstring>
 #include <new>
 
-#include "layers.h"
+#include "kernel.h"
 
-#if defined(__AVX512F__)
+#if defined(KERNEL_avx512) || defined(KERNEL_avx2)
 #include <immintrin.h>
+#elif defined(KERNEL_neon)
+#include <arm_neon.h>
 #endif
 
 namespace jppo {
 namespace {
 
-// A block of a product is kBlockRows x kBlockVectors registers, which leaves a few for its inputs.
-#if defined(__AVX512F__)
-constexpr int kLanes = 16, kBlockVectors = 4;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8, kBlockVectors = 2;
+#if defined(KERNEL_avx512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(KERNEL_avx2)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(KERNEL_neon)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
-constexpr int kLanes = 4, kBlockVectors = 2;
+constexpr int kLanes = 4, kRegisters = 16;
 #endif
-constexpr int kBlockRows = 6;
+
+inline Size smaller(Size a, Size b) { return a < b ? a : b; }
+inline void copy(const float* from, Size count, float* to) { std::memcpy(to, from, 4 * count); }
+inline void clear(float* x, Size count) { std::memset(x, 0, 4 * count); }
 
 template <int Lanes>
 struct Floats {
@@ -69,62 +75,6 @@ class Scratch {
   T* const data;
 };
 
-// out[i, j] = start[i, j] + the sum over k of a[i, k] * b[k, j]. `b` and `out` are `columns` wide.
-// The steps between the elements of `a` make this each of a layer's three products.
-struct Product {
-  Size rows, columns, terms;
-  const float* a;
-  Size a_row_step, a_term_step;
-  const float* b;
-  const float* start;  // null for zeros
-  Size start_row_step;
-  float* out;
-};
-
-template <int Lanes, int Vectors, int Rows>
-inline void multiply_block(const Product& p, Size row, Size column) {
-  typename Floats<Lanes>::Type sums[Rows][Vectors] = {};
-  const float *a = p.a + row * p.a_row_step, *b = p.b + column;
-  for (Size k = 0; k < p.terms; k++, a += p.a_term_step, b += p.columns) {
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows; i++) {
-#pragma GCC unroll 8
-      for (int j = 0; j < Vectors; j++)
-        sums[i][j] += a[i * p.a_row_step] * load<Lanes>(b + j * Lanes);
-    }
-  }
-#pragma GCC unroll 8
-  for (int i = 0; i < Rows; i++) {
-#pragma GCC unroll 8
-    for (int j = 0; j < Vectors; j++) {
-      const Size at = column + j * Lanes;
-      if (p.start) sums[i][j] += load<Lanes>(p.start + (row + i) * p.start_row_step + at);
-      store<Lanes>(p.out + (row + i) * p.columns + at, sums[i][j]);
-    }
-  }
-}
-
-// Rows that don't fill a block go to the next smaller one.
-template <int Lanes, int Vectors, int Rows = kBlockRows>
-inline void multiply_rows(const Product& p, Size row, Size column) {
-  for (; row + Rows <= p.rows; row += Rows) multiply_block<Lanes, Vectors, Rows>(p, row, column);
-  if constexpr (Rows > 1) multiply_rows<Lanes, Vectors, Rows - (Rows > 2 ? 2 : 1)>(p, row, column);
-}
-
-// Columns that don't fill a block go to fewer vectors, and then to narrower ones.
-template <int Lanes = kLanes, int Vectors = kBlockVectors>
-void multiply(const Product p, Size column = 0) {
-  for (; column + Lanes * Vectors <= p.columns; column += Lanes * Vectors) {
-    multiply_rows<Lanes, Vectors>(p, 0, column);
-  }
-  if (column == p.columns) return;
-  if constexpr (Vectors > 1) {
-    multiply<Lanes, Vectors / 2>(p, column);
-  } else if constexpr (Lanes > 1) {
-    multiply<(Lanes > 4 ? Lanes / 2 : 1), 1>(p, column);
-  }
-}
-
 template <int Lanes = kLanes>
 inline float add_lanes(typename Floats<Lanes>::Type x) {
   if constexpr (Lanes == 4) {
@@ -145,38 +95,36 @@ inline float dot(const float* a, const float* b, Size count) {
   return sum;
 }
 
-// In squares of 4 x 4, which the compiler turns into shuffles.
-inline void transpose(const float* from, Size rows, Size columns, float* to) {
-  const Size whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
-  for (Size strip = 0; strip < whole_rows; strip += 16) {  // a cache line of each row of `to`
-    for (Size j = 0; j < whole_columns; j += 4) {
-      for (Size i = strip; i < strip + 16 && i < whole_rows; i += 4) {
-        const float* at = from + i * columns + j;
-        const auto a = load<4>(at), b = load<4>(at + columns);
-        const auto c = load<4>(at + 2 * columns), d = load<4>(at + 3 * columns);
-        for (int k = 0; k < 4; k++)
-          store<4>(to + (j + k) * rows + i, Floats<4>::Type{a[k], b[k], c[k], d[k]});
-      }
-    }
+// A place in several arrays. `at(array)` reads a vector there, and `at(array, vector)` writes one.
+struct Whole {
+  Size i;
+  Vector operator()(const float* from) const { return load(from + i); }
+  void operator()(float* to, Vector x) const { store(to + i, x); }
+};
+
+// The same for their last elements, which fill only `lanes`. The others are read as zeros.
+struct Rest {
+  Size i, lanes;
+  Vector operator()(const float* from) const {
+    Vector x = {};
+    std::memcpy(&x, from + i, 4 * lanes);
+    return x;
   }
-  for (Size i = 0; i < rows; i++) {
-    for (Size j = i < whole_rows ? whole_columns : 0; j < columns; j++)
-      to[j * rows + i] = from[i * columns + j];
-  }
+  void operator()(float* to, Vector x) const { std::memcpy(to + i, &x, 4 * lanes); }
+};
+
+// `function(at)` for each place in arrays of `count` elements.
+template <class Function>
+inline void each_vector(Size count, Function function) {
+  Size i = 0;
+  for (; i + kLanes <= count; i += kLanes) function(Whole{i});
+  if (i < count) function(Rest{i, count - i});
 }
 
-// out[i] = function(a[i], b[i]), a vector at a time. `out` may be one of the inputs.
+// out[i] = function(a[i], b[i]). `out` may be one of the inputs.
 template <class Function>
 inline void map(Size count, const float* a, const float* b, float* out, Function function) {
-  Size i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(out + i, function(load(a + i), load(b + i)));
-  if (const Size bytes = (count - i) * sizeof(float)) {
-    Vector last_a = {}, last_b = {};
-    std::memcpy(&last_a, a + i, bytes);
-    std::memcpy(&last_b, b + i, bytes);
-    const Vector last = function(last_a, last_b);
-    std::memcpy(out + i, &last, bytes);
-  }
+  each_vector(count, [=](auto at) { at(out, function(at(a), at(b))); });
 }
 
 inline bool all_finite(const float* x, Size count) {
@@ -188,15 +136,45 @@ inline bool all_finite(const float* x, Size count) {
   return !(found >> 31);
 }
 
-// Lists the positions where `x` is not 0, and returns their number. It may write kLanes further.
+// For each byte, the places of its set bits, and how many there are.
+struct SetBits {
+  std::uint8_t places[256][8] = {}, counts[256] = {};
+  constexpr SetBits() {
+    for (int byte = 0; byte < 256; byte++) {
+      for (int bit = 0; bit < 8; bit++) {
+        if (byte >> bit & 1) places[byte][counts[byte]++] = bit;
+      }
+    }
+  }
+};
+constexpr SetBits kSetBits;
+
+// Lists the positions where `x` is not 0, and returns their number. It may write 16 further.
 inline Size find_nonzero(const float* x, Size count, std::int32_t* positions) {
   Size found = 0, i = 0;
-#if defined(__AVX512F__)
+#if defined(KERNEL_avx512)
   __m512i next = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-  for (; i + kLanes <= count; i += kLanes, next = _mm512_add_epi32(next, _mm512_set1_epi32(16))) {
+  for (; i + 16 <= count; i += 16, next = _mm512_add_epi32(next, _mm512_set1_epi32(16))) {
     const __mmask16 is_set = _mm512_cmpneq_ps_mask(_mm512_loadu_ps(x + i), _mm512_setzero_ps());
     _mm512_storeu_si512(positions + found, _mm512_maskz_compress_epi32(is_set, next));
     found += __builtin_popcount(is_set);
+  }
+#elif defined(KERNEL_avx2)
+  for (__m256i at = {}; i + 8 <= count; i += 8, at = _mm256_add_epi32(at, _mm256_set1_epi32(8))) {
+    const unsigned is_set = _mm256_movemask_ps(_mm256_cmp_ps(load(x + i), Vector{}, _CMP_NEQ_UQ));
+    const __m256i places = _mm256_cvtepu8_epi32(_mm_loadl_epi64((__m128i*)kSetBits.places[is_set]));
+    _mm256_storeu_si256((__m256i*)(positions + found), _mm256_add_epi32(at, places));
+    found += __builtin_popcount(is_set);
+  }
+#elif defined(KERNEL_neon)
+  for (const uint16x8_t bits = {1, 2, 4, 8, 16, 32, 64, 128}; i + 8 <= count; i += 8) {
+    const uint16x8_t is_zero = vuzp1q_u16(vreinterpretq_u16_u32(vceqzq_f32(vld1q_f32(x + i))),
+                                          vreinterpretq_u16_u32(vceqzq_f32(vld1q_f32(x + i + 4))));
+    const unsigned is_set = vaddvq_u16(vbicq_u16(bits, is_zero));
+    const int16x8_t places = vreinterpretq_s16_u16(vmovl_u8(vld1_u8(kSetBits.places[is_set])));
+    vst1q_s32(positions + found, vaddw_s16(vdupq_n_s32(i), vget_low_s16(places)));
+    vst1q_s32(positions + found + 4, vaddw_high_s16(vdupq_n_s32(i), places));
+    found += kSetBits.counts[is_set];
   }
 #endif
   for (; i < count; i++) {
@@ -206,13 +184,30 @@ inline Size find_nonzero(const float* x, Size count, std::int32_t* positions) {
   return found;
 }
 
-// `x` within plus or minus `limit`. NaN passes through.
+// `x` within plus or minus `limit`. NaN passes through. A compiler would take four instructions.
 inline Vector clamp(Vector x, float limit) {
-#if defined(__AVX512F__)  // the compiler would make four instructions of these two
+#if defined(KERNEL_avx512)
   return _mm512_min_ps(_mm512_set1_ps(limit), _mm512_max_ps(_mm512_set1_ps(-limit), x));
+#elif defined(KERNEL_avx2)
+  return _mm256_min_ps(_mm256_set1_ps(limit), _mm256_max_ps(_mm256_set1_ps(-limit), x));
+#elif defined(KERNEL_neon)
+  return vminq_f32(vdupq_n_f32(limit), vmaxq_f32(vdupq_n_f32(-limit), x));
 #else
   x = x < -limit ? -limit : x;
   return x > limit ? limit : x;
+#endif
+}
+
+inline Vector square_root(Vector x) {
+#if defined(KERNEL_avx512)
+  return _mm512_sqrt_ps(x);
+#elif defined(KERNEL_avx2)
+  return _mm256_sqrt_ps(x);
+#elif defined(KERNEL_neon)
+  return vsqrtq_f32(x);
+#else
+  for (int i = 0; i < kLanes; i++) x[i] = __builtin_sqrtf(x[i]);
+  return x;
 #endif
 }
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jppo.base.types import float_dtype
 from jppo.compile.kernels.layers import MOST_KERNEL_WEIGHTS, Stack, fused
+from jppo.compile.kernels.primitives import can_call
 from jppo.policy.networks.initializers import orthogonal
 
 # The kernel computes a head one output at a time, which pays only for few of them.
@@ -46,13 +47,14 @@ class Operations:
             return default(*args)
         return jax.lax.platform_dependent(*args, cpu=cpu, default=default)
 
+    def can_fuse(self, x: jax.Array, weights: list[jax.Array]) -> bool:
+        """Whether the kernel is on, and serves this input and these weights."""
+        is_small = all(weight.size <= MOST_KERNEL_WEIGHTS for weight in weights)
+        return self.instruction_set is not None and is_small and can_call(x, *weights)
+
     def kernel_for(self, x: jax.Array, weights: list[jax.Array], **stack: Any) -> Stack | None:
         """The kernel's call for `x` and each layer's matrix and bias, if it can serve them."""
-        if self.instruction_set is None or jax.sharding.get_abstract_mesh().explicit_axes:
-            return None
-        if any(array.dtype != jnp.float32 or array.size == 0 for array in (x, *weights)):
-            return None
-        if any(weight.size > MOST_KERNEL_WEIGHTS for weight in weights):
+        if not self.can_fuse(x, weights):
             return None
         return Stack(instruction_set=self.instruction_set, **stack)
 

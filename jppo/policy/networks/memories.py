@@ -13,8 +13,8 @@ import jax
 
 from jppo.base.types import PyTree
 from jppo.config.model import ModelConfig
-from jppo.policy.networks.layers import dense
-from jppo.policy.networks.recurrent import GRU, LSTM, CellLayer, MinGRU
+from jppo.policy.networks.layers import Operations, dense
+from jppo.policy.networks.recurrent import CellLayer, Recurrent
 from jppo.policy.networks.windows import AttentionBlock, stack_frames
 
 
@@ -39,6 +39,7 @@ class Memory(nn.Module):
 
     config: ModelConfig
     cell: Callable[[int], Any] | None
+    operations: Operations = Operations()
 
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, starts: jax.Array) -> tuple[PyTree, jax.Array]:
@@ -60,4 +61,4 @@ class Memory(nn.Module):
             return StackLayer(size, config.memory_window, config.activation, name=name)
         if config.memory == "transformer":
             return AttentionBlock(config.memory_window, config.memory_heads, name=name)
-        return {"gru": GRU, "lstm": LSTM, "mingru": MinGRU}[config.memory](size, name=name)
+        return Recurrent(config.memory, size, self.operations, name=name)

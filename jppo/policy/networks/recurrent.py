@@ -1,5 +1,6 @@
 """Recurrent memory layers. `memories.py` states their contract."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,98 +10,35 @@ import jax.numpy as jnp
 
 from jppo.base.errors import InputError
 from jppo.base.types import PyTree, float_dtype
-from jppo.math.trees import select, shapes_of, take, zero_where
+from jppo.compile.kernels import memories
+from jppo.math.trees import select, shapes_of
 from jppo.policy.networks.initializers import orthogonal
-from jppo.policy.networks.layers import dense
+from jppo.policy.networks.layers import Operations, Weights
 
 
-def _recur(
-    cell: Callable[[PyTree, jax.Array], tuple[PyTree, jax.Array]],
-    carry: PyTree,
-    x: jax.Array,
-    starts: jax.Array,
-) -> tuple[PyTree, jax.Array]:
-    """Scan `cell` over time, from a carry of zeros at each episode's first step."""
-    return jax.lax.scan(lambda c, now: cell(zero_where(now[1], c), now[0]), carry, (x, starts))
+class Recurrent(nn.Module):
+    """An LSTM, a GRU or a minGRU, as `compile/kernels/memories.py` defines them."""
 
-
-def _recurrent_kernel(module: nn.Module, size: int, gates: int) -> jax.Array:
-    return module.param("recurrent_kernel", orthogonal(), (size, gates * size), float_dtype())
-
-
-class LSTM(nn.Module):
-    """Gates in the order i, f, g, o, and the carry `(h, c)`, as in torch.
-
-    The input's part of the gates is one product over all steps, outside the scan.
-    """
-
+    cell: str
     size: int
+    operations: Operations
 
     @nn.compact
     def __call__(self, carry: PyTree, x: jax.Array, starts: jax.Array) -> tuple[PyTree, jax.Array]:
-        kernel = _recurrent_kernel(self, self.size, 4)
-
-        def cell(carry: PyTree, from_input: jax.Array) -> tuple[PyTree, jax.Array]:
-            h, c = carry
-            i, f, g, o = jnp.split(from_input + h @ kernel, 4, axis=-1)
-            c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-            h = jax.nn.sigmoid(o) * jnp.tanh(c)
-            return (h, c), h
-
-        x = dense(4 * self.size, "input", gain=2.0)(x)
+        cell, size, dtype = self.cell, self.size, float_dtype()
+        gates, gain = memories.CELLS[cell] * size, math.sqrt(2) if cell == "mingru" else 2.0
+        weights = [*Weights(name="input")((x.shape[2], gates), gates, gain)[::-1]]
+        if cell == "gru":
+            weights.append(self.param("recurrent_bias", nn.initializers.zeros, (size,), dtype))
+        if cell != "mingru":
+            weights.append(self.param("recurrent_kernel", orthogonal(), (size, gates), dtype))
         if carry is None:
-            carry = (jnp.zeros_like(x[0, :, : self.size]),) * 2
-        return _recur(cell, carry, x, starts)
-
-
-class GRU(nn.Module):
-    """Gates in the order r, z, n, with the reset gate applied after the product, as in torch."""
-
-    size: int
-
-    @nn.compact
-    def __call__(self, carry: PyTree, x: jax.Array, starts: jax.Array) -> tuple[PyTree, jax.Array]:
-        kernel = _recurrent_kernel(self, self.size, 3)
-        bias = self.param("recurrent_bias", nn.initializers.zeros, (self.size,), float_dtype())
-
-        def cell(h: jax.Array, from_input: jax.Array) -> tuple[jax.Array, jax.Array]:
-            x_r, x_z, x_n = jnp.split(from_input, 3, axis=-1)
-            h_r, h_z, h_n = jnp.split(h @ kernel, 3, axis=-1)
-            reset, keep = jax.nn.sigmoid(x_r + h_r), jax.nn.sigmoid(x_z + h_z)
-            h = keep * h + (1 - keep) * jnp.tanh(x_n + reset * (h_n + bias[None]))
-            return h, h
-
-        x = dense(3 * self.size, "input", gain=2.0)(x)
-        if carry is None:
-            carry = jnp.zeros_like(x[0, :, : self.size])
-        return _recur(cell, carry, x, starts)
-
-
-class MinGRU(nn.Module):
-    """`h = (1 - z) * h + z * candidate` (Feng et al., 2024), in the order z, candidate.
-
-    Both depend on the input alone, so all steps are computed at once, by a parallel scan.
-    """
-
-    size: int
-
-    @nn.compact
-    def __call__(self, carry: PyTree, x: jax.Array, starts: jax.Array) -> tuple[PyTree, jax.Array]:
-        gate, candidate = jnp.split(dense(2 * self.size, "input")(x), 2, axis=-1)
-        gate = jax.nn.sigmoid(gate)
-        steps = zero_where(starts, 1 - gate), gate * candidate
-        if carry is not None:
-            first = _then((carry, carry), take(steps, 0))[1]
-            steps = steps[0], jnp.concatenate([first[None], steps[1][1:]])
-        _, h = jax.lax.associative_scan(_then, steps)
-        return h[-1], h
-
-
-def _then(first: PyTree, second: PyTree) -> PyTree:
-    """Two maps `h -> factor * h + term` as one. A factor of 0 erases even NaN."""
-    (factor, term), (next_factor, next_term) = first, second
-    factor, term = zero_where(next_factor == 0, (factor, term))
-    return next_factor * factor, next_factor * term + next_term
+            zeros = jnp.zeros_like(x, dtype, (x.shape[1], size))
+            carry = (zeros, zeros) if cell == "lstm" else zeros
+        if not self.operations.can_fuse(x, weights):
+            return memories.plain(cell, carry, x, starts, *weights)
+        sequences = memories.Sequences(cell=cell, instruction_set=self.operations.instruction_set)
+        return memories.fused(sequences, carry, x, starts, *weights)
 
 
 _CELL_CONTRACT = (

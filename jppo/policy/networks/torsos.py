@@ -67,7 +67,7 @@ class Torso(nn.Module):
             )
             parts = merge_leading(frames)
         x = split_leading(encoder(parts), len(starts))
-        memory = Memory(config, spec.memory_cell, name="memory")
+        memory = Memory(config, spec.memory_cell, spec.operations, name="memory")
         new_carry["layers"], x = memory(carry.get("layers"), x, starts)
         return new_carry, dataclasses.replace(mlp(merge_leading(x)), items=items)
 

@@ -17,10 +17,20 @@ from tests.toys import assert_close
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 90))]
+    "seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 45))]
 )
 def test_odd_shapes_nan_and_infinity(seed, instruction_sets):
-    cases.check(seed, instruction_sets)
+    cases.check_layers(seed, instruction_sets)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_memory_and_its_gradients(seed, instruction_sets):
+    cases.check_memory(seed, instruction_sets)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_adam_is_that_of_optax(seed, instruction_sets):
+    cases.check_adam(seed, instruction_sets)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

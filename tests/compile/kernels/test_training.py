@@ -4,12 +4,11 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from gymnax.environments import spaces
 
 import jppo
-from jppo.compile.kernels import layers, library
+from jppo.compile.kernels import library
 from jppo.policy.parts import Parts
 from jppo.runs import overview
 from jppo.runs.jobs.compiled import agent_job
@@ -40,13 +39,20 @@ def calls(function, *args):
     [
         ({"num_devices": 2}, {"env": Toy(limit=5)}),
         ({"activation": "relu"}, {"env": IMAGES}),
+        ({"memory": "lstm", "memory_layers": 2}, {"env": Toy(limit=5)}),
         ({"memory": "gru", "activation": "elu"}, {"env": Toy(actions=spaces.Discrete(40))}),
         (
             {"shared_torso": True, "activation": "swish", "hidden_sizes": (7, 33, 5)},
             {"env": Toy(actions=PARTS), "algorithm": jppo.algorithms.rnd(sizes=(4,))},
         ),
     ],
-    ids=["two devices", "convolutions", "a memory and a wide head", "several heads"],
+    ids=[
+        "two devices",
+        "convolutions",
+        "two layers of memory",
+        "a memory and a wide head",
+        "several heads",
+    ],
 )
 def test_an_update_is_the_same_on_both_paths(fields, parts):
     fast, plain = (made(on, jppo.make_ppo, tiny(**fields), **parts) for on in (True, False))
@@ -56,31 +62,11 @@ def test_an_update_is_the_same_on_both_paths(fields, parts):
     assert_close(fast.train_step(state), plain.train_step(state), 1e-4)
 
 
-@pytest.mark.parametrize("runs", [1, 3])
-@pytest.mark.parametrize("stride", [0, 2])
-def test_a_large_call_is_split_among_threads(stride, runs):
-    rng = np.random.default_rng(0)
-    shapes = [(3001, 70), (70, 96), (96,), (96, 33), (33,)]
-    shapes = [(67, 21, 19, 5), (4, 4, 5, 48), (48,)] if stride else shapes
-    arrays = [rng.normal(size=(runs, *shape)).astype(np.float32) / 8 for shape in shapes]
-    stack = layers.Stack(activation="gelu", stride=stride, instruction_set=library.load()[0])
-
-    def results(function):
-        def loss(arrays):
-            return jnp.sin(output := function(stack, *arrays)).sum() / 3000, output
-
-        return jax.jit(jax.vmap(jax.grad(loss, has_aux=True)))
-
-    fused = results(layers.fused)
-    assert_close(first := fused(arrays), results(layers.plain)(arrays), 2e-6)
-    for _ in range(20):
-        assert_same(fused(arrays), first)
-
-
 def test_a_sweep_keeps_the_kernel_in_its_gradient():
     sweep = made(True, jppo.make_sweep, tiny(num_devices=1), env=Toy())
     text = jax.jit(sweep).lower(jax.random.split(KEY, 3)).as_text()
-    assert len(re.findall(rf"@{library.TARGET}\((?:%\S+,? ?){{5}}\)", text)) == 2
+    calls = re.findall(rf"@{library.TARGET}\((?:%\S+,? ?){{5}}\)", text)
+    assert len(calls) == 3  # the actor's, the critic's, and Adam
 
 
 def test_seeds_that_xla_splits_over_devices_stay_split():
@@ -94,7 +80,7 @@ def test_seeds_that_xla_splits_over_devices_stay_split():
 def test_a_run_says_if_a_layer_is_too_large(width, is_left):
     job = made(True, agent_job, tiny(hidden_sizes=(width, 1024)), 0, Parts(env=Toy()))
     assert ("by plain XLA" in overview._path_of(job)) == is_left
-    assert ("jppo_forward" not in str(job.program._traced.jaxpr)) == is_left
+    assert ("Stack" not in str(job.program._traced.jaxpr)) == is_left
 
 
 def test_what_the_kernel_does_not_serve_is_left_to_xla():
@@ -103,7 +89,8 @@ def test_what_the_kernel_does_not_serve_is_left_to_xla():
         return calls(ppo.train_step, jax.eval_shape(ppo.init, jax.random.key(0)))
 
     assert count() > 0
-    assert count(compute_dtype="bfloat16") == count(hidden_sizes=(2048, 2048)) == 0
+    assert count(compute_dtype="bfloat16") == 0
+    assert count(hidden_sizes=(2048, 2048)) == 1  # Adam
     with jax.enable_x64(True):
         assert count() == 0
 
@@ -128,6 +115,17 @@ def test_a_run_resumes_on_the_other_path(tmp_path, capsys):
     resumed = made(False, jppo.run, config, out=tmp_path, resume=True)
     assert "by plain XLA, since the C++ kernel is turned off" in capsys.readouterr().out
     assert_close(resumed.state, whole.state, 1e-4)
+
+
+def test_a_variable_names_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("JPPO_KERNEL", "Portable")
+    ppo = made(True, jppo.make_ppo, tiny(memory="gru"), env=Toy())
+    text = jax.jit(ppo.train_step).lower(jax.eval_shape(ppo.init, KEY)).as_text()
+    assert set(re.findall(r'instruction_set = "(\w+)"', text)) == {"portable"}
+    monkeypatch.setenv("JPPO_KERNEL", "sse")
+    with pytest.raises(jppo.InputError, match=r"JPPO_KERNEL is 'sse', but .* portable\. Name one"):
+        library.switch(True)
+    monkeypatch.delenv("JPPO_KERNEL")
 
 
 @pytest.mark.parametrize(

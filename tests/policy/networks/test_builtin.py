@@ -15,7 +15,7 @@ from jppo.policy.networks.convolutions import CNN
 from jppo.policy.networks.distributions import ActionDistribution
 from jppo.policy.networks.initializers import init_params
 from jppo.policy.networks.layers import Operations
-from jppo.policy.networks.recurrent import MinGRU
+from jppo.policy.networks.recurrent import Recurrent
 from jppo.policy.networks.torsos import as_vector
 from jppo.policy.networks.windows import AttentionBlock, stack_frames
 from tests.toys import BOX, TWO, Toy, assert_close, assert_same, tiny
@@ -191,9 +191,10 @@ def test_the_first_weights_are_orthogonal_at_their_gains_and_independent():
 def test_a_mingru_with_a_gate_of_one_half(starts, before, expected):
     params = {"params": {"input": {"kernel": jnp.array([[0.0, 1.0]]), "bias": jnp.zeros(2)}}}
     inputs = jnp.full((1, 1), before), jnp.ones((3, 1, 1)), jnp.array(starts, bool)[:, None]
-    carry, h = MinGRU(1).apply(params, *inputs)
+    mingru = Recurrent("mingru", 1, Operations())
+    carry, h = mingru.apply(params, *inputs)
     assert (h.ravel().tolist(), carry.item()) == (expected, expected[-1])
-    assert "scan" not in str(jax.make_jaxpr(MinGRU(1).apply)(params, *inputs))
+    assert "scan" not in str(jax.make_jaxpr(mingru.apply)(params, *inputs))
 
 
 def test_a_users_head_is_initialized_on_the_real_features():
