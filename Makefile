@@ -81,7 +81,7 @@ $(BIN)/python:
 # Nothing is pinned here, so that a release of JAX that breaks jppo shows at once.
 .venv-newest/has-quick: $(KERNEL) pyproject.toml
 	$(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python $(PIP) --upgrade --editable . jax flax optax equinox pytest pytest-xdist
+	.venv-newest/bin/python $(PIP) --upgrade --editable . jax flax optax chex equinox pytest pytest-xdist
 	@touch $@
 
 # Brax's PPO needs an older JAX.

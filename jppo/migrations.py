@@ -4,6 +4,7 @@ This is the only module that knows of releases. It works on plain values and nam
 layer can use it, and each function leaves what is already in today's form as it is.
 """
 
+import functools
 import importlib
 import sys
 import types
@@ -192,12 +193,18 @@ _MOVED_CLASSES = {
 
 def register_moved_classes() -> None:
     """Let `pickle` find the classes of a stored result in the modules that they were in."""
-    for old, classes in _MOVED_CLASSES.items():
+    importlib.import_module("jppo.train")  # the one package among them that still exists
+    for old in _MOVED_CLASSES:
         for name in (old.rpartition(".")[0], old):
             sys.modules.setdefault(name, types.ModuleType(name))
-        for name, new in classes.items():
-            kind = getattr(importlib.import_module(new), name)
-            setattr(sys.modules[old], name, _stand_in(kind) if name in _MOVED_FIELDS else kind)
+        vars(sys.modules[old])["__getattr__"] = functools.partial(_moved_class, old)
+
+
+def _moved_class(module: str, name: str) -> type:
+    if name not in _MOVED_CLASSES[module]:
+        raise AttributeError(name)
+    kind = getattr(importlib.import_module(_MOVED_CLASSES[module][name]), name)
+    return _stand_in(kind) if name in _MOVED_FIELDS else kind
 
 
 def _stand_in(kind: type) -> type:

@@ -5,6 +5,12 @@ from collections.abc import Collection, Iterable
 
 from jppo.base.errors import InputError
 
+# The command line's help lists these, and must not wait for the modules that use them.
+CLIP_MODES = ("max", "min", "clipped")
+TRACKERS = {"wandb": "Weights & Biases", "mlflow": "MLflow"}
+# That of the part `randomize=True`, which the command line can give again by itself.
+SUITES_RANDOMIZER = "suite"
+
 
 def nearest(name: object, known: Iterable[str]) -> str | None:
     """The one of the `known` names that `name` was probably meant to be."""

@@ -46,6 +46,10 @@ def postponed(*modules: str) -> Iterator[None]:
     """Code that imports `modules` within this block gets stand-ins, which import them on use."""
     stand_ins = {name: _StandIn(name) for name in modules if name not in sys.modules}
     sys.modules.update(stand_ins)
+    for name, stand_in in stand_ins.items():
+        package, _, own = name.rpartition(".")
+        if package in stand_ins:
+            setattr(stand_ins[package], own, stand_in)
     try:
         yield
     finally:

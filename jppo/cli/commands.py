@@ -1,21 +1,41 @@
-"""Each command's operands, summary and options."""
+"""Each command's operands, summary and options. Nothing here may import JAX."""
 
 import argparse
 
-from jppo import algorithms
-from jppo.cli.imports import NETWORKS
+from jppo.base.names import SUITES_RANDOMIZER, TRACKERS
 from jppo.cli.options import Group, Option, count, of_fields, path, repeated, switch, text
 from jppo.config.fields import FIELDS
 from jppo.config.limits import MOST_RUNS
 from jppo.config.offline import OFFLINE_FIELDS
-from jppo.runs.records import SUITES_RANDOMIZER
-from jppo.runs.tracking.tracker import TRACKERS
 
 Options = list[Option | Group]
-_ALGORITHMS = ", ".join(name for name in algorithms.__all__ if name != "distill")
+# Each shipped network is the built-in one, under these fields of the config.
+NETWORKS = {
+    **{name: {"encoder": name} for name in ("mlp", "cnn")},
+    **{name: {"memory": name} for name in ("stack", "gru", "lstm", "mingru", "transformer")},
+}
+ALGORITHMS = (
+    "finetune",
+    "gsde",
+    "kl_penalty",
+    "lagrangian",
+    "ppg",
+    "ppo",
+    "pqn",
+    "rnd",
+    "spo",
+    "symmetry",
+)
 ENDINGS = {"stablehlo": ".stablehlo", "onnx": ".onnx", "c": ".c", "numpy": ".py", "torch": ".pt2"}
 _OPPONENT = (
     "A run, one of its checkpoints/STEP, or a function as module:name. Default: random play."
+)
+
+# The help of a command that has fields of a config begins with these.
+COMMON = (
+    *("--out", "--resume", "--seed", "--seeds", "--vary", "--trials", "--seconds", "--config"),
+    *("--eval-every", "--algorithm", "--network", "--total-timesteps", "--env-kwargs"),
+    *("--num-envs", "--learning-rate", "--gamma"),
 )
 
 # fmt: off
@@ -81,8 +101,8 @@ def _of_training(default_preset: str) -> Options:
             nargs="?"),
         *_IN_AN_ENV,
         text("--algorithm NAME",
-            f"{FIELDS['algorithm'].metadata['help']} Here, list any of {_ALGORITHMS}, or "
-            "module:name for your own, with commas. Default: ppo."),
+            f"{FIELDS['algorithm'].metadata['help']} Here, list any of {', '.join(ALGORITHMS)}, "
+            "or module:name for your own, with commas. Default: ppo."),
         repeated("--hyperparam NAME=VALUE", "A value for one of the algorithm's hyperparameters."),
         path("--init-from DIR", "Start from this run's network and weights."),
         text("--entry NAME", "With --from-sb3, which. Default: that of ENV."),

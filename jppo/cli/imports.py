@@ -16,7 +16,8 @@ import flax.linen as nn
 
 from jppo import algorithms
 from jppo.base.errors import InputError
-from jppo.base.names import unknown
+from jppo.base.names import SUITES_RANDOMIZER, unknown
+from jppo.cli.commands import NETWORKS
 from jppo.config.plain import PathLike
 from jppo.envs import catalog
 from jppo.envs.arguments import as_meant
@@ -25,13 +26,6 @@ from jppo.extending.algorithm import Algorithm
 from jppo.extending.combining import combine
 from jppo.hosted.make import VECTORIZATION
 from jppo.offline.agent import OfflineAlgorithm
-from jppo.runs.records import SUITES_RANDOMIZER
-
-# Each shipped network is the built-in one, under these fields of the config.
-NETWORKS = {
-    **{name: {"encoder": name} for name in ("mlp", "cnn")},
-    **{name: {"memory": name} for name in ("stack", "gru", "lstm", "mingru", "transformer")},
-}
 
 
 def names_code(text: str | None) -> bool:

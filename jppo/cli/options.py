@@ -20,7 +20,7 @@ class Group(NamedTuple):
     """Options that the help lists under a `title`. Without one, they exclude each other."""
 
     title: str | None
-    options: Sequence[Option]
+    options: Sequence["Option | Group"]
 
 
 def text(usage: str, help: str | None = None, **more: Any) -> Option:

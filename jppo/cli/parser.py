@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jppo.base.errors import InputError
-from jppo.cli.commands import COMMANDS
+from jppo.cli.commands import COMMANDS, COMMON
 from jppo.cli.options import Group, Option
 from jppo.config.foreign import unknown_option
 
@@ -21,7 +21,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (operands, summary, options) in COMMANDS.items():
         usage = f"jppo {name} {operands} [--OPTION VALUE ...]"
-        _add(commands.add_parser(name, help=summary, usage=usage, allow_abbrev=False), options)
+        command = commands.add_parser(name, help=summary, usage=usage, allow_abbrev=False)
+        _add(command, _common_first(options))
 
     args, extras = parser.parse_known_args(argv)
     if strangers := [word for word in extras if word.startswith("--")]:
@@ -40,3 +41,17 @@ def _add(command: Any, options: Sequence[Option | Group]) -> None:
             _add(command.add_mutually_exclusive_group(), option.options)
         else:
             _add(command.add_argument_group(option.title), option.options)
+
+
+def _common_first(options: Sequence[Option | Group]) -> Sequence[Option | Group]:
+    """A long list as its operands, the common options, the further ones, and its own groups."""
+    groups = [x for x in options if isinstance(x, Group) and x.title]
+    if not groups:
+        return options
+    loose = [x for x in options if x not in groups]
+    operands = [x for x in loose if isinstance(x, Option) and not x.flag.startswith("-")]
+    groups.insert(0, Group("further options", [x for x in loose if x not in operands]))
+    by_flag = {x.flag: x for group in groups for x in group.options if isinstance(x, Option)}
+    common = [by_flag[flag] for flag in COMMON if flag in by_flag]
+    rest = [Group(title, [x for x in own if x not in common]) for title, own in groups]
+    return [*operands, Group("common options", common), *rest]

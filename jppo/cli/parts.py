@@ -6,11 +6,12 @@ from typing import Any
 
 from jppo import algorithms
 from jppo.base.errors import InputError
+from jppo.base.names import SUITES_RANDOMIZER
 from jppo.cli import imports
+from jppo.cli.commands import NETWORKS
 from jppo.config.config import Config
 from jppo.config.parsers import mapping, parse_argument
 from jppo.runs.continuity import allowed_changes
-from jppo.runs.records import SUITES_RANDOMIZER
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
 
@@ -82,7 +83,7 @@ def _names(args: Namespace, before: dict[str, str]) -> dict[str, str]:
     names, algorithm = {}, getattr(args, "algorithm", None)
     if imports.names_code(env := getattr(args, "name", None) or getattr(args, "env", None)):
         names["env"] = str(env)
-    if args.network is not None and args.network not in imports.NETWORKS:
+    if args.network is not None and args.network not in NETWORKS:
         names["network"] = args.network
     randomize = getattr(args, "randomize", None)
     if randomize is None and before.get("randomize") == SUITES_RANDOMIZER:

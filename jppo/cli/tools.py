@@ -14,7 +14,7 @@ import numpy as np
 from jppo.base.errors import InputError
 from jppo.base.names import unknown
 from jppo.cli import imports
-from jppo.cli.commands import ENDINGS
+from jppo.cli.commands import ENDINGS, NETWORKS
 from jppo.config.config import Config
 from jppo.config.parsers import mapping, parse_argument
 from jppo.envs.catalog import GYMNAX, SUITES, Suite
@@ -180,7 +180,7 @@ def policy_of(args: Namespace) -> Any:
 def _own_parts(args: Namespace) -> dict[str, Any]:
     """A run's record is enough for a shipped network or algorithm."""
     parts = {}
-    if args.network not in (None, *imports.NETWORKS):
+    if args.network not in (None, *NETWORKS):
         parts["network"] = imports.load_network(args.network)
     if imports.lists_code(args.algorithm):
         parts["algorithm"] = imports.load_algorithm(args.algorithm)

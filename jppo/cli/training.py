@@ -10,6 +10,7 @@ from typing import Any
 from jppo.base.errors import InputError
 from jppo.cli import imports
 from jppo.cli.algorithm import algorithm_fields, with_hyperparams
+from jppo.cli.commands import NETWORKS
 from jppo.cli.parts import read_parts, record_given_as_config
 from jppo.cli.settings import read_population, read_settings
 from jppo.config import presets
@@ -128,7 +129,7 @@ def read_config_fields(
     typed = {name: value for name, value in vars(args).items() if name in known}
     if getattr(args, "name", None) is not None:
         typed["env"] = args.name
-    for name, value in imports.NETWORKS.get(args.network, {}).items():
+    for name, value in NETWORKS.get(args.network, {}).items():
         if typed.setdefault(name, value) != value:
             raise InputError(f"--network {args.network} means --{name} {value}. Give only one.")
     for name in ("env", "algorithm"):

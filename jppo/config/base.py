@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
-import jax
-
 from jppo import migrations
 from jppo.base.errors import InputError
 from jppo.base.subclasses import inherit_fields
@@ -127,7 +125,9 @@ class BaseConfig:
     @classmethod
     def parse_field(cls, name: str, value: Any) -> Any:
         """The canonical value of a field, from a value or from its text."""
-        if isinstance(value, jax.core.Tracer):
+        from jax.core import Tracer  # the command line's help reads the fields without JAX
+
+        if isinstance(value, Tracer):
             raise InputError(
                 f"{name} is traced, but a Config holds plain values. To vary it under jit or vmap, "
                 "pass config.hyperparams.replace(...) to train."

@@ -1,15 +1,17 @@
 """`Config`: every setting of a run, checked when it is made."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jppo.base.errors import InputError
 from jppo.config import presets
 from jppo.config.conversions import brax, sb3
 from jppo.config.conversions.settings import overridden
 from jppo.config.fields import Fields
-from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
 from jppo.config.sizes import Sizes
+
+if TYPE_CHECKING:  # the command line's help reads the fields without JAX
+    from jppo.config.hyperparams import Hyperparams
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -106,9 +108,11 @@ class Config(Fields):
         return self.num_updates * self.batch_size
 
     @property
-    def hyperparams(self) -> Hyperparams:
+    def hyperparams(self) -> "Hyperparams":
         """The numbers that can change without compiling again. Those without effect are None."""
         unused = self.unused_fields()
+        from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
+
         values: dict[str, Any] = {n: None if n in unused else getattr(self, n) for n in HYPERPARAMS}
         return Hyperparams(**values)
 

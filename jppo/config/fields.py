@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jppo.base.names import CLIP_MODES
 from jppo.config import limits, parsers
 from jppo.config.base import MODEL_REQUIREMENTS, BaseConfig
 from jppo.config.model import EnvFields, ModelConfig, option
 from jppo.config.parsers import boolean, choice, optional, real, sequence, text, whole
 from jppo.config.schedules import parse_schedules
-from jppo.math.losses import CLIP_MODES
 
 _positive, _fraction = real(0, above=True), real(0, 1)
 _names = sequence(text, "names")

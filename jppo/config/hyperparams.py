@@ -12,9 +12,10 @@ from jppo.base.names import unknown
 from jppo.base.nodes import Node, describe
 from jppo.base.types import Scalar, float_dtype
 from jppo.config import parsers
+from jppo.config.factors import factor
 from jppo.config.fields import Fields
 from jppo.config.foreign import unknown_field
-from jppo.config.schedules import Schedule, factor
+from jppo.config.schedules import Schedule
 
 
 class Hyperparams(Node):

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jppo.base.errors import InputError
 from jppo.config.base import MODEL_REQUIREMENTS, BaseConfig
 from jppo.config.config import Config
 from jppo.config.fields import FIELDS
-from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
 from jppo.config.limits import MOST_WINDOW
 from jppo.config.model import EnvFields, ModelConfig, NetworkFields, option
 from jppo.config.parsers import boolean, choice, optional, real, whole
 from jppo.config.schedules import parse_schedules
+
+if TYPE_CHECKING:  # the command line's help reads the fields without JAX
+    from jppo.config.hyperparams import Hyperparams
 
 _positive, _fraction = real(0, above=True), real(0, 1)
 _OF_PPO = {name: FIELDS[name].default for name in ("hidden_sizes", "activation", "squash_actions")}
@@ -164,8 +166,10 @@ class OfflineConfig(BaseConfig, NetworkFields, LearnerFields):
         return 1 if self.memory == "none" else self.history_length
 
     @property
-    def hyperparams(self) -> Hyperparams:
+    def hyperparams(self) -> "Hyperparams":
         """Those that the optimizer and the network read. PPO's others are None."""
+        from jppo.config.hyperparams import HYPERPARAMS, Hyperparams
+
         values: dict[str, Any] = {name: vars(self).get(name) for name in HYPERPARAMS}
         values |= {"adam_eps": FIELDS["adam_eps"].default, "init_std": 1.0}
         values["obs_clip"] = self.obs_clip if self.normalize_obs else None

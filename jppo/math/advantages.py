@@ -1,6 +1,5 @@
 """Generalized advantage estimation, and the normalization of advantages."""
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -10,6 +9,7 @@ from jppo.base.types import AxisName, Scalar, as_float
 from jppo.math.derivatives import safe_sqrt
 from jppo.math.statistics import Moments
 from jppo.math.statistics import moments as moments_of
+from jppo.math.trees import check_same_shape
 
 
 def gae(
@@ -38,8 +38,12 @@ def gae(
     """
     rewards, values, next_values = as_float(rewards), as_float(values), as_float(next_values)
     terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
-    chex.assert_equal_shape(
-        [rewards, values, next_values, terminated, truncated], exception_type=ValueError
+    check_same_shape(
+        rewards=rewards,
+        values=values,
+        next_values=next_values,
+        terminated=terminated,
+        truncated=truncated,
     )
     if length is not None:
         truncated = truncated.at[length - 1 :: length].set(True)
@@ -85,7 +89,7 @@ def normalize_advantages(
         raise unknown("eps_mode", eps_mode, ("var", "std"))
     if mask is not None:
         mask = jnp.asarray(mask, bool)
-        chex.assert_equal_shape([advantages, mask], exception_type=ValueError)
+        check_same_shape(advantages=advantages, mask=mask)
     by = moments or moments_of(advantages, mask=mask, axis_name=axis_name, count=count)
     var = by.variance(ddof) if ddof else by.var
     std = safe_sqrt(var + eps) if eps_mode == "var" else safe_sqrt(var) + eps

@@ -1,15 +1,13 @@
 """PPO's losses, per sample, so that the caller chooses the mask and the mean."""
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jppo.base.errors import InputError
-from jppo.base.names import unknown
+from jppo.base.names import CLIP_MODES, unknown
 from jppo.base.types import Scalar, as_float
-
-CLIP_MODES = ("max", "min", "clipped")
+from jppo.math.trees import check_same_shape
 
 
 def policy_loss(
@@ -32,7 +30,7 @@ def policy_loss(
     [-1.0, 5.0]
     """
     log_ratio, advantages = as_float(log_ratio), as_float(advantages)
-    chex.assert_equal_shape([log_ratio, advantages], exception_type=ValueError)
+    check_same_shape(log_ratio=log_ratio, advantages=advantages)
     if dual_clip is None and dual_clip_positive:
         raise InputError("dual_clip_positive needs dual_clip: set that to a number above 1.")
     if isinstance(dual_clip, int | float) and not dual_clip > 1:
@@ -66,7 +64,7 @@ def value_loss(
     [0.125]
     """
     values, old_values, targets = as_float(values), as_float(old_values), as_float(targets)
-    chex.assert_equal_shape([values, old_values, targets], exception_type=ValueError)
+    check_same_shape(values=values, old_values=old_values, targets=targets)
     if clip_mode not in CLIP_MODES:
         raise unknown("clip_mode", clip_mode, CLIP_MODES)
 

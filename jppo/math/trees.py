@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jppo.base.errors import InputError
 from jppo.base.types import PyTree
 
 
@@ -74,6 +75,12 @@ def checksum(tree: PyTree) -> int:
     for x in jax.tree.leaves(tree):
         crc = zlib.crc32(np.ascontiguousarray(x).data, crc)
     return crc
+
+
+def check_same_shape(**arrays: jax.Array) -> None:
+    """Broadcasting `[N]` with `[N, 1]` would give a wrong result without a word."""
+    if len({x.shape for x in arrays.values()}) > 1:
+        raise InputError(f"These arrays must have the same shape, but have {shapes_of(arrays)}.")
 
 
 def shapes_of(tree: PyTree) -> PyTree:

@@ -1,7 +1,6 @@
 """Elo ratings that explain the results of a tournament best (the Bradley-Terry model)."""
 
 import numpy as np
-from scipy.special import expit
 
 _POINTS = 400 / np.log(10)  # a lead of 400 stands for odds of 10 to 1
 
@@ -18,7 +17,7 @@ def fit_elo(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     points = points + (1 - np.eye(len(points))) / 2
     games, strengths = points + points.T, np.zeros(len(points))
     for _ in range(200):  # Newton's method, in steps that are too short to overshoot
-        expected = expit(strengths[:, None] - strengths[None])
+        expected = (1 + np.tanh((strengths[:, None] - strengths[None]) / 2)) / 2
         weights = games * expected * (1 - expected)
         covariance = np.linalg.inv((np.diag(weights.sum(axis=1)) - weights)[1:, 1:])
         step = covariance @ (points - games * expected).sum(axis=1)[1:]

@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 
 from jppo.base.errors import InputError
+from jppo.base.names import TRACKERS
 from jppo.compile import footprint
 from jppo.config.plain import to_json
 from jppo.players.callbacks import own_errors
@@ -27,7 +28,7 @@ from jppo.runs.signals import StopSignals, leave
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
 from jppo.runs.summaries import summarize
-from jppo.runs.tracking.tracker import TRACKERS, Tracker
+from jppo.runs.tracking.tracker import Tracker
 from jppo.runs.writer import RunWriter, StorageFailure, last_saved
 from jppo.train.result import Result
 

@@ -12,10 +12,10 @@ from jppo.base.paths import local_path
 from jppo.base.signatures import checks_keywords
 from jppo.base.types import PyTree
 from jppo.config.config import Config
+from jppo.config.factors import factor
 from jppo.config.model import NETWORK_FIELDS, ModelConfig
 from jppo.config.parsers import parse_argument, whole
 from jppo.config.plain import PathLike
-from jppo.config.schedules import factor
 from jppo.envs.make import adapt_env
 from jppo.envs.parameters import with_defaults
 from jppo.envs.spaces import from_plain

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from jppo.base.errors import InputError
+from jppo.base.names import TRACKERS
 from jppo.base.paths import local_path
 from jppo.config.base import unused_error
 from jppo.config.parsers import boolean, choice, parse_argument, real, text, whole
 from jppo.config.plain import PathLike
 from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.log import Row
-from jppo.runs.tracking.tracker import TRACKERS
 
 # The options that a run's record keeps, so that a resume need not repeat them.
 _KEPT = {

@@ -8,6 +8,7 @@ import jax
 
 from jppo import migrations
 from jppo.base.errors import InputError
+from jppo.base.names import SUITES_RANDOMIZER
 from jppo.compile import devices
 from jppo.config.plain import to_plain
 from jppo.envs import spaces
@@ -27,8 +28,6 @@ from jppo.runs.storage.folder import Folder
 from jppo.runs.storage.record import Record
 from jppo.train.trainers import algorithm_of
 
-# The name of the part `randomize=True`, which the command line can give again by itself.
-SUITES_RANDOMIZER = "suite"
 _LENGTHS = ("total_timesteps", "gradient_steps")
 _WITHOUT_EFFECT_ON_A_RESUME = ("num_devices",)
 _OF_THE_WEIGHTS = (

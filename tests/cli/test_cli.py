@@ -12,6 +12,7 @@ import pytest
 
 import jppo
 from jppo import cli
+from jppo.cli import commands
 from jppo.cli.settings import read_settings
 from jppo.config.fields import FIELDS
 from tests.toys import log_of
@@ -21,7 +22,7 @@ TRAIN = ["train", "CartPole-v1", "--total-timesteps", "1.1e3", "--num_envs=4", "
 
 @pytest.fixture(autouse=True)
 def _leave_this_process_as_it_is(monkeypatch):
-    monkeypatch.setattr(cli, "setup", lambda: None)
+    monkeypatch.setattr("jppo.cli.running.setup", lambda: None)
 
 
 def test_in_a_pipe_it_prints_the_sizes_and_plain_lines(capsys):
@@ -101,7 +102,7 @@ def fail_with(error, monkeypatch):
     def run(*args, **options):
         raise error
 
-    monkeypatch.setattr(cli.training, "start_run", run)
+    monkeypatch.setattr("jppo.cli.training.start_run", run)
     return cli.main(TRAIN)
 
 
@@ -228,9 +229,31 @@ def test_train_uses_the_preset_under_the_options_and_says_so(
     capsys, monkeypatch, options, said, is_preset
 ):
     configs = []
-    monkeypatch.setattr(cli.training, "diagnose", lambda result: [])
-    monkeypatch.setattr(cli.training, "start_run", lambda config, *_, **__: configs.append(config))
+    monkeypatch.setattr("jppo.cli.training.diagnose", lambda result: [])
+    monkeypatch.setattr(
+        "jppo.cli.training.start_run", lambda config, *_, **__: configs.append(config)
+    )
     cli.main(["train", "CartPole-v1", *options.split()])
     assert said in capsys.readouterr().out
     assert configs[0].gamma == 0.5
     assert (configs[0] == jppo.Config.preset("CartPole-v1", gamma=0.5)) == is_preset
+
+
+@pytest.mark.parametrize("words", ["--help", "train --help", "train CartPole-v1 --gama 1"])
+def test_help_and_a_mistyped_option_do_not_wait_for_jax(words):
+    command = [sys.executable, "-X", "importtime", "-m", "jppo", *words.split()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == (0 if "help" in words else 2)
+    assert "jppo.cli.commands" in done.stderr
+    assert " jax" not in done.stderr
+
+
+def test_the_help_begins_with_the_common_options_and_names_each_algorithm(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["train", "--help"])
+    common, further = capsys.readouterr().out.split("further options:")
+    flags = re.findall(r"(?m)^  (--[\w-]+)", common)
+    assert {"--out", "--seed", "--total-timesteps"} < set(flags)
+    assert len(flags) < 15
+    assert "  --dual-clip" in further
+    assert {*commands.ALGORITHMS, "distill"} == set(jppo.algorithms.SHIPPED)

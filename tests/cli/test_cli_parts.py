@@ -48,7 +48,7 @@ idle = jppo.OfflineAlgorithm(preprocess=lambda data: {}, step=lambda a, s, b, k:
 
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_a_module(monkeypatch, tmp_path):
-    monkeypatch.setattr(cli, "setup", lambda: None)
+    monkeypatch.setattr("jppo.cli.running.setup", lambda: None)
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path not in ("", ".")])
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(MODULE)
@@ -129,8 +129,10 @@ def test_shipped_algorithms_are_fields_of_the_config(
     (tmp_path / "a.toml").write_text('algorithm = ["spo"]\nalgorithm_kwargs = {spo_eps = 0.5}')
     runs, preset = [], tomllib.loads((tmp_path / "a.toml").read_text())
     monkeypatch.setattr(presets, "_tuned", lambda: {"mine": preset})
-    monkeypatch.setattr(cli.training, "diagnose", lambda result: [])
-    monkeypatch.setattr(cli.training, "start_run", lambda *args, **more: runs.append((*args, more)))
+    monkeypatch.setattr("jppo.cli.training.diagnose", lambda result: [])
+    monkeypatch.setattr(
+        "jppo.cli.training.start_run", lambda *args, **more: runs.append((*args, more))
+    )
     command(f"train CartPole-v1 {options}")
     ((config, _, more),) = runs
     assert config == jppo.Config(env="CartPole-v1", algorithm=names, algorithm_kwargs=kwargs)

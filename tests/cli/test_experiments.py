@@ -15,7 +15,7 @@ SMALL = (
 
 @pytest.fixture(autouse=True)
 def _leave_this_process_as_it_is(monkeypatch):
-    monkeypatch.setattr(jppo.cli, "setup", lambda: None)
+    monkeypatch.setattr("jppo.cli.running.setup", lambda: None)
 
 
 def written(tmp_path, text):

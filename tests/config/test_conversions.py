@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import jppo
-from jppo.config.schedules import factor
+from jppo.config.factors import factor
 from jppo.math.losses import value_loss
 from jppo.ppo.stages import advantages
 from tests.toys import Toy, assert_close, tiny

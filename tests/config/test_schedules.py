@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jppo
-from jppo.config.schedules import factor
+from jppo.config.factors import factor
 from tests.offline.data import columns, short
 from tests.toys import Toy, assert_close, assert_same, log_of, tiny
 

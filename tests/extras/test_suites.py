@@ -16,7 +16,7 @@ KEY = jax.random.key(0)
 
 
 def test_every_suite_is_listed_as_installed(capsys, monkeypatch):
-    monkeypatch.setattr(cli, "setup", lambda: None)
+    monkeypatch.setattr("jppo.cli.running.setup", lambda: None)
     cli.main(["envs"])
     assert capsys.readouterr().out.count(" installed: jppo envs") == len(catalog.SUITES)
     cli.main(["envs", "brax"])
@@ -82,7 +82,7 @@ def test_a_task_that_is_broken_under_these_versions_is_marked_and_explained():
 
 
 def test_the_marks_of_host_suites_say_what_is_in_the_way(capsys, monkeypatch):
-    monkeypatch.setattr(cli, "setup", lambda: None)
+    monkeypatch.setattr("jppo.cli.running.setup", lambda: None)
     cli.main(["envs", "gymnasium"])
     lines = capsys.readouterr().out.splitlines()
     assert {"gymnasium/Hopper-v5", "gymnasium/ALE/Pong-v5"} <= set(lines)

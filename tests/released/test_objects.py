@@ -93,7 +93,7 @@ def test_a_program_that_passes_env_conventions_is_told_what_to_set(capsys):
 
 @pytest.mark.slow
 def test_a_command_with_named_algorithms_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr(cli, "setup", lambda: None)
+    monkeypatch.setattr("jppo.cli.running.setup", lambda: None)
     folder = shutil.copytree(FOLDER / "command", tmp_path / "run")
     assert_close(objects.last_row(folder, 64), EXPECTED["command"], 1e-4)
 

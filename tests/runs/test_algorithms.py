@@ -101,7 +101,7 @@ PENDULUM = CONFIG.replace(env="Pendulum-v1")
 
 @pytest.mark.slow
 def test_a_shipped_algorithms_head_is_rebuilt_for_every_use(tmp_path, monkeypatch):
-    monkeypatch.setattr(cli, "setup", lambda: None)
+    monkeypatch.setattr("jppo.cli.running.setup", lambda: None)
     algorithm = jppo.combine(jppo.algorithms.gsde(2, **NOISE), jppo.algorithms.spo())
     first, second = tmp_path / "first", tmp_path / "second"
     raw = PENDULUM.replace(normalize_obs=False)  # so that a rate of 0 keeps the policy as it is

@@ -54,7 +54,7 @@ def command(words):
 
 @pytest.fixture
 def refusal(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(cli, "setup", lambda: None)
+    monkeypatch.setattr("jppo.cli.running.setup", lambda: None)
     monkeypatch.chdir(tmp_path)
 
     def refusal(words):

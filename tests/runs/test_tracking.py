@@ -45,7 +45,7 @@ def test_mlflow_gets_one_run_across_a_resume_and_a_server_that_is_down(
         patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{closed.getsockname()[1]}")
         with pytest.warns(UserWarning, match="MLflow has not got all.+jppo track mlflow"):
             jppo.run(tiny(total_timesteps=160), out=out, **FILMED)
-    monkeypatch.setattr(jppo.cli, "setup", lambda: None)
+    monkeypatch.setattr("jppo.cli.running.setup", lambda: None)
     assert main(["track", "mlflow", str(out)]) == 0
     client = store()
     (run,) = client.search_runs([client.get_experiment_by_name("jppo").experiment_id])

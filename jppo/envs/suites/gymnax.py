@@ -166,7 +166,7 @@ def _keep_totals(last: Any, first: Any) -> Any:
 
 def _imported() -> Any:
     """gymnax imports two libraries only to render, which would be half of a short run's wait."""
-    with postponed("seaborn", "matplotlib.pyplot"):
+    with postponed("seaborn", "matplotlib", "matplotlib.colors", "matplotlib.pyplot"):
         import gymnax
     return gymnax
 

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from jppo.base.errors import InputError
+from jppo.base.names import TRACKERS
 from jppo.base.optional import missing
 from jppo.runs.storage import files
 from jppo.runs.storage.folder import Folder
 from jppo.sweeps.labels import runs_by_setting
 
-TRACKERS = {"wandb": "Weights & Biases", "mlflow": "MLflow"}
 _SENDER = str(Path(__file__).with_name("sender.py"))
 # Neither client reports to its makers, unless the user's environment says so.
 _PRIVATE = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
