@@ -58,24 +58,19 @@ class Jit:
 
     def compile(self, *args: PyTree) -> Callable[..., Any]:
         """The program for arguments like these, which may be just shapes."""
-        global _seconds_compiling
         if (key := self._key(args)) not in self._programs:
-            before, start, begun = (
-                _seconds_compiling,
-                time.perf_counter(),
-                self._begun.pop(key, None),
-            )
-            self._programs[key] = (
-                begun.result() if begun else _compile(self.jitted.lower(*args), key[-1])
-            )
-            _seconds_compiling = before + time.perf_counter() - start
+            with _off_the_clock():
+                begun = self._begun.pop(key, None)
+                found = begun.result() if begun else _compile(self.jitted.lower(*args), key[-1])
+            self._programs[key] = found
         return self._programs[key]
 
     def begin_compiling(self, *args: PyTree) -> None:
         """Trace now, and leave XLA's part to another thread."""
         if (key := self._key(args)) not in self._programs and key not in self._begun:
-            thread = ThreadPoolExecutor(1)
-            self._begun[key] = thread.submit(_compile, self.jitted.lower(*args), key[-1])
+            with _off_the_clock():
+                lowered, thread = self.jitted.lower(*args), ThreadPoolExecutor(1)
+            self._begun[key] = thread.submit(_compile, lowered, key[-1])
             thread.shutdown(wait=False)
 
     def _key(self, args: tuple[PyTree, ...]) -> tuple[Hashable, ...]:
@@ -117,6 +112,14 @@ def traced_once(function: Function) -> Function:
 def clock() -> float:
     """In seconds. It stands still while a program is traced or compiled."""
     return time.perf_counter() - _seconds_compiling
+
+
+@contextlib.contextmanager
+def _off_the_clock() -> Iterator[None]:
+    global _seconds_compiling
+    before, start = _seconds_compiling, time.perf_counter()
+    yield
+    _seconds_compiling = before + time.perf_counter() - start
 
 
 def forget_traces() -> None:

@@ -77,6 +77,9 @@ class EpisodeRunner(abc.ABC):
     def render(self, transitions: Iterable[Transition]) -> Iterable[np.ndarray]:
         """An RGB image of the first environment, for each of `transitions` with a `scene`."""
 
+    def compile(self, policy: Policy, greedy: bool | None) -> None:  # noqa: B027
+        """Do now what would otherwise hold up the first `score`. It takes no step."""
+
     def close(self) -> None:  # noqa: B027
         """Release the environments."""
 
@@ -123,6 +126,11 @@ class _JaxRunner(EpisodeRunner):
             return self._alongside.score(self._beside_players(policy, seed, samples, limit))
         play = functools.partial(episodes.score, policy, greedy=greedy)
         return episodes.play_to_end(play, self._start(policy, seed, samples), limit)
+
+    def compile(self, policy: Policy, greedy: bool | None) -> None:
+        if not self._cast:
+            greedy, policy = resolve_greedy(policy.model, greedy), self._here(policy)
+            episodes.score(policy, self._start(policy, 0, samples=False), 0, greedy=greedy)
 
     def _start(self, policy: Policy, seed: int, samples: bool) -> episodes.Tally:
         key = jax.random.key(np.uint32(seed))

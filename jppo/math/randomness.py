@@ -133,9 +133,10 @@ def random_groups(key: jax.Array, deals: int, num_groups: int, group_size: int) 
     functions: always a permutation, in which any two samples share a group as often as under a
     uniform shuffle.
     """
-    turns = jax.random.bits(
-        unrolled(key), (deals, _SHUFFLE_ROUNDS, num_groups + group_size), jnp.uint32
-    )
+    shape = (deals, _SHUFFLE_ROUNDS, num_groups + group_size)
+    # These are `jax.random.bits`, in a form that XLA does not compute anew for each of its uses.
+    pairs = split_data(key, math.prod(shape)).ravel()
+    turns = (pairs[::2] ^ pairs[1::2]).reshape(shape)
     return jax.vmap(lambda turns: deal(turns, num_groups, group_size))(turns)
 
 

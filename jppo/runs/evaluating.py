@@ -40,6 +40,10 @@ class Evaluator:
     def is_due(self, updates: int) -> bool:
         return any(updates % interval == 0 for interval in self.intervals)
 
+    def compile(self, state: PyTree) -> None:
+        if isinstance(self.runner, EpisodeRunner):
+            self.runner.compile(self.job.policy(state), self.greedy)
+
     def evaluate(self, state: PyTree, signals: StopSignals) -> Evaluation | None:
         """That of a state, exported or not, or None if a signal to any node cuts it short."""
         pending = self.runner.score(self.job.policy(state), EVALUATION_SEED, self.greedy, MAX_STEPS)

@@ -66,6 +66,8 @@ class Loop:
             self.state = start.state()
             if self.updates < self._total:
                 progress.say("Compiling...")
+                if run.evaluator:  # while another thread compiles the updates
+                    run.evaluator.compile(self.state)
                 job.compile()
         # Here a node that has found its program in a cache waits for those that compile theirs.
         self._has_folder, self._has_callback, self.signal = cluster.largest(

@@ -98,6 +98,8 @@ class Program:
         return identity.calls_python(self._traced.jaxpr.jaxpr)
 
     def init(self, *arguments: PyTree) -> PyTree:
+        """The first state. The updates are compiled meanwhile, on another core."""
+        self._chunk.begin_compiling(self.like, np.int32(1), *self._shared)
         return self._init(*arguments)
 
     def advance(self, state: PyTree, count: int, *shared: PyTree) -> tuple[PyTree, dict[str, Any]]:
