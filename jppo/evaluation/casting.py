@@ -7,7 +7,6 @@ from typing import Any
 from jppo.base.errors import InputError
 from jppo.envs.base import Env
 from jppo.evaluation.conditions import Conditions
-from jppo.multiagent.networks import TeamModel
 from jppo.players.base import Player
 from jppo.players.lineup import Lineup, Place, by_agent, player_of
 from jppo.players.reach import Reach
@@ -17,14 +16,13 @@ from jppo.policy.model import Model
 
 def may_keep_state(model: Model | None, conditions: Conditions) -> bool:
     """Whether a function among the players might have to play one episode after another."""
-    players, fixed = conditions.players, model.fixed if isinstance(model, TeamModel) else {}
+    players, fixed = conditions.players, model.fixed if model else {}
     each = [*(players.values() if isinstance(players, Mapping) else [players]), *fixed.values()]
     return any(Reach(x).may_keep_state for x in (*each, conditions.opponent) if is_function(x))
 
 
 def has_players(model: Model, conditions: Conditions) -> bool:
-    is_fixed = isinstance(model, TeamModel) and bool(model.fixed)
-    return is_fixed or is_function(conditions.opponent)
+    return bool(model.fixed) or is_function(conditions.opponent)
 
 
 class Cast:
@@ -43,7 +41,7 @@ class Cast:
             self._others = {Place(seat, False): opponent for seat in everyone}
         elif env.team:
             left = [i for i in everyone if i not in (own or model.agents)]
-            fixed = model.fixed if isinstance(model, TeamModel) and not players else {}
+            fixed = {} if players else model.fixed
             self._others = {Place(i): fixed.get(i) if opponent is None else opponent for i in left}
             if missing := [env.team.names[x.agent] for x, y in self._others.items() if y is None]:
                 raise InputError(

@@ -23,7 +23,6 @@ from jppo.math.collectives import fetch
 from jppo.math.randomness import as_key
 from jppo.math.trees import take
 from jppo.multiagent import opponents
-from jppo.multiagent.networks import TeamModel
 from jppo.players.lineup import Lineup, Place, player_of
 from jppo.ppo.draws import draw_rollout
 from jppo.ppo.stages import sample
@@ -46,8 +45,7 @@ class HostSource:
         self._trainer, self._like, self._envs, self.restarts = trainer, like, envs, 0
         is_by_rows, count = _acts_by_rows(trainer), trainer.config.num_envs
         model = trainer.model
-        fixed = model.fixed if isinstance(model, TeamModel) else {}
-        players = {Place(i): player_of(x, model.env, i) for i, x in fixed.items()}
+        players = {Place(i): player_of(x, model.env, i) for i, x in model.fixed.items()}
         self._lineup = Lineup(players, model.env, count) if players else None
         is_one = is_by_rows and not model.policies
         self._perceptron = as_perceptron(model, count) if is_one else None

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -25,11 +25,9 @@ class TeamModel(Model):
 
     Attributes:
         shared: What each policy is, as a model of all the agents.
-        fixed: By the agent's index, the policy or the function that plays for it.
     """
 
     shared: Model
-    fixed: Mapping[int, Any] = field(default_factory=dict)
 
     def of_agents(self, agents: tuple[int, ...]) -> Model:
         if agents not in self._members:  # one object for each, so that it compiles once
@@ -61,8 +59,8 @@ def team_model(
         shared.network, init=init, apply=functools.partial(_apply, shared, members)
     )
     given = {x.name: getattr(shared, x.name) for x in dataclasses.fields(Model) if x.init}
-    own: dict[str, Any] = {"network": network, "policies": dict(policies)}
-    return TeamModel(**given | own, shared=shared, fixed=fixed)
+    own: dict[str, Any] = {"network": network, "policies": dict(policies), "fixed": dict(fixed)}
+    return TeamModel(**given | own, shared=shared)
 
 
 def joined(model: Model, members: Mapping[str, Policy]) -> Policy:

@@ -46,6 +46,7 @@ class Model:
         unused: The config's fields that have no effect on this model, and what each would need.
         costs: Those that its algorithm limits: each one's name, and its entry in the info.
         policies: If it is made of several, the indices of each one's agents, by its name.
+        fixed: By an agent's index, the policy or the function that plays for it without learning.
         streams: The names of the further rewards that the critic has a value for.
         has_mask: Whether the observation says which actions are legal.
         allows_inf: Whether infinite observations, as of a ray that hits nothing, are clipped.
@@ -63,6 +64,7 @@ class Model:
     unused: dict[str, str]
     costs: tuple[tuple[str, str], ...] = ()
     policies: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    fixed: dict[int, Any] = field(default_factory=dict)
 
     streams: tuple[str, ...] = field(init=False)
     has_memory: bool = field(init=False)

@@ -46,6 +46,13 @@ def test_a_video_shows_the_episode_at_its_rate(result, ending, fps, every, tmp_p
     assert seconds == pytest.approx(120 / fps, abs=0.011)
 
 
+def test_a_function_is_filmed_too(tmp_path):
+    action = np.zeros(Lamp.action_space.shape, Lamp.action_space.dtype)
+    options = {"env": Lamp(), "max_steps": 5, "env_params": {"gain": 20}}
+    jppo.save_video(lambda obs: action, tmp_path / "a.gif", **options)
+    np.testing.assert_allclose(watch(tmp_path / "a.gif")[0], 20 * np.arange(5), atol=3)
+
+
 def lit(level, spark):
     frame = np.full((200, 200, 3), level)
     frame[0, 0] = spark
