@@ -80,7 +80,9 @@ def checksum(tree: PyTree) -> int:
 def check_same_shape(**arrays: jax.Array) -> None:
     """Broadcasting `[N]` with `[N, 1]` would give a wrong result without a word."""
     if len({x.shape for x in arrays.values()}) > 1:
-        raise InputError(f"These arrays must have the same shape, but have {shapes_of(arrays)}.")
+        raise InputError(
+            f"These arrays must be alike, but have different shapes: {shapes_of(arrays)}."
+        )
 
 
 def shapes_of(tree: PyTree) -> PyTree:

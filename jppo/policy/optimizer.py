@@ -103,13 +103,14 @@ class Optimizer:
         grads, report = gradient(packed)
         is_finite = jnp.isfinite(report["loss"])
         if self.make is None and self.kernel and can_call(packed):
-            numbers = {"rate": hp.learning_rate, "eps": hp.adam_eps, "max_norm": hp.max_grad_norm}
             packed, opt_state, norm = adam.fused(
                 self.kernel,
                 packed,
                 opt_state,
                 grads,
-                **numbers,
+                rate=hp.learning_rate,
+                eps=hp.adam_eps,
+                max_norm=hp.max_grad_norm,
                 may_step=is_finite & accept(report),
             )
             return GradientStep(packed, opt_state, report, norm, is_finite & jnp.isfinite(norm))

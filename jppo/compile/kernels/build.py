@@ -61,7 +61,8 @@ def compile_with(main: Path, compiler: Sequence[str], link: Sequence[Any], scrat
 
     macros, jobs = run("-dM", "-E", FOLDER / "kernel.h"), {"main": [main, "-O2"]}
     own = next((sets for name, sets in _OWN_SETS.items() if f" __{name}__ " in macros), {})
-    for name, options in (own | {"portable": []}).items():
+    for name in (*own, "portable"):
+        options = own.get(name, [])
         jobs[name] = [FOLDER / "kernel.cc", "-O3", *options, f"-DKERNEL={name}", f"-DKERNEL_{name}"]
     jobs["execute"] = [FOLDER / "execute.cc", "-O3"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:

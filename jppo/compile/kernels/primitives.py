@@ -85,7 +85,7 @@ def call(operation: Operation, weights: Arrays, *inputs: jax.Array) -> Arrays:
     """
     precision = jax.config.values["jax_default_matmul_precision"]
     shapes = tuple(x.shape for x in weights)
-    padding = np.zeros(-sum(x.size for x in weights) % _CACHE_LINE, np.float32)
+    padding = jnp.zeros(-sum(x.size for x in weights) % _CACHE_LINE, jnp.float32)
     packed = jnp.concatenate([*(x.ravel() for x in weights), padding])
     operation = dataclasses.replace(operation, shapes=shapes, precision=precision)
     return _call(operation, *_alike(packed, *inputs))
