@@ -6,34 +6,39 @@ BIN := .venv/bin
 PIP := -m pip install --quiet
 KERNEL := $(wildcard jppo/compile/kernels/*.cc jppo/compile/kernels/*.h)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+QUICK := "not slow and not exhaustive"
 NEWEST := tests/math tests/compile/kernels tests/released tests/runs/test_process.py
 NEWEST += tests/ppo/test_collect.py tests/train/test_train.py
 NEWEST += $(addprefix tests/hosted/workers/test_,pickling.py rollouts.py)
 NEWEST += $(addprefix tests/compile/test_,lowering.py reuse.py)
 
-.PHONY: train test test-quick test-slow test-extras test-newest test-accelerator lint docs
-.PHONY: snapshots constraints benchmark benchmark-setup benchmark-accelerator
+.PHONY: train test test-quick test-slow test-extras test-newest test-exhaustive test-accelerator
+.PHONY: lint docs snapshots constraints benchmark benchmark-setup benchmark-accelerator
 
 train: .venv/has-base
 	$(BIN)/jppo train $(ENV) $(ARGS)
 
 test: .venv/has-test
-	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+	$(BIN)/python $(PYTEST) -m $(QUICK) $(ARGS)
 
 test-quick: .venv/has-test
 	$(BIN)/python $(PYTEST) @tests/quick.txt $(ARGS)
 
 test-slow: .venv/has-test
-	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+	$(BIN)/python $(PYTEST) -m "slow and not exhaustive" $(ARGS)
 
 test-extras: .venv-extras/has-all
-	.venv-extras/bin/python $(PYTEST) tests/extras $(ARGS)
+	.venv-extras/bin/python $(PYTEST) -m "not exhaustive" tests/extras $(ARGS)
 
 test-newest: .venv-newest/has-quick
-	.venv-newest/bin/python $(PYTEST) -m "not slow" $(NEWEST) $(ARGS)
+	.venv-newest/bin/python $(PYTEST) -m $(QUICK) $(NEWEST) $(ARGS)
+
+test-exhaustive: .venv/has-test .venv-extras/has-all
+	$(BIN)/python $(PYTEST) -m exhaustive $(ARGS)
+	.venv-extras/bin/python $(PYTEST) -m exhaustive tests/extras $(ARGS)
 
 test-accelerator: .venv/has-test
-	$(BIN)/python -m pytest --accelerator -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest --accelerator -m $(QUICK) $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -57,6 +62,7 @@ benchmark-accelerator: .venv/has-base .venv-rejax/has-peer
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)
 
 # Pin what is installed now. A local build's suffix, such as torch's +cpu, is left off.
+# Keep ml_dtypes off 0.7.0, which adds 0.6 s to each of the many processes that import JAX.
 constraints: .venv/has-test .venv/has-lint .venv/has-docs .venv/has-benchmark .venv-extras/has-all
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints/main.txt
 	.venv-extras/bin/python -m pip freeze --exclude-editable > constraints/extras.txt

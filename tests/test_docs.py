@@ -114,7 +114,7 @@ def test_the_notebook_runs_and_shows_bars_and_pictures(tmp_path, monkeypatch):
     assert sum("0%|" in str(output) for output in outputs) >= 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -141,7 +141,7 @@ def test_the_benchmarks_run(arguments, expected, tmp_path):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_accelerator_benchmark_at_toy_size(tmp_path):
     done = python(
         "-m", "benchmarks.accelerator", "--toy", "--no-peers", "--out", tmp_path, cache=tmp_path

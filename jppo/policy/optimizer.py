@@ -102,7 +102,7 @@ class Optimizer:
 
         grads, report = gradient(packed)
         is_finite = jnp.isfinite(report["loss"])
-        if self.make is None and self.kernel and can_call(packed):
+        if self.make is None and self.kernel and can_call(packed, opt_state[0].mu, opt_state[0].nu):
             packed, opt_state, norm = adam.fused(
                 self.kernel,
                 packed,

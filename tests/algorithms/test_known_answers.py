@@ -53,6 +53,7 @@ def test_rnd_with_a_weight_of_0_has_the_policy_gradient_of_ppo():
     assert differ(actor_after_an_update(curious, rnd_weight=1), expected)
 
 
+@pytest.mark.slow
 def test_the_rnd_bonus_is_of_the_next_observation_and_falls_where_that_is_common():
     """Every step leads to one observation, except a single step in each rollout."""
     rnd = algorithms.rnd(steps=2)

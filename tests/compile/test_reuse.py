@@ -205,6 +205,7 @@ def test_a_jitted_function_of_a_result_gets_its_own_network():
     assert [act(x) for x in results] == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

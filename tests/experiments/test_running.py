@@ -103,6 +103,7 @@ def test_other_first_weights_are_another_setting_and_replace_each_namesake(tmp_p
     assert match(manifest, 2) == [False, False, True]
 
 
+@pytest.mark.slow
 def test_a_batch_that_was_cut_goes_on_as_it_was(tmp_path, capsys):
     rows = []
     cut = experiment(tmp_path / "a", callback=lambda row: rows.append(row) or row["step"] == 64)
@@ -165,6 +166,7 @@ def test_a_mistake_in_any_setting_shows_before_anything_is_written(
     assert not (tmp_path / "study").exists()
 
 
+@pytest.mark.slow
 def test_names_stay_within_the_folder_and_apart(tmp_path):
     names = ["../../up", "A", "a", "batches", "", "名前"]
     settings = [{"method": name, "gamma": i / 10} for i, name in enumerate(names)]

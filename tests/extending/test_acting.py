@@ -89,6 +89,7 @@ def mixed_in(agent, predictions, key):
     return actions, jnp.log((1 - push) * own + push * actions), agent.local
 
 
+@pytest.mark.slow
 def test_act_with_a_swept_hyperparameter_on_a_wrapped_environment_beside_spo():
     pushing = Algorithm(
         hyperparams={"push": 0.0},
@@ -149,6 +150,7 @@ def test_values_runs_for_each_stream_and_for_a_rollout_of_ones_own():
     assert_close(ours.stream_values["bonus"], plain.stream_values["bonus"] + 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_curriculum_sees_its_own_environments_index_and_local_state(devices):
     levels = Algorithm(

@@ -378,6 +378,7 @@ def test_on_a_host_a_faulty_stage_or_a_missing_info_entry_is_refused(tmp_path):
         jppo.run(SMALL, env=vector("SameStep"), algorithm=sometimes, progress=False)
 
 
+@pytest.mark.slow
 def test_a_resume_needs_the_same_algorithm_and_other_weights_may_start_one(tmp_path):
     config, options = SMALL.replace(total_timesteps=32), {"env": Toy(), "progress": False}
     first = jppo.run(config, out=tmp_path, algorithm=algorithms.spo(), **options)

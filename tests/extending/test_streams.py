@@ -27,6 +27,7 @@ def paying(reward, **streams):
     return jppo.Algorithm(streams=streams, prepare=prepare, hyperparams={"own_gamma": 0.75})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "expected"),
     [

@@ -120,6 +120,7 @@ PERTURBING = Algorithm(
 )
 
 
+@pytest.mark.slow
 def test_update_and_local_on_two_devices_and_across_a_resume(tmp_path):
     def run(devices, out=None, **options):
         config = tiny(num_devices=devices, num_minibatches=1, anneal_lr=False)
@@ -279,7 +280,8 @@ def test_recomputed_advantages_are_the_rollouts_while_the_weights_stand_still(en
         assert_close(ours[name], plain[name], 1e-4)
 
 
-@pytest.mark.parametrize("fields", [{}, pytest.param(MEMORY, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fields", [{}, MEMORY])
 def test_each_epoch_learns_from_the_advantages_of_the_critic_as_it_then_is(fields):
     """The policy stands still, so a new `collect` from the same state gives the same steps."""
     fields = fields | {"num_minibatches": 1, "anneal_lr": False, "normalize_reward": False}

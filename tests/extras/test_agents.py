@@ -128,6 +128,7 @@ def test_a_policy_takes_smaxs_observations_with_their_masks():
     assert policy.act(obs | masked)[0] == dict.fromkeys(env.agents, 6)
 
 
+@pytest.mark.exhaustive
 def test_every_jaxmarl_task_can_be_traced_or_says_why_not():
     suite, made = catalog.SUITES["jaxmarl"], 0
     for name in suite.adapter.names():
@@ -324,6 +325,7 @@ def test_a_stored_policy_acts_in_pettingzoos_own_loop(tmp_path):
     assert_close(jppo.evaluate(policy, 1, greedy=True).agent_returns[0], returns)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name",
     [

@@ -23,6 +23,7 @@ def test_the_page_goes_the_whole_way(page, files, tmp_path):
     assert all((tmp_path / file).stat().st_size > 1000 for file in files)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [

@@ -73,6 +73,7 @@ def test_masses_that_a_backend_does_not_read_are_refused():
         jax.eval_shape(ppo.init, KEY)
 
 
+@pytest.mark.exhaustive
 def test_a_legged_robot_trains_with_its_randomizer_and_privileged_critic(menagerie, tmp_path):
     sizes = {"num_envs": 4, "num_steps": 4, "num_minibatches": 1, "total_timesteps": 32}
     small = {"hidden_sizes": (8,), "critic_hidden_sizes": (16,), "num_devices": 1}
@@ -91,6 +92,7 @@ def test_a_legged_robot_trains_with_its_randomizer_and_privileged_critic(menager
     assert action.shape == (4, 12)
 
 
+@pytest.mark.exhaustive
 def test_warp_steps_as_it_does_by_itself_and_trains():
     from mujoco_playground import registry
 

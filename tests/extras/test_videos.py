@@ -20,6 +20,7 @@ TASKS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("task", TASKS)
 def test_a_video_shows_something_that_moves(task, tmp_path, monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)

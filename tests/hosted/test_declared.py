@@ -92,6 +92,7 @@ def test_the_same_faults_are_explained(faults, message, on_host):
         first_step(Fixed(**faults), on_host)
 
 
+@pytest.mark.slow
 def test_every_action_is_a_member_of_the_environments_own_space(tmp_path):
     space = spaces.Dict(
         nudge=spaces.Box(-0.1, 0.1, (2,), np.float64),

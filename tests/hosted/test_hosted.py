@@ -77,6 +77,7 @@ def test_a_late_reset_still_values_the_final_observation():
     assert_close(rollout.next_values[cut], expected)
 
 
+@pytest.mark.slow
 def test_it_trains_evaluates_saves_and_resumes(tmp_path):
     config = tiny(total_timesteps=1600, learning_rate=1e-2, info_keys=("ones/sometimes", "absent"))
     options = {"out": tmp_path, "env": HostWalk, "eval_every": 800, "eval_episodes": 3}
@@ -102,6 +103,7 @@ def test_a_mask_in_the_info_is_obeyed():
         assert taxi.action_mask(int(state))[action]
 
 
+@pytest.mark.slow
 def test_seeds_repeat_and_differ():
     def first_obs(seed):
         with contextlib.closing(HostJob(tiny(env="gymnasium/CartPole-v1"), seed, Parts())) as job:

@@ -46,6 +46,7 @@ def test_a_stub_is_no_mask(method):
     assert envs.reset(0).shape == envs.step(np.zeros(2, int), False).obs.shape == (2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_vector", [False, True])
 def test_a_hosts_policy_takes_exactly_the_actions_that_gymnasium_samples(is_vector):
     space = spaces.Dict(

@@ -66,6 +66,7 @@ def updates(env, count, algorithm=None, **fields):
     return zip(*found, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_steps", [8, 2])
 def test_the_last_step_gets_the_discounted_pay_wherever_the_rollouts_end(num_steps):
     algorithm = jppo.Algorithm(needs="info/cost:sum")
@@ -81,6 +82,7 @@ def test_the_last_step_gets_the_discounted_pay_wherever_the_rollouts_end(num_ste
     assert_close(returns, {f"episode_return{name}": x for name, x in own.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_steps", [5, 2])
 def test_at_a_time_limit_the_last_step_bootstraps_from_those_with_the_same_reward(num_steps):
     env = type("Limited", (Pension,), {"max_episode_steps": 5})()
@@ -97,6 +99,7 @@ def test_an_evaluation_counts_the_pay_of_those_that_have_left():
     assert found.agent_returns.tolist() == [[36, 36, 35]] * 2
 
 
+@pytest.mark.slow
 def test_a_sacrifice_is_learned_though_every_rollout_ends_before_its_prize():
     config = tiny(num_envs=32, num_steps=3, total_timesteps=96 * 40, learning_rate=0.01)
     result = jppo.make_train(config.replace(num_devices=1), env=Sacrifice())(KEY)

@@ -93,6 +93,7 @@ def test_sides_of_runs_and_functions_play_together(trained):
         sides(result, opponent=out)
 
 
+@pytest.mark.slow
 def test_a_sides_update_depends_on_its_own_columns_alone():
     ppo = jppo.make_ppo(tiny(hidden_sizes=(), num_epochs=1), env=Duel())
     state, rollout = ppo.collect(ppo.init(jax.random.key(0)))

@@ -89,6 +89,7 @@ class Head(nn.Module):
         return Normal(nn.Dense(3, kernel_init=nn.initializers.zeros)(features), self.is_joint)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "parts"), [({}, {}), ({"agent_id": False}, {}), ({}, {"policy_head": Head(False)})]
 )
@@ -114,6 +115,7 @@ def with_sides(sides):
     return type("Rivals", (Crew,), {"agent_sides": sides})()
 
 
+@pytest.mark.slow
 def test_each_side_has_the_mean_return_of_those_that_took_part():
     class Rivals(Crew):
         agent_sides = {"home": ["steady", "early"], "guest": ["late"]}  # noqa: RUF012

@@ -159,6 +159,7 @@ def test_a_learner_of_ones_own_is_two_functions():
         )
 
 
+@pytest.mark.slow
 def test_the_runner_resumes_it_and_ppo_starts_from_it(tmp_path):
     logged, config = columns(actions=np.linspace(-2, 2, 60)), short("awr", env="Pendulum-v1")
     expected = jax.jit(jppo.make_offline(config))(KEY, jppo.load_dataset(logged, env="Pendulum-v1"))

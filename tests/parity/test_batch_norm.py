@@ -27,6 +27,7 @@ def test_normalize_advantages(num_devices, dtype, tolerance):
     assert_close(ours, theirs.numpy().reshape(8, 16), tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("num_devices", "mode"), [(1, "rollout"), (2, "rollout"), (4, "rollout"), (2, "running")]
 )

@@ -10,11 +10,13 @@ from tests.parity.torch_ppo import MEMORY, Settings
 SHORT = {"num_epochs": 3, "num_minibatches": 4}
 
 
+@pytest.mark.slow
 def test_the_named_config_as_it_comes(continuous, dtype):
     """All 320 steps, through jppo's own flat Adam."""
     assert_parity(*run_both(named(), Settings(), continuous, dtype, record=False), TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "settings"),
     [
@@ -53,6 +55,7 @@ def test_several_devices_equal_one_torch_process(num_devices, continuous):
     assert_parity(*run_both(config, settings, continuous), 1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["lstm", "gru", "mingru"])
 def test_memory_with_a_separate_critic(memory, continuous):
     """Chunks of 8 from carries that differ between actor and critic, with resets inside them."""

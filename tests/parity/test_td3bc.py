@@ -96,6 +96,7 @@ def in_torch(live, data, config, rows, noises):
     return targets, np.array(losses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x64", "n_step", "tolerance"), [(True, 1, 1e-8), (True, 3, 1e-8), (False, 3, 2e-5)]
 )

@@ -25,6 +25,7 @@ def compare(name, continuous, dtype="float64", most_log_ratio=np.inf, **fields):
     assert_parity(ours, theirs, TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_float64(name, continuous):
     compare(name, continuous)

@@ -246,6 +246,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_any_optax_optimizer_follows_the_rate(optimizer):
     ppo, state = start(tiny(hidden_sizes=(4,)), optimizer=optimizer)
@@ -275,6 +276,7 @@ def test_a_malformed_rollout_is_refused(full, change, message):
         ppo.learn(state, change(random_rollout(8, 4)))
 
 
+@pytest.mark.slow
 def test_injected_hyperparameters_follow_the_users_function_of_the_rate():
     def learn(optimizer, rate):
         ppo = jppo.make_ppo(tiny(), env=Toy(), optimizer=optimizer)

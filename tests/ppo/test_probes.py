@@ -54,6 +54,7 @@ def test_a_discrete_action_follows_the_observation(shared_torso):
     assert final > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("squash_actions", [False, True])
 def test_a_box_action_follows_the_observation(squash_actions):
     toy = one_step(

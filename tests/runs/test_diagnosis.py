@@ -152,6 +152,7 @@ def test_what_only_looks_like_a_cause_is_no_finding(given):
     assert found(**given) == []
 
 
+@pytest.mark.slow
 def test_a_sweep_its_folder_and_the_command_name_the_same_run(tmp_path, capsys):
     env = Toy(limit=1, reward=lambda state, action: action * state.secret)
     config = tiny(total_timesteps=4096, num_steps=64, hidden_sizes=(8,), learning_rate=0.03)

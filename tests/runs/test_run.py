@@ -38,6 +38,7 @@ def test_the_record_has_every_resolved_field_the_seed_and_the_versions(unbroken)
     assert (record["format"], record["seed"], record["versions"]["jax"]) == (1, 3, jax.__version__)
 
 
+@pytest.mark.slow
 def test_watching_changes_nothing_and_the_update_compiles_once(unbroken, tmp_path, caplog):
     jax.clear_caches()
     rows = []

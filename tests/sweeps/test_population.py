@@ -94,6 +94,7 @@ def test_a_population_logs_its_lineage_and_resumes_exactly(tmp_path):
     assert log_of(tmp_path) == log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "seeds", "message"),
     [

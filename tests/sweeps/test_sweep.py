@@ -29,6 +29,7 @@ def alone():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("num_devices", "runs_per_batch"), [(2, 2), (8, None)])
 def test_each_run_is_the_run_done_alone(alone, num_devices, runs_per_batch):
     config = CONFIG.replace(num_devices=num_devices)
@@ -39,6 +40,7 @@ def test_each_run_is_the_run_done_alone(alone, num_devices, runs_per_batch):
         assert_close(run_of(result, i), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_diverging_run_leaves_the_others_alone_and_new_values_cause_no_trace():
     traces, sweep = [], jppo.make_sweep(CONFIG.replace(num_devices=2), env=TOY)
     counted = jax.jit(lambda *args: traces.append(None) or sweep(*args))
@@ -58,6 +60,7 @@ def test_a_diverging_run_leaves_the_others_alone_and_new_values_cause_no_trace()
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 def test_32_seeds_of_orthogonal_layers_finish():
     """Batched, their QR factorizations can wait on each other for good."""
     sweep = jppo.make_sweep(tiny(env="CartPole-v1", num_devices=1))

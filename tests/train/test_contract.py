@@ -34,7 +34,9 @@ CASES = [
 ]
 # `make test` runs six of them, with each memory and each action among them.
 QUICK = [*CASES[::6], CASES[-1]]
-MARKED = [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow) for case in CASES]
+MARKED = [
+    pytest.param(*case, marks=[] if case in QUICK else pytest.mark.exhaustive) for case in CASES
+]
 
 
 def test_the_cases_hold_every_pair_of_choices():

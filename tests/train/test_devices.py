@@ -23,6 +23,7 @@ def on_one():
     return run(CONFIG)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_devices", [2, 4])
 def test_a_whole_run_is_the_same_on_several_devices(on_one, num_devices):
     result = run(CONFIG.replace(num_devices=num_devices))

@@ -45,6 +45,7 @@ def test_the_seed_decides_the_run_whatever_the_kind_of_key(train):
     assert differ(train(jax.random.key(3)).state, train(jax.random.key(4)).state)
 
 
+@pytest.mark.slow
 def test_vmap_over_seeds_hyperparams_and_env_params_equals_separate_runs():
     traces = []
 

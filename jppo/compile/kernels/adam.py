@@ -9,7 +9,7 @@ import optax
 from jppo.base.types import PyTree, Scalar, float_dtype
 from jppo.compile.kernels.primitives import Arrays, Operation, Shapes, Work, call_forward
 from jppo.math.derivatives import clip_by_global_norm
-from jppo.math.trees import select
+from jppo.math.trees import check_same_shape, select
 
 
 def adam(rate: Scalar, eps: Scalar) -> optax.GradientTransformation:
@@ -57,6 +57,7 @@ def fused(
     Both stay as they are unless it `may_step` and that norm is finite.
     """
     (count, mu, nu), rest = state
+    check_same_shape(params=params, grads=grads, mu=mu, nu=nu)
     step = Step(instruction_set=instruction_set, clips=max_norm is not None)
     numbers = jnp.array([rate, eps, max_norm if step.clips else 0, count, may_step], jnp.float32)
     params, mu, nu, norm = call_forward(step, params, grads, mu, nu, numbers)

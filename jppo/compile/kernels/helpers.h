@@ -110,7 +110,7 @@ class alignas(64) Helper {
   void wake() {
     {
       const std::lock_guard lock(mutex_);
-      is_asleep_ = false, awake_since_ = Clock::now();
+      if (is_asleep_) is_asleep_ = false, awake_since_ = Clock::now();
     }
     woken_.notify_one();
   }

@@ -34,14 +34,25 @@ class Sequences(Operation):
         return outputs, [jnp.concatenate(saved, axis=-1)] if saves else []
 
     def sizes(self, *shapes: tuple[int, ...]) -> tuple[Shapes, int]:
-        _, (steps, columns, _), _, (_, size), c = shapes
+        (_, (steps, columns, _), starts, h, c), size = shapes, self._size
+        expected = (
+            (steps, columns),
+            (columns, size),
+            (columns, size) if self.cell == "lstm" else (0,),
+        )
+        if (starts, h, c) != expected:  # the kernel would read beyond them
+            raise ValueError(f"starts, h and c have the shapes {starts, h, c}, and not {expected}.")
         saved = CELLS[self.cell] + (self.cell != "mingru")
         return [(steps, columns, size), c], steps * columns * size * saved
 
     def work(self, *shapes: tuple[int, ...]) -> Work:
-        _, (steps, columns, inputs), _, (_, size), _ = shapes
-        settings = [list(CELLS).index(self.cell), steps, inputs, size]
+        steps, columns, inputs = shapes[1]
+        settings = [list(CELLS).index(self.cell), steps, inputs, self._size]
         return Work(columns, columns // 4, steps * columns, settings)  # fewer leave a core waiting
+
+    @property
+    def _size(self) -> int:
+        return self.shapes[0][0] // CELLS[self.cell]
 
 
 def plain(

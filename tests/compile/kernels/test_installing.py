@@ -21,7 +21,12 @@ def call(*command, **options):
 
 @pytest.mark.parametrize(
     ("source", "compiler"),
-    [("wheel", "c++"), ("wheel", "absent"), ("git", "c++"), ("git", "false")],
+    [
+        ("wheel", "c++"),
+        ("git", "false"),
+        pytest.param("wheel", "absent", marks=pytest.mark.exhaustive),
+        pytest.param("git", "c++", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_it_trains_after_an_installation(source, compiler, tmp_path, instruction_sets):
     """`false` stands for a compiler that fails."""

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jppo.compile.kernels import build, layers, library
+from jppo.compile.kernels import adam, build, layers, library, memories
 from jppo.config.model import ACTIVATIONS
 from tests.compile.kernels import cases
 from tests.toys import assert_close
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 45))]
+    "seed",
+    [*range(15), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(15, 45))],
 )
 def test_odd_shapes_nan_and_infinity(seed, instruction_sets):
     cases.check_layers(seed, instruction_sets)
@@ -31,6 +32,19 @@ def test_a_memory_and_its_gradients(seed, instruction_sets):
 @pytest.mark.parametrize("seed", range(3))
 def test_adam_is_that_of_optax(seed, instruction_sets):
     cases.check_adam(seed, instruction_sets)
+
+
+def test_a_carry_or_a_moment_of_another_shape_never_reaches_the_kernel():
+    x, starts, weights = (
+        jnp.ones((2, 3, 1)),
+        jnp.ones((2, 3), bool),
+        (jnp.ones(8), jnp.ones((1, 8))),
+    )
+    with pytest.raises(ValueError, match=r"\(1, 4\).* and not .*\(3, 4\)"):
+        memories.fused(memories.Sequences(cell="mingru"), jnp.ones((1, 4)), x, starts, *weights)
+    state, numbers = adam.adam(1, 0).init(jnp.ones(1)), {"rate": 1, "eps": 0, "max_norm": None}
+    with pytest.raises(ValueError, match="different shapes"):
+        adam.fused("portable", jnp.ones(9), state, jnp.ones(9), **numbers, may_step=True)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -21,6 +21,7 @@ def planned(folder, *faults, **fields):
     return tiny(env_kwargs={"plan": str(folder)}, **fields)
 
 
+@pytest.mark.slow
 def test_a_run_survives_a_segfault_and_a_hang_and_their_episodes_count_for_nothing(tmp_path):
     config, others = planned(tmp_path, "segfault-3", "hang-12"), psutil.Process().children(True)
     with (
