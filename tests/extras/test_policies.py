@@ -33,7 +33,7 @@ class PythonDuel(ParallelEnv):
 
 
 def test_the_sides_learn_in_workers_and_one_is_then_frozen_or_scripted(tmp_path):
-    config = CONFIG.replace(total_timesteps=3200, memory="gru", memory_size=8)
+    config = CONFIG.replace(total_timesteps=6400, memory="gru", memory_size=8)
     result = jppo.run(config, env=PythonDuel, env_workers=2, progress=False)
     assert sides(result, env=PythonDuel) == {"hunters": 300, "hunted": 3}
     check_fixed(PythonDuel, result, 3, tmp_path / "frozen", env_workers=0)
