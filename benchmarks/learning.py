@@ -1,6 +1,6 @@
 """What each memory learns: the mean training return over the last 5% of a run, for several seeds.
 
-Fields that a task does not name are pinned. The exit status is 1 if a task misses.
+Fields that a task does not name have their defaults. The exit status is 1 if a task misses.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import jax
 import numpy as np
 
 import jppo
-from benchmarks.workloads import PINNED
 
 MEMORIES = ("none", "stack", "gru", "lstm", "mingru", "transformer")
 
@@ -35,7 +34,7 @@ for memory in MEMORIES:
     chain = {"env": "MemoryChain-bsuite", "memory": memory, "total_timesteps": 50_000}
     TASKS[f"chain-{memory}"] = Task(chain, 0.9, 4, memory != "none")
 for memory in MEMORIES:
-    blind = {"memory": memory, "total_timesteps": 250_000, "normalize_obs": True}
+    blind = {"memory": memory, "total_timesteps": 250_000}
     TASKS[f"blind-{memory}"] = Task(blind, 450, 4, memory != "none", hide_velocities=True)
 
 
@@ -54,7 +53,7 @@ def cartpole_without_velocities() -> Any:
 
 
 def scores(task: Task, first_seed: int, changes: dict[str, Any]) -> np.ndarray:
-    config = PINNED | task.fields | changes
+    config = task.fields | changes
     env = cartpole_without_velocities() if task.hide_velocities else None
     plan = jppo.plan_sweep(config, seeds=range(first_seed, first_seed + task.seeds))
     return jppo.summarize(jax.jit(jppo.make_sweep(config, env=env))(plan.keys)).scores
