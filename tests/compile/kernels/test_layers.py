@@ -40,8 +40,9 @@ def test_a_carry_or_a_moment_of_another_shape_never_reaches_the_kernel():
         jnp.ones((2, 3), bool),
         (jnp.ones(8), jnp.ones((1, 8))),
     )
+    mingru = jax.jit(functools.partial(memories.fused, memories.Sequences(cell="mingru")))
     with pytest.raises(ValueError, match=r"\(1, 4\).* and not .*\(3, 4\)"):
-        memories.fused(memories.Sequences(cell="mingru"), jnp.ones((1, 4)), x, starts, *weights)
+        mingru(jnp.ones((1, 4)), x, starts, *weights)
     state, numbers = adam.adam(1, 0).init(jnp.ones(1)), {"rate": 1, "eps": 0, "max_norm": None}
     with pytest.raises(ValueError, match="different shapes"):
         adam.fused("portable", jnp.ones(9), state, jnp.ones(9), **numbers, may_step=True)
