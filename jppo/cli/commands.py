@@ -1,6 +1,8 @@
 """Each command's operands, summary and options. Nothing here may import JAX."""
 
 import argparse
+import pkgutil
+from pathlib import Path
 
 from jppo.base.names import SUITES_RANDOMIZER, TRACKERS
 from jppo.cli.options import Group, Option, count, of_fields, path, repeated, switch, text
@@ -14,18 +16,9 @@ NETWORKS = {
     **{name: {"encoder": name} for name in ("mlp", "cnn")},
     **{name: {"memory": name} for name in ("stack", "gru", "lstm", "mingru", "transformer")},
 }
-ALGORITHMS = (
-    "finetune",
-    "gsde",
-    "kl_penalty",
-    "lagrangian",
-    "ppg",
-    "ppo",
-    "pqn",
-    "rnd",
-    "spo",
-    "symmetry",
-)
+# Each shipped variant is a file of its name. Importing their package would import JAX.
+_VARIANTS = pkgutil.iter_modules([str(Path(__file__).parents[1] / "algorithms")])
+ALGORITHMS = sorted({"ppo", *(module.name for module in _VARIANTS)} - {"distill"})
 ENDINGS = {"stablehlo": ".stablehlo", "onnx": ".onnx", "c": ".c", "numpy": ".py", "torch": ".pt2"}
 _OPPONENT = (
     "A run, one of its checkpoints/STEP, or a function as module:name. Default: random play."
