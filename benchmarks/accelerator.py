@@ -1,114 +1,104 @@
-"""The whole throughput benchmark at an accelerator's sizes. It writes JSON and a plot.
+"""On a GPU or TPU: check the results against the CPU's, time jppo beside Rejax, and try settings.
 
-It starts no case that would be likely to end after `--minutes`, and lists those as skipped. The
-cases are ordered so that the widest of each series come first. Some run again with XLA's command
-buffers (CUDA graphs) turned on for loops, which by default they are not.
+All of it goes into one JSON file. Only one process uses the device at a time, as a TPU demands. No
+case starts that would be likely to end after `--minutes`, and the most telling ones come first. The
+exit status is 1 if the results differ from the CPU's, or if jppo fails in a case.
 """
 
 import argparse
 import dataclasses
 import json
-import platform
+import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.throughput import measure, report
-from benchmarks.workers import REJAX_PYTHON
+from benchmarks.results import conditions, median, shown
+from benchmarks.throughput import start
+from benchmarks.workers import REJAX_PYTHON, Worker
 from benchmarks.workloads import WORKLOADS, Workload
 
-_AXES = {"envs": "num_envs", "pixels": "num_envs", "seeds": "seeds"}
-_CAPTURED = ", loops in command buffers"
+_GRAPHS = "--xla_gpu_enable_command_buffer=+WHILE"
+# None is a default until it has been measured. Each is compared with the case `_BASE`.
+CANDIDATES: dict[str, dict[str, Any]] = {
+    "loops in command buffers": {"xla_flags": _GRAPHS},
+    "loops unrolled in command buffers": {
+        "xla_flags": f"{_GRAPHS} --xla_gpu_command_buffer_unroll_loops=true"
+    },
+    "every loop unrolled once": {
+        "xla_flags": "--xla_gpu_enable_while_loop_unrolling=WHILE_LOOP_UNROLLING_DOUBLE_BUFFER"
+    },
+    "GAE not unrolled": {"unroll": 1},
+    "bfloat16": {"compute_dtype": "bfloat16"},
+}
+_BASE = "4,096 envs"
 
 
-def cases(toy: bool) -> list[tuple[str, Workload, bool]]:
-    """Each one's series, its workload, and whether Rejax runs beside it."""
-    wide, sweep, pixels = (WORKLOADS[name] for name in ("wide", "sweep", "pixels"))
-    bfloat16, captured = {"compute_dtype": "bfloat16"}, {"loops_in_command_buffers": True}
-    table = [
-        ("envs", wide, {"num_envs": 65_536, "updates": 16}, True),
-        ("seeds", sweep, {"seeds": 2048, "updates": 16}, True),
-        ("envs", wide, {"num_envs": 65_536, "updates": 16, **bfloat16}, False),
-        ("seeds", sweep, {"seeds": 2048, "updates": 16, **captured}, False),
-        ("envs", wide, {"num_envs": 65_536, "updates": 16, **captured}, False),
-        ("pixels", pixels, {"num_envs": 4096, "updates": 8}, True),
-        ("pixels", pixels, {"num_envs": 4096, "updates": 8, **bfloat16}, False),
-        ("envs", wide, {"num_envs": 4096, "updates": 64}, True),
-        ("seeds", sweep, {"seeds": 128, "updates": 32}, True),
-        ("envs", wide, {"num_envs": 256, "updates": 64}, True),
-        ("envs", wide, {"num_envs": 256, "updates": 64, **captured}, False),
-    ]
-    found = []
-    for series, work, changes, has_peer in table[: 4 if toy else None]:
-        small = {_AXES[series]: 4, "updates": 2} if toy else {}
-        found.append((series, dataclasses.replace(work, **changes | small), has_peer))
-    return found
+def cases(toy: bool, has_peer: bool, platform: str) -> Iterator[tuple[str, str, Workload]]:
+    """Each one's name, trainer and workload. A `toy` has a 32nd of the envs or seeds."""
+
+    def sized(workload: str, **sizes: int) -> Workload:
+        sizes = {name: x // 32 if toy else x for name, x in sizes.items()}
+        return dataclasses.replace(WORKLOADS[workload], updates=1 if toy else 16, **sizes)
+
+    def both(name: str, work: Workload) -> Iterator[tuple[str, str, Workload]]:
+        return ((name, trainer, work) for trainer in ("jppo", "rejax")[: 1 + has_peer])
+
+    for count in (4096, 65_536, 64):
+        yield from both(f"{count:,} envs", sized("wide", num_envs=count))
+    for name, changes in CANDIDATES.items():
+        if platform != "tpu" or "xla_flags" not in changes:
+            yield name, "jppo", dataclasses.replace(sized("wide", num_envs=4096), **changes)
+    yield from both("2,048 seeds", sized("sweep", seeds=2048))
+    yield from both("4,096 envs of pixels", sized("pixels", num_envs=4096))
+    for count in (512, 16_384):
+        yield from both(f"{count:,} envs", sized("wide", num_envs=count))
 
 
-def draw(rows: list[dict[str, Any]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((11, 3.6), layout="constrained")
-    for axes, (series, size) in zip(figure.subplots(1, len(_AXES)), _AXES.items(), strict=True):
-        lines: dict[str, list[tuple[int, float]]] = {}
-        for row in (row for row in rows if row["series"] == series):
-            for trainer in ("jppo", "rejax"):
-                if trainer in row:
-                    label = f"{trainer}, {row['workload']['compute_dtype']}"
-                    label += _CAPTURED * row["workload"]["loops_in_command_buffers"]
-                    lines.setdefault(label, []).append(
-                        (row["workload"][size], row[trainer]["steps_per_second"])
-                    )
-        for label, points in lines.items():
-            color = "C1" if "rejax" in label else "C2" if "bfloat16" in label else "C0"
-            axes.loglog(
-                *zip(*sorted(points), strict=True),
-                "s--" if _CAPTURED in label else "o-",
-                label=label,
-                color=color,
-            )
-        axes.set(title=series, xlabel=size, ylabel="steps/s")
-        if lines:
-            axes.legend(frameon=False)
-    figure.suptitle(title, parse_math=False)
-    figure.savefig(path, dpi=120)
+def measure(trainer: str, work: Workload) -> dict[str, Any]:
+    try:
+        with start(REJAX_PYTHON if trainer == "rejax" else sys.executable, trainer, work) as worker:
+            rates = [worker.facts["steps"] / worker.seconds() for _ in range(3)]
+    except ChildProcessError as error:  # most likely out of memory
+        return {"failed": str(error)}
+    return worker.facts | {"steps_per_second": median(rates)}
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/accelerator"))
-    parser.add_argument("--minutes", type=float, default=8)
-    parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the script on a CPU")
+    parser.add_argument("--out", type=Path, default=Path("runs/accelerator.json"))
+    parser.add_argument("--minutes", type=float, default=9)
+    parser.add_argument("--toy", action="store_true", help="small sizes, to rehearse on a CPU")
     parser.add_argument("--no-peers", action="store_true", help="time jppo alone")
-    parser.add_argument("--rejax-python", default=REJAX_PYTHON)
     args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
+    deadline, longest = time.monotonic() + 60 * args.minutes, 0.0
+    args.out.parent.mkdir(parents=True, exist_ok=True)
 
-    began, longest, rows = time.monotonic(), 0.0, []
-    results = {"platform": platform.platform(), "python": platform.python_version(), "cases": rows}
-    for series, work, has_peer in cases(args.toy):
-        row, start = {"series": series, "workload": dataclasses.asdict(work)}, time.monotonic()
-        if start + 1.2 * longest > began + 60 * args.minutes:
-            row["skipped"] = "out of time"
-        else:
-            try:
-                found = measure(
-                    work, args.rejax_python if has_peer and not args.no_peers else None, 3
-                )
-                print(report(series, found), flush=True)
-                row |= found
-            except ChildProcessError as error:  # most likely out of memory
-                row["skipped"] = str(error)
-        longest = max(longest, time.monotonic() - start)
-        rows.append(row)
-        (args.out / "results.json").write_text(json.dumps(results, indent=2) + "\n")
-    device = next((row["jppo"]["device"] for row in rows if "jppo" in row), "no case ran")
-    draw(rows, device, args.out / "throughput.png")
-    skipped = sum("skipped" in row for row in rows)
-    print(
-        f"{len(rows) - skipped} cases ran on {device}, and {skipped} were skipped. See {args.out}."
-    )
+    with Worker(sys.executable, "agreement", "check", None) as worker:
+        results = conditions((), None) | {"method": __doc__, "cases": []} | worker.facts
+    verdict = "agrees with" if results["agrees"] else "DIFFERS from"
+    print(f"{results['device']} {verdict} plain XLA on the CPU: {results['differences']}")
+    rates: dict[tuple[str, str], float] = {}
+    for name, trainer, work in cases(args.toy, not args.no_peers, results["platform"]):
+        began = time.monotonic()
+        has_time = began + 1.2 * longest < deadline
+        found = measure(trainer, work) if has_time else {"skipped": "out of time"}
+        longest, line = max(longest, time.monotonic() - began), f"{found}"
+        if rate := found.get("steps_per_second"):
+            rates[name, trainer], line = rate["value"], f"{shown(rate)} steps/s"
+            base = rates.get((_BASE if name in CANDIDATES else name, "jppo"))
+            if base and (name in CANDIDATES or trainer != "jppo"):
+                found["over_jppo"] = rate["value"] / base
+                line += f", which is {found['over_jppo']:.2f} of jppo's under its defaults"
+        print(f"{name}, {trainer}: {line}", flush=True)
+        row = {"name": name, "trainer": trainer, "workload": dataclasses.asdict(work)}
+        results["cases"].append(row | found)
+        args.out.write_text(json.dumps(results, indent=2) + "\n")
+    print(f"{len(rates)} of {len(results['cases'])} cases ran. See {args.out}.")
+    own = (x for x in results["cases"] if x["trainer"] == "jppo" and x["name"] not in CANDIDATES)
+    return int(not results["agrees"] or any("failed" in x for x in own))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -4,7 +4,6 @@ The environments cost almost nothing: an agent sees 32 numbers that rotate, and 
 three runs take turns. The exit status is 1 if a ratio is below 0.8.
 """
 
-import statistics
 import sys
 import time
 from typing import Any
@@ -14,9 +13,16 @@ import jax.numpy as jnp
 from gymnasium import spaces
 
 import jppo
-from benchmarks.options import make_parser, spread
+from benchmarks.options import make_parser
+from benchmarks.results import Table, ratio
 from benchmarks.workloads import PINNED
 
+TABLE = Table(
+    "agent_speed",
+    "Batch | 4 agents at once | 2 players in turns",
+    "Agent-steps a second over those of one agent, in environments that cost almost nothing, as "
+    "medians of alternating turns.",
+)
 SEEN, ACTIONS, AGENTS, LENGTH = spaces.Box(-9, 9, (32,)), spaces.Discrete(6), 4, 25
 # The columns that act at once, their steps, the minibatches, the updates, and further fields.
 WORKLOADS = {
@@ -81,16 +87,9 @@ def measure(name: str, repeats: int, scale: float) -> bool:
             jax.block_until_ready(train(jax.random.key(0)))
             seconds[kind].append(time.perf_counter() - start)
     alone, team, game = (found[1:] for found in seconds.values())
-    ratios = [[a / b for a, b in zip(alone, other, strict=True)] for other in (team, game)]
-    is_met = min(map(statistics.median, ratios)) >= 0.8
-    rate = updates * columns * steps / statistics.median(alone)
-    print(
-        f"{name:<6} one agent {rate:,.0f} steps/s | "
-        f"at once {spread(ratios[0])} | in turns {spread(ratios[1])} | "
-        f"{'met' if is_met else 'MISSED'}",
-        flush=True,
-    )
-    return is_met
+    ratios = ratio(alone, team), ratio(alone, game)
+    TABLE.add(f"{columns:,} columns of {steps} steps{', with a GRU' * bool(fields)}", *ratios)
+    return min(x["value"] for x in ratios) >= 0.8
 
 
 def main() -> int:

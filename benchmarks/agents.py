@@ -1,7 +1,6 @@
 """The presets for several agents, against their goals.
 
-The presets were tuned on seeds from 100 on, and these count from 0. A time is that of the first
-seed's training, with compiling. The exit status is 1 on a miss.
+The exit status is 1 on a miss.
 """
 
 import argparse
@@ -9,7 +8,7 @@ import ast
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,8 +17,17 @@ import numpy as np
 import jppo
 from benchmarks import solvers
 from benchmarks.options import make_parser
+from benchmarks.results import Table
 
 EPISODES = 256
+TABLE = Table(
+    "agents",
+    "Task | Figure | For each seed | Random play | Steps | Seconds",
+    "The presets on 3 seeds. A return is the mean of 256 sampled episodes, and a time is that of "
+    "one run with compiling. Tic-tac-toe is played greedily in both seats, against every sequence "
+    "of replies. Kuhn poker's exploitability is exact.",
+    packages=("pgx", "jaxmarl"),
+)
 
 
 def preset(name: str, args: argparse.Namespace, **fields: Any) -> jppo.Config:
@@ -28,71 +36,72 @@ def preset(name: str, args: argparse.Namespace, **fields: Any) -> jppo.Config:
     return config.replace(total_timesteps=steps)
 
 
-def runs(config: jppo.Config, args: argparse.Namespace, **options: Any) -> Iterator[Any]:
+def measure(
+    task: str,
+    figure: str,
+    config: jppo.Config,
+    args: argparse.Namespace,
+    judge: Callable[[Any], float],
+    random: float | None = None,
+) -> list[float]:
+    """What `judge` makes of each seed's result."""
+    found, seconds = [], []
     for seed in args.seeds:
-        start = time.perf_counter()
-        result = jppo.run(config, seed, progress=False, **options)
-        if seed == args.seeds[0]:
-            seconds = time.perf_counter() - start
-            print(f"{config.env}: {config.actual_timesteps:,} steps in {seconds:.0f} s")
-        print(f"  seed {seed}: ", end="")
-        yield result
+        start, result = time.perf_counter(), jppo.run(config, seed, progress=False)
+        seconds.append(time.perf_counter() - start)
+        found.append(float(judge(result)))
+    TABLE.add(task, figure, found, random, config.actual_timesteps, round(seconds[0]))
+    return found
 
 
 def tic_tac_toe(args: argparse.Namespace) -> bool:
-    lost = 0
-    for result in runs(preset("pgx/tic_tac_toe", args), args):
-        cells = []
-        for perfect in (True, False):
-            counts = [
-                solvers.lost_games(lambda obs, x=result: x.policy.act(obs)[0], seat, perfect)
-                for seat in (0, 1)
-            ]
-            lost += perfect * sum(n for n, _ in counts)
-            shown = " and ".join(f"{n} of {played}" for n, played in counts)
-            cells.append(f"{shown} games to {'a perfect' if perfect else 'any'} player")
-        print("in the two seats it loses", "; ".join(cells), flush=True)
-    return verdict("No game lost to a perfect player", lost == 0)
+    def lost(result: Any) -> int:
+        games = (
+            solvers.lost_games(lambda obs: result.policy.act(obs)[0], i, False) for i in (0, 1)
+        )
+        return sum(count for count, _ in games)
+
+    found = measure("tic-tac-toe", "lost games", preset("pgx/tic_tac_toe", args), args, lost)
+    return verdict("No game lost", not any(found))
 
 
 def kuhn_poker(args: argparse.Namespace) -> bool:
-    config, found = preset("pgx/kuhn_poker", args), []
-    ppo = jppo.make_ppo(config)
-    for result in runs(config, args):
+    ppo = jppo.make_ppo(config := preset("pgx/kuhn_poker", args))
 
-        def chances(obs: solvers.Observation, state: Any = result.state) -> np.ndarray:
-            drawn = ppo.act(state, jax.tree.map(lambda x: x[None], obs), jax.random.key(0))
+    def exploitability(result: Any) -> float:
+        def chances(obs: solvers.Observation) -> np.ndarray:
+            drawn = ppo.act(result.state, jax.tree.map(lambda x: x[None], obs), jax.random.key(0))
             chance = np.exp(float(drawn.log_prob[0]))
             return np.where(np.arange(2) == int(drawn.action[0]), chance, 1 - chance)
 
-        found.append(solvers.exploitability(chances))
-        print(
-            f"exploitability {found[-1]:.4f}, value {solvers.kuhn_value(chances):.4f}", flush=True
-        )
+        return solvers.exploitability(chances)
+
+    found = measure("Kuhn poker", "exploitability", config, args, exploitability)
     return verdict("An exploitability of at most 0.03", max(found) <= 0.03)
 
 
-def returns_of(config: jppo.Config, args: argparse.Namespace) -> tuple[list[float], Any]:
-    """Each seed's mean over sampled episodes, and the episodes of an untrained policy."""
-    found = []
-    for result in runs(config, args):
-        sampled, greedy = (jppo.evaluate(result, EPISODES, greedy=x) for x in (False, True))
-        found.append(float(sampled.mean_return))
-        print(f"return {found[-1]:.3g}, and greedy {greedy.mean_return:.3g}", flush=True)
+def returns_of(task: str, config: jppo.Config, args: argparse.Namespace) -> tuple[list[float], Any]:
+    """Each seed's mean, and the episodes of an untrained policy."""
+
+    def score(policy: Any) -> Any:
+        return jppo.evaluate(policy, EPISODES, greedy=False)
+
     ppo = jppo.make_ppo(config)
-    random = jppo.evaluate(ppo.policy(ppo.init(jax.random.key(0))), EPISODES, greedy=False)
-    print(f"  random play: {random.mean_return:.3g}, with a std of {np.std(random.returns):.2g}")
+    random = score(ppo.policy(ppo.init(jax.random.key(0))))
+    found = measure(
+        task, "return", config, args, lambda x: score(x).mean_return, random.mean_return
+    )
     return found, random
 
 
 def overcooked(args: argparse.Namespace) -> bool:
     config = preset("jaxmarl/overcooked", args, env_kwargs={"layout": "cramped_room"})
-    found, _ = returns_of(config, args)
+    found, _ = returns_of("Overcooked, `cramped_room`", config, args)
     return verdict("200 within 5M steps", min(found) >= 200 and config.actual_timesteps <= 5e6)
 
 
-def above_random(config: jppo.Config, args: argparse.Namespace) -> bool:
-    found, random = returns_of(config, args)
+def above_random(task: str, name: str, args: argparse.Namespace, **fields: Any) -> bool:
+    found, random = returns_of(task, preset(name, args, **fields), args)
     goal = random.mean_return + statistics.pstdev(random.returns.tolist())
     return verdict("Above random play by the std of its episodes", min(found) > goal)
 
@@ -107,10 +116,12 @@ EXPERIMENTS = {
     "tic_tac_toe": tic_tac_toe,
     "kuhn_poker": kuhn_poker,
     "overcooked": overcooked,
-    "spread_ippo": lambda args: above_random(preset(SPREAD, args), args),
-    "spread_mappo": lambda args: above_random(preset(SPREAD, args, central_critic=True), args),
+    "spread_ippo": lambda args: above_random("`simple_spread`, IPPO", SPREAD, args),
+    "spread_mappo": lambda args: above_random(
+        "`simple_spread`, MAPPO", SPREAD, args, central_critic=True
+    ),
     "smax": lambda args: above_random(
-        preset("jaxmarl/HeuristicEnemySMAX", args, env_kwargs={"scenario": "3m"}), args
+        "SMAX, `3m`", "jaxmarl/HeuristicEnemySMAX", args, env_kwargs={"scenario": "3m"}
     ),
 }
 

@@ -18,6 +18,14 @@ import numpy as np
 import jppo
 from benchmarks.options import make_parser
 from benchmarks.published import BEST
+from benchmarks.results import Table, mean
+
+TABLE = Table(
+    "best_scores",
+    "Task | To pass | jppo | Verdict | Seeds | Training return, last 5% | Steps",
+    "Means over the seeds of PPO under each task's preset. A run takes 1 to 8 minutes on one core.",
+    packages=("gymnax", "pgx", "envpool"),
+)
 
 # The flat indices of each line of four cells, on a board of 6 rows and 7 columns.
 LINES = np.array(
@@ -71,15 +79,11 @@ def report(task: str, runs: list[dict[str, Any]]) -> bool:
     """The score is the best evaluation of the mean over the seeds."""
     scores = np.array([run["scores"] for run in runs])
     best = scores[:, scores.mean(axis=0).argmax()]
-    others = {k: np.mean([x[k] for x in runs]) for k in ("training", "seconds") if k in runs[0]}
-    print(
-        f"{task}: {best.mean():.4g} ({', '.join(f'{x:.4g}' for x in best)}) against {BEST[task]}: "
-        f"{'met' if best.mean() > BEST[task] else 'MISSED'}",
-        *(f"{name} {x:.4g}" for name, x in others.items()),
-        sep=" | ",
-        flush=True,
-    )
-    return bool(best.mean() > BEST[task])
+    is_met, seeds = bool(best.mean() > BEST[task]), [run["seed"] for run in runs]
+    training = np.mean([run["training"] for run in runs]) if "training" in runs[0] else None
+    verdict, steps = "passed" if is_met else "missed", jppo.Config.preset(task).total_timesteps
+    TABLE.add(task, BEST[task], mean(best), verdict, seeds, training, steps)
+    return is_met
 
 
 def main() -> int:

@@ -1,16 +1,23 @@
 """Brax's own PPO beside jppo under the converted config. They take turns, seed by seed.
 
-Each run is a new process. Its time is from the environment's name to the trained parameters, with
-compiling, and its return is the mean of 128 greedy episodes. The exit status is 1 on a miss.
+The exit status is 1 on a miss.
 """
 
 import statistics
 import sys
 
 from benchmarks import published
-from benchmarks.options import make_parser, spread
+from benchmarks.options import make_parser
+from benchmarks.results import Table, ratio
 from benchmarks.workers import BRAX_PYTHON, Worker
 
+TABLE = Table(
+    "brax",
+    "Task | Steps | jppo's returns | Seconds | Brax's returns | Its seconds | Time over Brax's",
+    "Brax's own PPO, and jppo under the converted config, take turns in new processes. A time is a "
+    "median with compiling, and a return is one seed's mean of 128 greedy episodes.",
+    packages=("brax",),
+)
 PYTHONS = {"jppo": sys.executable, "brax": BRAX_PYTHON}
 AS_GOOD = 0.95
 
@@ -33,14 +40,13 @@ def race(task: str, seeds: int, scale: float, libraries: list[str]) -> bool:
             )
     if len(runs) == 1:
         return True
-    ours, theirs = (statistics.mean(x["return"] for x in found) for found in runs.values())
-    times = [a["seconds"] / b["seconds"] for a, b in zip(*runs.values(), strict=True)]
-    is_met = ours >= AS_GOOD * theirs and statistics.median(times) <= 0.5
-    print(
-        f"{task}: return {ours:.0f} against {theirs:.0f}, in {spread(times)} the time. "
-        f"As good in half the time: {'met' if is_met else 'MISSED'}"
+    (ours, seconds), (theirs, their_seconds) = (
+        [[x[key] for x in found] for key in ("return", "seconds")] for found in runs.values()
     )
-    return is_met
+    cells = ours, statistics.median(seconds), theirs, statistics.median(their_seconds)
+    times, versions = ratio(seconds, their_seconds), {"Brax on jax": facts["jax"]}
+    TABLE.add(task, facts["steps"], *cells, times, versions=versions)
+    return statistics.mean(ours) >= AS_GOOD * statistics.mean(theirs) and times["value"] <= 0.5
 
 
 def main() -> int:

@@ -3,7 +3,6 @@
 `study` runs the file of the guide to experiments, then a plain loop over `jppo.run`, and then the
 file again with a kill half-way. `reading` loads and compares copies of one run's folder. `tuning`
 rescues a bad config. `trials` gives `jppo.tune` a minute, and Optuna with one `jppo.run` at a time.
-Each contender is a new process with an empty compilation cache.
 """
 
 import json
@@ -18,11 +17,20 @@ import time
 from pathlib import Path
 
 import jppo
-from benchmarks.options import make_parser, spread
+from benchmarks.options import make_parser
+from benchmarks.results import Table
 from benchmarks.workers import ROOT
 from jppo.cli.experiment_files import read_experiment
 from jppo.experiments.specs import resolve
 
+TABLE = Table(
+    "experiments",
+    "What | Figure",
+    "Each contender is a new process with an empty compilation cache. The searches start from "
+    "CartPole at 40,000 steps with `learning_rate=1e-6` and `gamma=0.5`, and list each of their "
+    "own seeds. Later searches of 32 trials reuse the cache. Optuna gets one `jppo.run` at a time.",
+    packages=("optuna",),
+)
 BAD = jppo.Config(env="CartPole-v1", total_timesteps=40_000, learning_rate=1e-6, gamma=0.5)
 EXPERIMENT = ("jppo", "experiment", "study.yaml", "--out")
 
@@ -57,10 +65,8 @@ def study(folder: Path, repeats: int) -> None:
     for i in range(repeats):
         ours.append(finish(folder, *EXPERIMENT, f"whole-{i}")[0])
         theirs.append(finish(folder, __spec__.name, "plain_loop", f"loop-{i}")[0])
-    print(f"study: {statistics.median(ours):.0f} s, the loop {statistics.median(theirs):.0f} s")
-    print(
-        f"  the loop's time over it: {spread([b / a for a, b in zip(ours, theirs, strict=True)])}"
-    )
+    TABLE.add("the 60 runs of the guide's study, s", statistics.median(ours))
+    TABLE.add("the same as a loop over `jppo.run`, s", statistics.median(theirs))
 
     process = start(folder, *EXPERIMENT, "broken")
     logs = folder / "broken/batches/6/metrics.jsonl"  # the longest batch of the second method
@@ -68,10 +74,11 @@ def study(folder: Path, repeats: int) -> None:
         time.sleep(0.05)
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
-    print(f"  after a kill: {finish(folder, *EXPERIMENT, 'broken')[1].splitlines()[0]}")
+    finish(folder, *EXPERIMENT, "broken")
     tables = [jppo.load_runs(folder / name) for name in ("whole-0", "broken")]
     whole, broken = (x[~x.env.str.contains("/")].drop(columns=["run", "seconds"]) for x in tables)
-    print(f"  its {len(whole):,} rows of JAX runs equal the unbroken ones: {whole.equals(broken)}")
+    same = f"all {len(whole):,}" if whole.equals(broken) else "NOT ALL"
+    TABLE.add("rows of its JAX runs that a `kill -9` half-way leaves the same", same)
 
 
 def reading(folder: Path, repeats: int) -> None:
@@ -89,7 +96,7 @@ def reading(folder: Path, repeats: int) -> None:
             loaded, _ = time.perf_counter(), jppo.compare(table, baseline=0.9)
             times.append((loaded - begun, time.perf_counter() - loaded))
         load, compare = map(statistics.median, zip(*times[1:], strict=True))
-        print(f"{count} runs, {len(table):,} rows: load_runs {load:.2f} s, compare {compare:.2f} s")
+        TABLE.add(f"`load_runs` and `compare` of {count:,} runs, s", [load, compare])
 
 
 def on_new_seeds(config: jppo.Config) -> float:
@@ -97,12 +104,14 @@ def on_new_seeds(config: jppo.Config) -> float:
 
 
 def tuning(folder: Path, repeats: int) -> None:
+    seconds, scores = [], []
     for seed in range(repeats):
         begun, tuned = time.perf_counter(), jppo.tune(BAD, trials=32, seed=seed, progress=False)
-        print(
-            f"tuning: {time.perf_counter() - begun:.0f} s, from {tuned.untuned:.0f} to a reported "
-            f"{tuned.score:.0f}, and {on_new_seeds(tuned.config):.0f} on 16 more seeds"
-        )
+        seconds.append(time.perf_counter() - begun)
+        scores.append(on_new_seeds(tuned.config))
+    TABLE.add("the return before tuning", tuned.untuned)
+    TABLE.add("after `tune` with 32 trials, on 16 new seeds", scores)
+    TABLE.add("those searches, s", seconds)
 
 
 def by_tune(seed: str) -> None:
@@ -134,12 +143,11 @@ def by_optuna(seed: str) -> None:
 
 
 def trials(folder: Path, repeats: int) -> None:
-    for seed in range(repeats):
-        for who in ("by_tune", "by_optuna"):
-            seconds, output = finish(folder, __spec__.name, who, str(seed))
-            count, setting = json.loads(output)
-            score = on_new_seeds(BAD.replace(**setting))
-            print(f"{who}: {count} trials in {seconds:.0f} s, and {score:.0f} on 16 new seeds")
+    for who, name in {"by_tune": "`tune`", "by_optuna": "Optuna"}.items():
+        found = [json.loads(finish(folder, __spec__.name, who, str(i))[1]) for i in range(repeats)]
+        scores = [on_new_seeds(BAD.replace(**setting)) for _, setting in found]
+        TABLE.add(f"the trials of {name} in a minute", [count for count, _ in found])
+        TABLE.add(f"the return after that minute of {name}, on 16 new seeds", scores)
 
 
 def main() -> None:

@@ -15,6 +15,14 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.results import Table
+
+TABLE = Table(
+    "kills",
+    "Kills | Of them during a save | Lines of the log | What differs from an unbroken run",
+    "A run is killed at random moments and resumed. Its last checkpoint and its log are then "
+    "compared byte for byte, but for the seconds.",
+)
 _PATIENCE = 600  # against a hang only
 _STEPS_EACH = 64
 
@@ -101,10 +109,7 @@ def main() -> int:
             )
         finish(run, broken)
         differing = differences(whole, broken)
-        print(
-            f"{args.kills} kills, {in_saves} in a save, {_lines(broken)} lines. Differences: "
-            f"{differing}"
-        )
+        TABLE.add(args.kills, in_saves, _lines(broken), differing or "nothing")
     return bool(differing)
 
 

@@ -6,7 +6,6 @@ Fields that a task does not name have their defaults. The exit status is 1 if a 
 import argparse
 import ast
 import sys
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,16 @@ import jax
 import numpy as np
 
 import jppo
+from benchmarks.results import Table, mean
 
+TABLE = Table(
+    "memories",
+    "Task | `memory` | Return | Verdict",
+    "Means of 4 seeds under the defaults. The chain is MemoryChain-bsuite for 50k steps, with a "
+    "goal of 0.9, and blind is CartPole without velocities for 250k, with a goal of 450. Both must "
+    "stay out of reach without a memory.",
+    keys=2,
+)
 MEMORIES = ("none", "stack", "gru", "lstm", "mingru", "transformer")
 
 
@@ -72,16 +80,11 @@ def main() -> int:
     jppo.setup()
     all_met = True
     for name in names:
-        task, start = TASKS[name], time.perf_counter()
+        task = TASKS[name]
         each = scores(task, args.first_seed, args.set)
         met = (np.mean(each) >= task.goal) == task.solvable
         all_met &= met
-        print(
-            f"{name:<18} mean {np.mean(each):8.2f} ({'>=' if task.solvable else '<'} {task.goal}: "
-            f"{'met' if met else 'MISSED'}) seeds {' '.join(f'{x:.4g}' for x in each)} "
-            f"[{time.perf_counter() - start:.0f} s]",
-            flush=True,
-        )
+        TABLE.add(*name.split("-"), mean(each), "met" if met else "missed")
     return 0 if all_met else 1
 
 

@@ -1,13 +1,10 @@
 """What the offline learners reach with their defaults, on data that jppo records, over 4 seeds.
 
-The expert is PPO's default run. Mixed data is what that run's policy does after several shares of
-its training, with the same number of episodes for each. All data is sampled, and all scores are the
-mean return of 100 greedy episodes. The exit status is 1 if a claim fails.
+The exit status is 1 if a claim fails.
 """
 
 import sys
 import tempfile
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,8 +12,17 @@ import numpy as np
 
 import jppo
 from benchmarks.options import make_parser
+from benchmarks.results import Table, mean
 from benchmarks.workloads import PINNED
 
+TABLE = Table(
+    "offline_scores",
+    "Task | What | Figure",
+    "The expert is the last policy of one PPO run, and the mixed data is 40 sampled episodes from "
+    "each of five stages of that run. Returns are means of 4 seeds and 100 greedy episodes. On "
+    "mixed data, `bc` gets the other learner's network and steps.",
+    keys=2,
+)
 SEEDS = range(4)
 EXPERT_STEPS = {"CartPole-v1": 200_000, "Pendulum-v1": 1_000_000}
 # The shares of the expert's training at which mixed data is recorded. It learns CartPole early.
@@ -44,23 +50,17 @@ def score(policy: Any, greedy: bool = True) -> float:
     return float(jppo.evaluate(policy, greedy=greedy, seed=1000).mean_return)
 
 
-def scores(config: jppo.OfflineConfig, data: jppo.Dataset) -> np.ndarray:
-    env, algorithm = config.env, config.algorithm
+def scores(config: jppo.OfflineConfig, data: jppo.Dataset, kind: str) -> np.ndarray:
     found = np.array([score(jppo.run_offline(config, data, s, progress=False)) for s in SEEDS])
-    logged = data.rewards.sum() / data.ended.sum()
-    print(
-        f"{env} {algorithm:<6} on {len(data):,} rows of return {logged:.1f}: {_shown(found)}",
-        flush=True,
-    )
+    TABLE.add(config.env, f"`{config.algorithm}` on {kind} data", found.mean())
     return found
 
 
 def recovers(env: str, stages: dict[float, Any]) -> bool:
     random, expert = (score(stages[s], greedy=bool(s)) for s in (0, 1))
-    cloned = scores(jppo.OfflineConfig(env=env), jppo.record(stages[1], 50))
-    share = (cloned.mean() - random) / (expert - random)
-    print(f"{env} random {random:.1f}, expert {expert:.1f}: bc recovers {share:.1%}")
-    return share >= 0.9
+    cloned = scores(jppo.OfflineConfig(env=env), jppo.record(stages[1], 50), "the expert's")
+    TABLE.add(env, "random play, and the expert", [random, expert])
+    return (cloned.mean() - random) / (expert - random) >= 0.9
 
 
 def beats_cloning(algorithm: str, env: str, stages: dict[float, Any]) -> bool:
@@ -69,7 +69,9 @@ def beats_cloning(algorithm: str, env: str, stages: dict[float, Any]) -> bool:
     same = {
         name: getattr(config, name) for name in ("gradient_steps", "hidden_sizes", "activation")
     }
-    return scores(jppo.OfflineConfig(env=env, **same), data).mean() < scores(config, data).mean()
+    TABLE.add(env, "the mixed data's own return", data.rewards.sum() / data.ended.sum())
+    cloned = scores(jppo.OfflineConfig(env=env, **same), data, "the mixed")
+    return cloned.mean() < scores(config, data, "the mixed").mean()
 
 
 def starts_ppo(env: str, goal: float, stages: dict[float, Any]) -> bool:
@@ -92,12 +94,8 @@ def starts_ppo(env: str, goal: float, stages: dict[float, Any]) -> bool:
                     int(jppo.run(config, seed, init_from=source, **options).state.learner.steps)
                 )
     for name, each in steps.items():
-        print(f"{env} PPO from {name}, steps to {goal}: {_shown(each)}", flush=True)
+        TABLE.add(env, f"PPO's steps to {goal}, from {name}", mean(each))
     return np.mean(steps["bc"]) < np.mean(steps["scratch"])
-
-
-def _shown(values: Sequence[float]) -> str:
-    return f"mean {np.mean(values):,.1f}, seeds {' '.join(f'{x:,.0f}' for x in values)}"
 
 
 def main() -> int:

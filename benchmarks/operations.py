@@ -10,7 +10,7 @@ _HEADER = re.compile(r"^(?:ENTRY )?%?([\w.-]+) .*\{$")
 Computations = dict[str, list[tuple[str, str]]]
 
 
-def count_operations(hlo: str, num_steps: int) -> dict[str, int]:
+def count_operations(hlo: str, num_steps: int) -> tuple[int, int]:
     """Those of one env step and of one minibatch, from the text of an optimized program.
 
     The first is the heaviest loop of `num_steps` turns that takes no gradient, and the second the
@@ -26,10 +26,10 @@ def count_operations(hlo: str, num_steps: int) -> dict[str, int]:
     loops = [rest for body in computations.values() for kind, rest in body if kind == "while"]
     learning = [loop for loop in loops if _takes_gradient(computations, _called(loop, "body"))]
     stepping = [loop for loop in loops if loop not in learning and _turns(loop) == num_steps]
-    return {
-        "env_step": max((_count(computations, _called(x, "body")) for x in stepping), default=0),
-        "minibatch": min((_count(computations, _called(x, "body")) for x in learning), default=0),
-    }
+    return (
+        max((_count(computations, _called(x, "body")) for x in stepping), default=0),
+        min((_count(computations, _called(x, "body")) for x in learning), default=0),
+    )
 
 
 def _called(instruction: str, role: str) -> str:

@@ -1,8 +1,7 @@
-"""What the benchmark scripts' command lines and reports share."""
+"""What the benchmark scripts' command lines share."""
 
 import argparse
-import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 
 def make_parser(
@@ -20,8 +19,3 @@ def make_parser(
     if repeats:
         parser.add_argument("--repeats", type=int, default=repeats, help="timed runs of each")
     return parser
-
-
-def spread(ratios: Sequence[float]) -> str:
-    """The median, and the range."""
-    return f"{statistics.median(ratios):.3g}x ({min(ratios):.3g} to {max(ratios):.3g})"

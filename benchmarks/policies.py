@@ -16,7 +16,32 @@ import numpy as np
 
 import jppo
 from benchmarks.options import make_parser
+from benchmarks.results import Table
 
+EXPORTS = Table(
+    "exports",
+    "Network | Largest difference | Bytes on a Cortex-M4 | Bytes of stack | C, µs"
+    " | ONNX Runtime, µs",
+    "Each C file plays one episode. Its size is with `-Os`, and without the math library. Times "
+    "are medians of 7 turns for one action, with `gcc -O2`, and with one thread called from "
+    "Python.",
+    packages=("onnxruntime",),
+)
+LOADED = Table(
+    "sb3_models",
+    "Task | Largest difference of an action | As loaded | After each of jppo's first updates",
+    "A model of Stable-Baselines3 is loaded. The difference is over the steps of 10 of its "
+    "episodes, and returns are means of 32 greedy episodes.",
+    packages=("stable-baselines3",),
+)
+SIDES = Table(
+    "sides",
+    "`policies` | Side | After 51k steps | At the end | The rule's own",
+    "`simple_tag` for 500k steps, with a return for each of 3 seeds. Each side plays 1,000 "
+    "episodes against a rule, which chases the prey or flees from the near hunters.",
+    keys=2,
+    packages=("jaxmarl",),
+)
 NETWORKS: dict[str, dict[str, Any]] = {
     "MLP": {"env": "Pendulum-v1"},
     "GRU": {"env": "Pendulum-v1", "memory": "gru"},
@@ -78,13 +103,13 @@ def exports(folder: Path) -> None:
             *actions, micros = map(float, output("./a.out", given=obs))
             ours.append(micros)
             theirs.append(timeit.timeit(functools.partial(session.run, None, given), number=1000))
-        print(
-            f"{name}: off by {np.abs(np.ravel(data.actions) - actions).max():.1e} over "
-            f"{len(actions)} steps | {int(output('arm-none-eabi-size', 'p.o')[6]):,} bytes on a "
-            f"Cortex-M4, and {(folder / 'p.h').read_text().split('about ')[1].split()[0]} of stack "
-            f"| {statistics.median(ours):.2f} us, and ONNX Runtime from Python "
-            f"{1000 * statistics.median(theirs):.1f}",
-            flush=True,
+        EXPORTS.add(
+            name,
+            np.abs(np.ravel(data.actions) - actions).max(),
+            f"{int(output('arm-none-eabi-size', 'p.o')[6]):,}",
+            (folder / "p.h").read_text().split("about ")[1].split()[0],
+            statistics.median(ours),
+            1000 * statistics.median(theirs),
         )
 
 
@@ -143,11 +168,7 @@ def sb3(folder: Path) -> None:
         options: dict[str, Any] = {"eval_every": size, "eval_greedy": True, "progress": False}
         options |= {} if isinstance(env, str) else {"env": env}
         tuned = jppo.run(loaded.config.replace(total_timesteps=4 * size), init_from=out, **options)
-        print(
-            f"{getattr(task, '__name__', task)}: off by {off:.1e} over {len(data)} steps | "
-            f"{before:.1f}, and after each update {tuned.metrics['eval_return'].round(1)}",
-            flush=True,
-        )
+        LOADED.add(getattr(task, "__name__", task), off, before, tuned.metrics["eval_return"])
 
 
 def towards(way: jax.Array) -> jax.Array:
@@ -170,7 +191,7 @@ def sides(folder: Path) -> None:
     config = jppo.Config(env="jaxmarl/MPE_simple_tag_v3", num_envs=64, num_steps=32, gamma=0.95)
     options: dict[str, Any] = {"checkpoint_every": 50_000, "keep_checkpoints": 10}
     rules = {"adversaries": chase, "agents": flee}
-    print("the rules:", jppo.evaluate(rules, 1000, env=config).by_side())
+    of_rules = jppo.evaluate(rules, 1000, env=config).by_side()
     for policies in ("sides", "shared"):
         found: dict[str, list[list[float]]] = {side: [[], []] for side in rules}
         for seed in range(3):
@@ -181,7 +202,7 @@ def sides(folder: Path) -> None:
                 played = jppo.evaluate(rules | {side: (first, last)[i]}, 1000, env=config.env)
                 found[side][i].append(round(float(played.by_side()[side]), 1))
         for side, (early, late) in found.items():
-            print(f"policies={policies}, {side}: from {early} to {late}", flush=True)
+            SIDES.add(policies, side, early, late, of_rules[side])
 
 
 def main() -> None:

@@ -1,16 +1,9 @@
-"""Python environments under `jppo.run` with no option, beside a release, SB3 and the bare envs.
-
-Each measurement is a whole run of 16 envs x 128 steps in a new process, and the contenders take
-turns. A rate is in steps a second after the run's first quarter. SB3 is first tried in each of its
-settings, and then keeps the fastest. The bare envs take random actions, in a process for each core,
-or for each env if they wait.
-"""
+"""Python environments under `jppo.run` with no option, beside a release, SB3 and the bare envs."""
 
 import itertools
 import math
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -21,11 +14,22 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from benchmarks.options import make_parser, spread
+from benchmarks.options import make_parser
 from benchmarks.release import RELEASE, checkout
+from benchmarks.results import Table, ratio
 from benchmarks.workers import ROOT, Prepared, Worker, serve
 from benchmarks.workloads import PINNED
 
+TABLE = Table(
+    "python_envs",
+    "Environment | jppo | Over the release | Over Stable-Baselines3 | Bare | Collecting, over that"
+    " | The whole run's time over the release's",
+    "`jppo.run` with 16 envs of 128 steps and no option, in steps a second after the first quarter "
+    "of a run. Each run is a new process with an empty cache, and the contenders take turns. "
+    "Stable-Baselines3 has the fastest of its vector environments and numbers of threads. The bare "
+    "environments take random actions on all cores, and collecting is jppo without its learning.",
+    packages=("gymnasium", "stable-baselines3"),
+)
 ENVS, STEPS, MINIBATCHES = 16, 128, 8
 SB3_SETTINGS = [*itertools.product(("DummyVecEnv", "SubprocVecEnv"), (1, os.cpu_count()))]
 
@@ -95,7 +99,7 @@ def run_jppo(task: Task, seed: int, cache: str) -> dict[str, Any]:
 
         source.take_steps = timed_collect
     start = time.perf_counter()
-    result = jppo.run(
+    jppo.run(
         config.replace(env=f"gymnasium/{task.env}") if is_named else config,
         seed,
         env=None if is_named else task.env,
@@ -103,7 +107,6 @@ def run_jppo(task: Task, seed: int, cache: str) -> dict[str, Any]:
         callback=lambda _: times.append(time.perf_counter()),
     )
     found = {"rate": late_rate(times), "whole": time.perf_counter() - start}
-    found["return"] = float(np.nanmean(result.metrics["episode_return"][-len(times) // 4 :]))
     return found | {"collecting": collecting and late_rate([*itertools.accumulate(collecting)])}
 
 
@@ -172,32 +175,32 @@ def compare(name: str, release: Path, repeats: int, cache: str, has_peer: bool) 
     runs["bare"] = lambda seed: measure("bare", name, seed)
     if has_peer:
         best = max(SB3_SETTINGS, key=lambda setting: measure("sb3", name, 0, *setting)["rate"])
-        runs[f"SB3 ({best[0]}, {best[1]} threads)"] = lambda seed: measure("sb3", name, seed, *best)
+        runs["sb3"] = lambda seed: measure("sb3", name, seed, *best)
     found: dict[str, list[Any]] = {who: [] for who in runs}
     for seed in range(repeats):
         for who in [*runs][:: -1 if seed % 2 else 1]:
             found[who].append(runs[who](seed))
 
-    def over(who: str, ours: str, theirs: str) -> str:
-        return spread([a[ours] / b[theirs] for a, b in zip(found["jppo"], found[who], strict=True)])
+    def each(who: str, figure: str = "rate") -> list[float]:
+        return [x[figure] for x in found[who]]
 
-    print(name)
-    for who, each in found.items():
-        medians = {key: statistics.median(x[key] for x in each) for key in each[0] if each[0][key]}
-        print(f"  {who}:", ", ".join(f"{key} {x:,.1f}" for key, x in medians.items()))
-        if who not in ("jppo", "bare"):
-            print(f"    jppo's rate over it: {over(who, 'rate', 'rate')}")
-    print(f"  the whole run's time over the release's: {over('release', 'whole', 'whole')}")
-    print(f"  collecting over the bare rate: {over('bare', 'collecting', 'rate')}", flush=True)
+    TABLE.add(
+        name,
+        np.median(each("jppo")),
+        ratio(each("jppo"), each("release")),
+        ratio(each("jppo"), each("sb3")) if has_peer else None,
+        np.median(each("bare")),
+        ratio(each("jppo", "collecting"), each("bare")),
+        ratio(each("jppo", "whole"), each("release", "whole")),
+    )
 
 
 def main() -> None:
     parser = make_parser(__doc__, TASKS, repeats=5)
-    parser.add_argument("--commit", default=RELEASE)
     parser.add_argument("--cached", action="store_true", help="with a full compilation cache")
     parser.add_argument("--no-peers", action="store_true", help="leave SB3 out")
     args = parser.parse_args()
-    with checkout(args.commit) as release, tempfile.TemporaryDirectory() as cache:
+    with checkout(RELEASE) as release, tempfile.TemporaryDirectory() as cache:
         for name in args.names:
             compare(name, release, args.repeats, cache * args.cached, not args.no_peers)
 

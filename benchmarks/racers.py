@@ -6,6 +6,7 @@ Only training counts towards the seconds, and never the evaluations.
 
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any
 
 from benchmarks.workers import Prepared, serve
@@ -137,6 +138,7 @@ def race_rejax(race: dict[str, Any]) -> Prepared:
 
     init, compiled, seconds = _compile(start, advance)
     return list, {
+        "versions": {"rejax": version("rejax")},
         "compile_seconds": seconds,
         "curves": _race(race["seeds"], init, compiled, greedy_return, legs, each * batch),
     }

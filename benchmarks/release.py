@@ -1,9 +1,4 @@
-"""Plain PPO in this checkout beside an earlier commit: steps a second, and seconds to compile.
-
-In each round both compile in a new process, one after the other, and then take turns to run. Which
-goes first alternates. A ratio is this checkout's figure over the commit's, as a median with its
-range.
-"""
+"""Plain PPO in this checkout beside an earlier commit, in steps a second."""
 
 import contextlib
 import dataclasses
@@ -12,13 +7,25 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.options import make_parser, spread
+import numpy as np
+
+from benchmarks.options import make_parser
+from benchmarks.results import Table, ratio
+from benchmarks.throughput import start
 from benchmarks.workers import ROOT, Worker
 from benchmarks.workloads import WORKLOADS, Workload
 
 RELEASE = "aabaea9"
+TABLE = Table(
+    "release",
+    "Setting | Workload | jppo | The release | jppo over the release",
+    f"Steps a second beside {RELEASE}, as medians of alternating turns. An instruction set holds "
+    "both the kernel and XLA. Several runs at once are separate processes, and their rates add up.",
+    keys=2,
+)
 
 
 @contextlib.contextmanager
@@ -33,46 +40,34 @@ def checkout(commit: str) -> Iterator[Path]:
         yield Path(folder)
 
 
-def measure(
-    work: Workload, ours: str, other: Path, rounds: int, turns: int
-) -> dict[str, list[float]]:
-    ratios: dict[str, list[float]] = {"steps a second": [], "compile time": []}
-    for i in range(rounds):
-        roots = (ROOT, other) if i % 2 == 0 else (other, ROOT)
-        with contextlib.ExitStack() as stack:
-            workers = {
-                root: stack.enter_context(
-                    Worker(
-                        sys.executable,
-                        "trainers",
-                        ours if root == ROOT else "jppo",
-                        dataclasses.asdict(work),
-                        root,
-                    )
-                )
-                for root in roots
-            }
-            for _ in range(turns):
-                seconds = {root: worker.seconds() for root, worker in workers.items()}
-                ratios["steps a second"].append(seconds[other] / seconds[ROOT])
-        if "compile_seconds" in (facts := workers[ROOT].facts):
-            theirs = workers[other].facts["compile_seconds"]
-            ratios["compile time"].append(facts["compile_seconds"] / theirs)
-    return ratios
+def rates(work: Workload, other: Path, copies: int, turns: int, scale: float) -> list[list[float]]:
+    """For each turn, those of this checkout and of the `other`. Which goes first alternates."""
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(2 * copies) as threads:
+        roots = [ROOT] * copies + [other] * copies
+        started = threads.map(lambda x: start(sys.executable, "jppo", work, scale, x), roots)
+        workers = [stack.enter_context(x) for x in started]
+        steps, sides = copies * workers[0].facts["steps"], (workers[:copies], workers[copies:])
+        return [
+            [steps / max(threads.map(Worker.seconds, side)) for side in sides[::order]][::order]
+            for order in ((-1) ** turn for turn in range(turns))
+        ]
 
 
 def main() -> None:
-    parser = make_parser(__doc__, [name for name in WORKLOADS if name != "mingru"], repeats=3)
-    parser.add_argument("--commit", default=RELEASE)
-    parser.add_argument("--rounds", type=int, default=6, help="how often each compiles")
-    parser.add_argument("--plain", action="store_true", help="turn this checkout's kernel off")
+    parser = make_parser(__doc__, WORKLOADS, repeats=5)
+    parser.add_argument("--rounds", type=int, default=2, help="of turns, each in new processes")
+    parser.add_argument("--instruction-set", help="such as avx2. By default the CPU's best")
+    parser.add_argument("--copies", type=int, default=1, help="the runs that share the machine")
+    parser.add_argument("--scale", type=float, default=1.0, help="a factor on each run's length")
     args = parser.parse_args()
-    ours = "jppo_plain" if args.plain else "jppo"
-    with checkout(args.commit) as folder:
+    setting = args.instruction_set or "the CPU's best"
+    setting += f", {args.copies} runs at once" * (args.copies > 1)
+    with checkout(RELEASE) as folder:
         for name in args.names:
-            ratios = measure(WORKLOADS[name], ours, folder, args.rounds, args.repeats)
-            cells = (f"{what} {spread(found)}" for what, found in ratios.items() if found)
-            print(f"{name:<10}", " | ".join(cells), flush=True)
+            work = dataclasses.replace(WORKLOADS[name], instruction_set=args.instruction_set)
+            sizes = args.copies, args.repeats, args.scale
+            ours, theirs = np.vstack([rates(work, folder, *sizes) for _ in range(args.rounds)]).T
+            TABLE.add(setting, name, np.median(ours), np.median(theirs), ratio(ours, theirs))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What `jppo.run` costs: its time beside `make_train`, and its memory."""
 
 import resource
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -9,8 +8,16 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.options import make_parser
+from benchmarks.results import Table, ratio
 from benchmarks.workers import timed
 from benchmarks.workloads import PINNED
+
+TABLE = Table(
+    "runner",
+    "What | Figure",
+    "`jppo.run` on CartPole with a folder. Times are of 3M steps with a log and one checkpoint, "
+    "from the first update on. Memory is that of 5M steps with 50 checkpoints.",
+)
 
 
 def overhead(repeats: int, scale: float) -> None:
@@ -21,8 +28,7 @@ def overhead(repeats: int, scale: float) -> None:
     from jppo.runs.loop import Loop
 
     jppo.setup()
-    small = {"num_envs": 4, "num_minibatches": 4}
-    for name, fields in (("defaults", {}), ("small", small)):
+    for name, fields in (("16 envs", {}), ("4 envs", {"num_envs": 4, "num_minibatches": 4})):
         config = jppo.Config(env="CartPole-v1", total_timesteps=int(3e6 * scale), **PINNED | fields)
         train = jax.jit(jppo.make_train(config)).lower(jax.random.key(0)).compile()
 
@@ -41,13 +47,7 @@ def overhead(repeats: int, scale: float) -> None:
                 return time.perf_counter() - starts[0]
 
         pairs = [(timed(logged), timed(bare)) for _ in range(repeats)]
-        ratios = sorted(ours / plain for ours, plain in pairs)
-        print(
-            f"overhead  {name}: x{statistics.median(ratios):.3f} ({ratios[0]:.3f} to "
-            f"{ratios[-1]:.3f}) of make_train's "
-            f"{statistics.median(plain for _, plain in pairs):.1f} s",
-            flush=True,
-        )
+        TABLE.add(f"its time over `make_train`'s, with {name}", ratio(*zip(*pairs, strict=True)))
 
 
 def memory(repeats: int, scale: float) -> None:
@@ -71,11 +71,8 @@ def memory(repeats: int, scale: float) -> None:
             callback=note,
             checkpoint_every=config.total_timesteps // 50,
         )
-    tenth = len(sizes) // 10
-    print(
-        f"memory    {sizes[tenth]:.0f} MiB after {tenth:,} updates, {sizes[-1]:.0f} MiB after "
-        f"{len(sizes):,}"
-    )
+    ends = [sizes[len(sizes) // 10], sizes[-1]]
+    TABLE.add("resident MiB after a tenth of the run, and at its end", ends)
 
 
 def main() -> None:

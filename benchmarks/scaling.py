@@ -1,25 +1,28 @@
-"""How time and memory grow with the envs, the seeds, the steps and the devices.
-
-Each case runs in a process of its own, so that its peak memory is its own. The cases of one series
-take turns, and each ratio is the median over the turns. "Program" is the memory that XLA plans
-for; "peak" is that of the whole process on a CPU, and of the first device on an accelerator.
-"""
+"""How time and memory grow with the envs, the seeds, the steps and the devices."""
 
 import contextlib
 import dataclasses
-import statistics
 import sys
 
+import numpy as np
+
 from benchmarks.options import make_parser
+from benchmarks.results import Table, ratio
 from benchmarks.throughput import start
 from benchmarks.workloads import WORKLOADS
 
+TABLE = Table(
+    "scaling",
+    "What grows | Workload | Sizes | Steps a second | Time over the first | Program, MB | Peak, MB"
+    " | Compile, s",
+    "Each size has a process of its own, and the two take turns. The envs are on one device.",
+)
 # What varies, the workload that it starts from, and the changes for each case.
 SERIES = {
     "envs": ("wide", [{"num_envs": n, "updates": 4, "num_devices": 1} for n in (128, 1280)]),
     "seeds": ("sweep", [{"seeds": n, "updates": 16} for n in (4, 40)]),
     "steps": ("small", [{"updates": n} for n in (20, 200)]),
-    "devices": ("wide", [{"updates": 4, "num_devices": n} for n in (1, None)]),
+    "devices": ("wide", [{"num_devices": n, "updates": 4} for n in (1, 2)]),
 }
 
 
@@ -31,18 +34,16 @@ def measure(name: str, repeats: int, scale: float) -> None:
             for work in (dataclasses.replace(WORKLOADS[workload], **case) for case in cases)
         ]
         turns = [[worker.seconds() for worker in workers] for _ in range(repeats)]
-    first = workers[0].facts
-    for i, (case, worker) in enumerate(zip(cases, workers, strict=True)):
-        facts = worker.facts
-        rate = facts["steps"] / statistics.median(turn[i] for turn in turns)
-        cells = [
-            f"{name:<8}{case!s:<54}{rate:>10,.0f} steps/s",
-            f"time x{statistics.median(turn[i] / turn[0] for turn in turns):5.2f}",
-            f"compile {facts['compile_seconds']:4.1f} s",
-        ]
-        for label, key in (("program", "program_bytes"), ("peak", "peak_bytes")):
-            cells.append(f"{label} {facts[key] / 1e6:6.1f} MB x{facts[key] / first[key]:5.2f}")
-        print(" | ".join(cells), flush=True)
+    seconds, facts = np.transpose(turns), [worker.facts for worker in workers]
+    TABLE.add(
+        name,
+        workload,
+        [next(iter(case.values())) for case in cases],
+        [x["steps"] for x in facts] / np.median(seconds, axis=1),
+        ratio(*seconds[::-1]),
+        *([round(x[key] / 1e6, 1) for x in facts] for key in ("program_bytes", "peak_bytes")),
+        [round(x["compile_seconds"], 1) for x in facts],
+    )
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """One task of each suite, under its preset: the score before and after, the steps and the time.
 
-Before and after are the training returns of the first episodes to end, and of those in the last 5%
-of the run. Greedy is the mean of 32 further episodes. The exit status is 1 on a miss.
+The exit status is 1 on a miss.
 """
 
 import math
@@ -12,6 +11,14 @@ import numpy as np
 
 import jppo
 from benchmarks.options import make_parser
+from benchmarks.results import Table
+
+TABLE = Table(
+    "suites",
+    "Task | First return | Training return, last 5% | Greedy, 32 episodes | Steps | Training, s"
+    " | Compiling, s",
+    "One seed of each preset. Compiling includes the suite's imports.",
+)
 
 # Each suite's task, and the score that counts as having learned it.
 TASKS = {
@@ -36,14 +43,9 @@ def learn(name: str, seed: int) -> bool:
     returns, counts = (result.metrics[name][ended] for name in ("episode_return", "episodes"))
     last = math.ceil(len(returns) / 20)
     after = np.average(returns[-last:], weights=counts[-last:])
-    print(
-        f"{env:<38}{returns[0]:8.4g} to {after:.4g} (goal {goal}: "
-        f"{'met' if after >= goal else 'MISSED'}), greedy "
-        f"{jppo.evaluate(result, 32, greedy=True).mean_return:.4g}"
-        f" | {config.actual_timesteps:,} steps in {times[-1] - times[0]:.1f} s, "
-        f"after {times[0] - start:.0f} s to start",
-        flush=True,
-    )
+    greedy = jppo.evaluate(result, 32, greedy=True).mean_return
+    seconds = round(times[-1] - times[0]), round(times[0] - start)
+    TABLE.add(env, returns[0], after, greedy, config.actual_timesteps, *seconds)
     return bool(after >= goal)
 
 

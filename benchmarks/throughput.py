@@ -1,91 +1,76 @@
-"""Environment steps a second, beside a peer, on whatever backend JAX finds.
-
-Each trainer compiles alone and runs once untimed. They then take turns, so that both meet the
-same noise, and the ratio is the median of the ratios of neighbouring runs.
-"""
+"""Environment steps a second, beside a peer, on whatever backend JAX finds."""
 
 import contextlib
 import dataclasses
-import json
-import statistics
 import sys
 from pathlib import Path
-from typing import Any
 
-from benchmarks.options import make_parser, spread
-from benchmarks.workers import REJAX_PYTHON, Worker
+import numpy as np
+
+from benchmarks.options import make_parser
+from benchmarks.results import Table, ratio
+from benchmarks.workers import REJAX_PYTHON, ROOT, Worker
 from benchmarks.workloads import WORKLOADS, Workload
 
+RATES = Table(
+    "throughput",
+    "Workload | jppo | Without the kernel | Peer | Its rate | jppo over the peer | % of the peak",
+    "Steps a second, as medians of alternating turns after an untimed run. jppo has `jppo.setup`, "
+    "and Rejax none of its options. The peak is the rate if only the matrix products took time, at "
+    "the best speed that large ones reach on all cores in the same turns.",
+)
+PROGRAMS = Table(
+    "programs",
+    "Workload | Compile, s | Program, MB | Peak, MB | Operations for an env step | For a minibatch",
+    "Each cell has jppo's figure and then Rejax's, from one process each. Compiling includes "
+    "tracing. Program memory is what XLA plans, and peak memory is the process's. Operations are "
+    "counted in the optimized loops, where most of Rejax's are random draws that a GPU would fuse.",
+)
+PEERS = {"rejax": "Rejax", "sb3_contrib": "sb3-contrib", "jppo_lstm": "jppo's LSTM"}
 
-def start(python: str, trainer: str, work: Workload, scale: float = 1.0) -> Worker:
-    work = dataclasses.replace(work, updates=max(2, round(work.updates * scale)))
-    return Worker(python, "trainers", trainer, dataclasses.asdict(work))
+
+def start(
+    python: str, trainer: str, work: Workload, scale: float = 1.0, root: Path = ROOT
+) -> Worker:
+    work = dataclasses.replace(work, updates=max(1, round(work.updates * scale)))
+    return Worker(python, "trainers", trainer, dataclasses.asdict(work), root)
 
 
-def measure(
-    work: Workload, peer_python: str | None, repeats: int, scale: float = 1.0, plain: bool = False
-) -> dict[str, Any]:
-    """The results of jppo, and of the workload's peer if there is an interpreter for it.
-
-    With `plain`, jppo also runs without its CPU kernel. `ratios` are each one's over the peer's.
-    """
-    ours = ["jppo", "jppo_plain"] if plain else ["jppo"]
-    trainers = dict.fromkeys(ours, sys.executable) | (
-        {work.peer: peer_python} if peer_python else {}
-    )
+def measure(name: str, peer_python: str | None, repeats: int, scale: float) -> None:
+    work = WORKLOADS[name]
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(start(p, name, work, scale)) for name, p in trainers.items()]
-        rounds = [[w.facts["steps"] / w.seconds() for w in workers] for _ in range(repeats)]
-    result: dict[str, Any] = {
-        worker.name: worker.facts | {"steps_per_second": statistics.median(rates)}
-        for worker, rates in zip(workers, zip(*rounds, strict=True), strict=True)
-    }
-    if peer_python:
-        result["ratios"] = {n: sorted(r[i] / r[-1] for r in rounds) for i, n in enumerate(ours)}
-    return result
-
-
-def report(name: str, result: dict[str, Any]) -> str:
-    lines = []
-    for trainer, found in result.items():
-        if trainer == "ratios":
-            lines += [f"{name:<10}{ours:<12}{spread(ratios)}" for ours, ratios in found.items()]
-            continue
-        cells = [f"{name:<10}{trainer:<12}{found['steps_per_second']:>13,.0f} steps/s"]
-        if "compile_seconds" in found:
-            cells.append(f"compile {found['compile_seconds']:4.1f} s")
-            cells.append(
-                f"program {found['program_bytes'] / 1e6:.1f} MB, peak "
-                f"{found['peak_bytes'] / 1e6:.0f} MB"
-            )
-        if found.get("operations"):
-            cells.append(
-                "operations: {env_step} for each env step, {minibatch} for each minibatch".format(
-                    **found["operations"]
-                )
-            )
-        lines.append(" | ".join(cells))
-    return "\n".join(lines)
+        ours = [start(sys.executable, x, work, scale) for x in ("peak", "jppo", "jppo_plain")]
+        theirs = (
+            [start(peer_python, work.peer, work, scale * work.peer_scale)] if peer_python else []
+        )
+        workers = [stack.enter_context(x) for x in ours + theirs]
+        turns = [[x.facts["steps"] / x.seconds() for x in workers] for _ in range(repeats)]
+    (peak, fast, plain, *peer), facts = np.transpose(turns), [x.facts for x in (ours[1], *theirs)]
+    beside = [PEERS[work.peer], np.median(peer), ratio(fast, peer)] if peer else [None] * 3
+    share = 100 * np.median(fast) * facts[0]["flops_per_step"] / peak.max()
+    versions = {k: x for each in facts for k, x in each["versions"].items()}
+    RATES.add(name, np.median(fast), np.median(plain), *beside, round(share), versions=versions)
+    if work.peer == "rejax":
+        sizes = [
+            [
+                x["compile_seconds"],
+                x["program_bytes"] / 1e6,
+                x["peak_bytes"] / 1e6,
+                *x["operations"],
+            ]
+            for x in facts
+        ]
+        PROGRAMS.add(name, *np.transpose(sizes).round(1), versions=versions)
 
 
 def main() -> None:
     parser = make_parser(__doc__, WORKLOADS, repeats=7)
-    parser.add_argument("--rejax-python", default=REJAX_PYTHON)
     parser.add_argument("--no-peers", action="store_true", help="time jppo alone")
-    parser.add_argument("--plain", action="store_true", help="also time jppo without its kernel")
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on each run's length")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
-
-    results = {}
     for name in args.names:
-        work = WORKLOADS[name]
-        python = args.rejax_python if work.peer == "rejax" else sys.executable
-        python = None if args.no_peers else python
-        results[name] = measure(work, python, args.repeats, args.scale, args.plain)
-        print(report(name, results[name]), flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=2) + "\n")
+        python = REJAX_PYTHON if WORKLOADS[name].peer == "rejax" else sys.executable
+        measure(name, None if args.no_peers else python, args.repeats, args.scale)
 
 
 if __name__ == "__main__":

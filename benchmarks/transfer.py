@@ -17,11 +17,27 @@ import numpy as np
 
 import jppo
 from benchmarks.options import make_parser
+from benchmarks.results import Table
 
 POLE = "brax/inverted_pendulum"
 # Factors on every mass. The randomized policy trains on the whole range.
 EDGES = np.array([0.5, 2, 8, 16, 32])
 EPISODES = 256
+MASSES = Table(
+    "masses",
+    " | ".join(
+        ["Policy", *(f"Masses times {a:g} to {b:g}" for a, b in pairwise(EDGES)), "Seconds"]
+    ),
+    "The inverted pendulum for 600k steps, with the nominal masses or with all of these. A cell "
+    "has the greedy mean of 3 seeds, and then the worst seed's.",
+    packages=("brax",),
+)
+STUDENTS = Table(
+    "students",
+    "Policy | Returns | % of the teacher's gain | Seconds",
+    "Students that see no velocities are distilled in the same task. The gain is over random play.",
+    packages=("brax",),
+)
 
 
 def any_mass(key: jax.Array, model: Any, progress: jax.Array) -> Any:
@@ -46,7 +62,6 @@ def trained(train: Callable[..., Any], seed: int) -> tuple[Any, float]:
 def masses(seeds: Sequence[int], scale: float) -> bool:
     config = scaled(jppo.Config.preset(POLE, total_timesteps=600_000), scale)
     nominal_mass, worst = jppo.make_ppo(config).env_params.link.inertia.mass[0], {}
-    print("factor on the masses", *(f"{a:g} to {b:g}" for a, b in pairwise(EDGES)), sep=" | ")
     for name, randomize in {"nominal": None, "randomized": any_mass}.items():
         train, rows, seconds = jppo.make_train(config, randomize=randomize), [], []
         for seed in seeds:
@@ -57,10 +72,7 @@ def masses(seeds: Sequence[int], scale: float) -> bool:
             rows.append([found.returns[bins == i].mean() for i in range(len(EDGES) - 1)])
             seconds.append(taken)
         means, least = np.mean(rows, axis=0), np.min(rows, axis=0)
-        cells = (
-            f"{mean:.0f} (worst seed {low:.0f})" for mean, low in zip(means, least, strict=True)
-        )
-        print(name, *cells, f"{min(seconds):.0f} s for a run", sep=" | ", flush=True)
+        MASSES.add(name, *np.transpose([means, least]), round(min(seconds)))
         worst[name] = means.min()
     is_met = worst["randomized"] >= 900 and worst["nominal"] < 500
     print(f"At least 900 wherever the nominal policy has under 500: {verdict(is_met)}")
@@ -86,11 +98,9 @@ def student(seeds: Sequence[int], scale: float) -> bool:
             note(name, *trained(jppo.make_train(own, algorithm=algorithm), seed))
     random = random_play(config)
     gains = {name: statistics.mean(found) - random for name, found in scores.items()}
-    print(f"random play: {random:.1f}")
     for name, found in scores.items():
-        print(
-            f"{name}: {', '.join(f'{x:.0f}' for x in found)}, {gains[name] / gains['teacher']:.1%} "
-            f"of the teacher's gain | {min(seconds[name]):.0f} s for a run"
+        STUDENTS.add(
+            name, found, round(100 * gains[name] / gains["teacher"]), round(min(seconds[name]))
         )
     is_met = gains["GRU student"] >= 0.9 * gains["teacher"] > 0
     print(f"90% of the gain: {verdict(is_met)}")

@@ -17,8 +17,32 @@ import numpy as np
 
 import jppo
 from benchmarks.options import make_parser
+from benchmarks.results import Table, mean
 from benchmarks.workloads import PINNED
 from jppo import algorithms
+
+_TIMED = "Seconds are the CPU time of one run, without compiling."
+METHODS = Table("methods", "Task | Method | Figure | Result", "Means over 8 seeds.", keys=3)
+BREAKOUT = Table(
+    "methods_breakout",
+    "Method | Training return, last 5% | 100 greedy episodes | Seconds",
+    f"Breakout-MinAtar for 2M steps, as means over 5 seeds. {_TIMED}",
+)
+PHASES = Table(
+    "methods_phases",
+    "Method | Training return, last 5% | Seconds",
+    f"SpaceInvaders-MinAtar with the CNN for 1M steps, as means over 5 seeds. {_TIMED}",
+)
+NOISE = Table(
+    "methods_noise",
+    "Method | Whole run | Last 5% | Squared change of the action from step to step | Seconds",
+    f"MountainCarContinuous for 100k steps, as means over 5 seeds. {_TIMED}",
+)
+MIRROR = Table(
+    "methods_mirror",
+    "Method | Whole run | Last 5% | Asymmetry of the action | Seconds",
+    f"Pendulum for 300k steps, as means over 5 seeds. {_TIMED}",
+)
 
 
 @dataclass(frozen=True)
@@ -36,19 +60,17 @@ class Trial:
     def sweep(self, config: jppo.Config, **parts: Any) -> jppo.Result:
         return jppo.make_sweep(config, **parts)(jppo.plan_sweep(config, seeds=self.seeds).keys)
 
-    def timed(self, label: str, config: jppo.Config, algorithm: Any = None) -> list[jppo.Result]:
-        """Each seed by itself on one device. It shows their CPU time, without compiling."""
+    def timed(self, config: jppo.Config, algorithm: Any = None) -> tuple[list[jppo.Result], float]:
+        """Each seed by itself on one device, and the CPU time of one."""
         keys = [jax.random.key(seed) for seed in self.seeds]
         train = jppo.make_train(config.replace(num_devices=1), algorithm=algorithm)
         compiled, start = jax.jit(train).lower(keys[0]).compile(), time.process_time()
         results = [jax.block_until_ready(compiled(key)) for key in keys]
-        print(f"  {label}: {(time.process_time() - start) / len(keys):.1f} CPU seconds a run")
-        return results
+        return results, round((time.process_time() - start) / len(keys), 1)
 
 
-def show(label: str, scores: np.ndarray) -> np.ndarray:
-    each = " ".join(f"{x:.4g}" for x in scores)
-    print(f"  {label:<34} mean {np.mean(scores):9.4g} | {each}", flush=True)
+def show(task: str, method: str, scores: np.ndarray, figure: str = "return") -> np.ndarray:
+    METHODS.add(task, method, figure, mean(np.round(scores, 2)))
     return scores
 
 
@@ -60,9 +82,9 @@ def deep_sea(trial: Trial) -> bool:
     """Claim: RND solves DeepSea on every seed, and PPO on none. The best return is 0.99."""
     fields = {"total_timesteps": 400_000, "entropy_coef": 0.05, "normalize_reward": False}
     config = trial.config(env="DeepSea-bsuite", env_kwargs={"size": 16}, **fields)
-    plain = show("PPO", jppo.summarize(trial.sweep(config)).scores)
+    plain = show("DeepSea", "PPO", jppo.summarize(trial.sweep(config)).scores)
     rnd = algorithms.rnd(rnd_weight=2)
-    curious = show("RND", jppo.summarize(trial.sweep(config, algorithm=rnd)).scores)
+    curious = show("DeepSea", "RND", jppo.summarize(trial.sweep(config, algorithm=rnd)).scores)
     return bool((curious > 0.9).all() and (plain < 0.1).all())
 
 
@@ -99,8 +121,9 @@ def cost_limit(trial: Trial) -> bool:
         ("PPO-Lagrangian", algorithms.lagrangian(25)),
     ]:
         result = trial.sweep(config, env=Speeding(), algorithm=algorithm)
-        costs[name] = show(f"{name}, cost", jppo.summarize(result, metric="episode_cost").scores)
-        show(f"{name}, return", jppo.summarize(result).scores)
+        costs[name] = jppo.summarize(result, metric="episode_cost").scores
+        show("driving", name, costs[name], "cost")
+        show("driving", name, jppo.summarize(result).scores)
     return bool((abs(costs["PPO-Lagrangian"] - 25) <= 2.5).all() and (costs["PPO"] >= 50).all())
 
 
@@ -111,7 +134,7 @@ def objectives(trial: Trial) -> bool:
         config = trial.config(env=env, total_timesteps=steps)
         for algorithm in (algorithms.spo(), algorithms.kl_penalty()):
             scores = jppo.summarize(trial.sweep(config, algorithm=algorithm)).scores
-            holds &= bool(show(f"{algorithm.name}, {env}", scores).mean() >= goal)
+            holds &= bool(show(env, f"`{algorithm.name}`", scores).mean() >= goal)
     return holds
 
 
@@ -130,9 +153,9 @@ def population(trial: Trial) -> bool:
 
     alone = np.array([scores(seed) for seed in trial.seeds])
     together = np.array([scores(seed, population=evolving) for seed in trial.seeds])
-    show("left alone, best run", alone.max(axis=1))
-    show("population, best run", together.max(axis=1))
-    show("population, median run", np.median(together, axis=1))
+    show("slow CartPole", "8 runs left alone", alone.max(axis=1), "best return")
+    show("slow CartPole", "a population", together.max(axis=1), "best return")
+    show("slow CartPole", "a population", np.median(together, axis=1), "median return")
     return bool((together.max(axis=1) > alone.max(axis=1)).all())
 
 
@@ -162,10 +185,10 @@ def breakout(trial: Trial) -> bool:
         ("PPO with two torsos", apart, None),
         ("PPG with that config", apart, ppg),
     ]:
-        results = trial.timed(label, config, algorithm)
-        show("  in training", returns(results))
+        results, seconds = trial.timed(config, algorithm)
         each = [jppo.evaluate(result.policy, greedy=True).returns.mean() for result in results]
-        greedy[label] = show("  over 100 greedy episodes", np.array(each)).mean()
+        greedy[label] = np.mean(each)
+        BREAKOUT.add(label, mean(returns(results)), mean(each), seconds)
     return bool(greedy["PQN"] > greedy["PPO"])
 
 
@@ -192,7 +215,9 @@ def phases(trial: Trial) -> bool:
         ("PPG", common, algorithms.ppg()),
         ("PPO with three epochs", common.replace(shared_torso=True, num_epochs=3), None),
     ]:
-        means[label] = show("  in training", returns(trial.timed(label, config, algorithm))).mean()
+        results, seconds = trial.timed(config, algorithm)
+        means[label] = returns(results).mean()
+        PHASES.add(label, mean(returns(results)), seconds)
     return bool(means["PPG"] > means["PPO with one epoch"])
 
 
@@ -214,11 +239,10 @@ def smooth_noise(trial: Trial) -> bool:
         ("PPO", common.replace(init_std=2)),
         ("gSDE", common.replace(algorithm="gsde", learning_rate=0.001, algorithm_kwargs=wider)),
     ]:
-        results = trial.timed(label, config, jppo.Algorithm(prepare=prepare))
-        show("  over the whole run", returns(results, last=1))
-        show("  at its end", returns(results))
-        each = np.array([result.metrics["change"].mean() for result in results])
-        changes[label] = show("  squared change of the action", each)
+        results, seconds = trial.timed(config, jppo.Algorithm(prepare=prepare))
+        changes[label] = np.array([result.metrics["change"].mean() for result in results])
+        scores = (mean(returns(results, last)) for last in (1, 0.05))
+        NOISE.add(label, *scores, changes[label].mean(), seconds)
     return bool(changes["gSDE"].max() < changes["PPO"].min())
 
 
@@ -236,32 +260,31 @@ def mirror(trial: Trial) -> bool:
         ("augmentation", algorithms.symmetry(*mirrors)),
         ("mirror loss", algorithms.symmetry(*mirrors, mirror_coef=1, augment=False)),
     ]:
-        results = trial.timed(label, config, algorithm)
-        whole[label] = show("  over the whole run", returns(results, last=1)).mean()
-        show("  at its end", returns(results))
+        results, seconds = trial.timed(config, algorithm)
+        whole[label] = returns(results, last=1).mean()
         sums = [x.policy.act(obs)[0] + x.policy.act(signs * obs)[0] for x in results]
-        show("  asymmetry", np.abs(sums).mean(axis=(1, 2)))
+        scores = (mean(returns(results, last)) for last in (1, 0.05))
+        MIRROR.add(label, *scores, np.abs(sums).mean(), seconds)
     return bool(whole["augmentation"] > whole["PPO"])
 
 
+TIMED = (breakout, phases, smooth_noise, mirror)
 CLAIMS: dict[str, Callable[[Trial], bool]] = {
-    claim.__name__: claim
-    for claim in (
-        *(deep_sea, cost_limit, objectives, population),
-        *(breakout, phases, smooth_noise, mirror),
-    )
+    claim.__name__: claim for claim in (deep_sea, cost_limit, objectives, population, *TIMED)
 }
 
 
 def main() -> int:
     parser = make_parser(__doc__, CLAIMS)
-    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--seeds", type=int, help="by default 8, or 5 where runs are timed")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on each run's length")
     args = parser.parse_args()
     jppo.setup()
-    trial, all_hold = Trial(range(args.first_seed, args.first_seed + args.seeds), args.scale), True
+    all_hold = True
     for name in args.names:
+        count = args.seeds or (5 if CLAIMS[name] in TIMED else 8)
+        trial = Trial(range(args.first_seed, args.first_seed + count), args.scale)
         print(f"{name}: {CLAIMS[name].__doc__.splitlines()[0]}", flush=True)
         start = time.perf_counter()
         holds = CLAIMS[name](trial)

@@ -1,6 +1,6 @@
 """The throughput workloads. All have separate actors and critics, and a clipped value loss."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 ROBOT = "robot"  # the environment in `robot.py`
@@ -10,7 +10,8 @@ ROBOT = "robot"  # the environment in `robot.py`
 class Workload:
     """`updates` sets the length of one timed run, and `peer` is what jppo is compared with.
 
-    `fields` are further ones of jppo's config. An `instruction_set` holds both the kernel and XLA.
+    A slow peer runs for `peer_scale` of that length. An `instruction_set` holds both the kernel and
+    XLA. `unroll` replaces that of GAE and of the episodes' sums on an accelerator.
     """
 
     env: str = "CartPole-v1"
@@ -18,7 +19,10 @@ class Workload:
     num_steps: int = 128
     num_minibatches: int = 4
     num_epochs: int = 4
-    normalizes: bool = False  # observations and rewards; only beside Stable-Baselines3
+    gamma: float = 0.99
+    entropy_coef: float = 0.01
+    init_std: float | None = None
+    normalize_obs: bool = False
     activation: str = "tanh"
     seeds: int = 1
     hidden_sizes: tuple[int, ...] = (64, 64)
@@ -26,11 +30,12 @@ class Workload:
     memory: str = "none"
     num_devices: int | None = None
     compute_dtype: str = "float32"
-    loops_in_command_buffers: bool = False
+    xla_flags: str = ""
     instruction_set: str | None = None
-    fields: dict[str, Any] = field(default_factory=dict)
+    unroll: int | None = None
     updates: int
     peer: str = "rejax"
+    peer_scale: float = 1
 
     @property
     def timesteps(self) -> int:
@@ -50,7 +55,10 @@ WORKLOADS = {
         num_steps=1024,
         num_minibatches=16,
         num_epochs=2,
-        fields={"gamma": 0.9, "entropy_coef": 0.0, "init_std": 2.0, "normalize_obs": True},
+        gamma=0.9,
+        entropy_coef=0.0,
+        init_std=2.0,
+        normalize_obs=True,
         updates=74,
     ),
     "robot": Workload(
@@ -63,19 +71,10 @@ WORKLOADS = {
         activation="relu",
         encoder="cnn",
         updates=3,
+        peer_scale=1 / 3,
     ),
-    "recurrent": Workload(memory="lstm", updates=16, peer="sb3_contrib"),
+    "recurrent": Workload(memory="lstm", updates=64, peer="sb3_contrib", peer_scale=1 / 16),
     "mingru": Workload(memory="mingru", updates=64, peer="jppo_lstm"),
-    "host": Workload(env="gymnasium/CartPole-v1", updates=60, peer="sb3"),
-    "cheetah": Workload(
-        env="gymnasium/HalfCheetah-v5",
-        num_envs=16,
-        num_minibatches=32,
-        num_epochs=10,
-        normalizes=True,
-        updates=12,
-        peer="sb3",
-    ),
 }
 
 # The last release's defaults. Benchmarks that are not about the defaults start from these.
@@ -89,5 +88,4 @@ PINNED: dict[str, Any] = {
 }
 LEARNING_RATE = 2.5e-4
 CLIP_EPS = 0.2
-ENTROPY_COEF = 0.01
 MAX_GRAD_NORM = 0.5

@@ -1,7 +1,6 @@
 """How often `diagnose` names the cause of a broken run, and how often it faults a sound one.
 
-A run is sound if it has the defaults and gets at least 70% of the way from poor to good. Each
-broken run that gets a finding is trained again as the first finding advises.
+Each broken run that gets a finding is trained again as the first finding advises.
 """
 
 import argparse
@@ -11,9 +10,16 @@ from typing import Any
 import numpy as np
 
 import jppo
+from benchmarks.results import Table
 from benchmarks.untuned.tasks import SET_ASIDE, TASKS, TUNING, Task
 from benchmarks.untuned.units import OtherUnits
 
+TABLE = Table(
+    "diagnosis",
+    "What | Count | Out of",
+    "Runs are broken in 12 ways, on tasks that set none of the thresholds, with 4 seeds for each. "
+    "A run is sound if it has the defaults and gets 70% of the way from poor to good.",
+)
 Kind = tuple[dict[str, Any], tuple[str, ...], tuple[str, ...]]
 # For the finding that each kind should get: its fields, and tuning tasks and others to break so.
 BROKEN: dict[str, Kind] = {
@@ -64,19 +70,29 @@ def sound(tasks: tuple[Task, ...], seeds: range) -> None:
         counts.update(bool(x) for share, x in zip(shares, found, strict=True) if share >= 0.7)
         faulted = [f"{y:.2f} {x[0].name}" for y, x in zip(shares, found, strict=True) if x]
         print(f"{task.name:<26} {np.sum(shares >= 0.7)} sound", *faulted, sep="; ", flush=True)
-    print(f"{counts[True]} of {counts.total()} sound runs get a finding.")
+    TABLE.add("sound runs with a finding", counts[True], counts.total())
+    config = jppo.Config(env="CartPole-v1", total_timesteps=60_000)
+    found = jppo.diagnose(jppo.run_sweep(config, seeds=96, progress=False))
+    TABLE.add("runs of CartPole at 60,000 steps with a finding", len({x.run for x in found}), 96)
 
 
 def broken(is_set_aside: bool, seeds: range) -> None:
+    hits, gains = collections.defaultdict(list), 0
     for kind, (fields, *names) in BROKEN.items():
         for task in (TASKS[name] for name in names[is_set_aside]):
             shares, found = train(task, seeds, fields)
-            named = sum(kind in [x.name for x in findings] for findings in found)
-            line = f"{kind:<24} {task.name:<14} named in {named} of {len(seeds)}"
+            hits[kind] += (named := [kind in [x.name for x in findings] for findings in found])
+            line = f"{kind:<24} {task.name:<14} named in {sum(named)} of {len(seeds)}"
             if first := next((findings[0] for findings in found if findings), None):
                 after, _ = train(task, seeds, fields | {first.field: first.value})
                 line += f", from {shares.mean():.2f} to {after.mean():.2f} by {first.field}"
+                gains += after.mean() > shares.mean()
             print(line, sorted({x.name for each in found for x in each} - {kind}), flush=True)
+    every = np.concatenate([*hits.values()])
+    TABLE.add("broken runs whose cause is named", every.sum(), len(every))
+    most = sum(np.mean(x) > 0.5 for x in hits.values())
+    TABLE.add("kinds that are named in most of their runs", most, len(hits))
+    TABLE.add("cases in which the first advice raises the score", gains, len(every) // len(seeds))
 
 
 def main() -> None:

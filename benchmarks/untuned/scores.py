@@ -13,6 +13,7 @@ import numpy as np
 
 import jppo
 from benchmarks.options import make_parser
+from benchmarks.results import Table, interval, median
 from benchmarks.untuned.search import compared, study
 from benchmarks.untuned.tasks import SET_ASIDE, TASKS
 from benchmarks.workloads import PINNED
@@ -25,6 +26,28 @@ GOALS = {
     "Reacher-misc": 38,
 }
 SEEDS = 4
+CLASSIC = Table("defaults_classic", "Task | Goal | Median", "The defaults for 300,000 steps.")
+APPLIED = Table(
+    "defaults_applied",
+    "Task | In training | Greedy",
+    "Medians within 150,000 steps, in percent of the rule's return.",
+)
+SET_ASIDE_SCORES = Table(
+    "defaults_set_aside",
+    "Task | Steps | Defaults | The release's | Stable-Baselines3",
+    "Means. Stable-Baselines3 runs its defaults on the tasks that Gymnasium has or that are "
+    "written for it, with MaskablePPO for Routing.",
+    packages=("stable-baselines3",),
+)
+BUDGETS = Table(
+    "defaults_budgets",
+    "Tasks | Cut at | Defaults | The release's | Stable-Baselines3",
+    "The IQM from poor (0) to good (1), with its 95% interval, of runs that are cut short. Each "
+    "had one core. Seconds leave out jppo's compiling.",
+    keys=2,
+    packages=("stable-baselines3",),
+)
+METHODS = ("defaults", "former", "sb3")
 
 
 def classic() -> None:
@@ -33,7 +56,7 @@ def classic() -> None:
         scores = jppo.summarize(
             jppo.run_sweep(config, seeds=SEEDS, progress=False), last=0.1
         ).scores
-        print(f"{env}: {np.median(scores):.4g} for a goal of {goal}, of {scores.round(1)}")
+        CLASSIC.add(env, goal, median(scores))
 
 
 def applied() -> None:
@@ -44,7 +67,7 @@ def applied() -> None:
             trained.append(jppo.summarize(result, last=0.1).scores[0] / task.good)
             found = jppo.evaluate(result, 256, env=task.env, greedy=True)
             played.append(found.mean_return / task.good)
-        print(f"{task.name}: {np.median(trained):.0%} in training, {np.median(played):.0%} greedy")
+        APPLIED.add(task.name, *(round(100 * np.median(x)) for x in (trained, played)))
 
 
 def set_aside() -> None:
@@ -54,24 +77,27 @@ def set_aside() -> None:
 
     with tempfile.TemporaryDirectory() as out:
         runs = study({"defaults": {}, "former": PINNED}, SET_ASIDE, range(SEEDS), Path(out))
-    print(compared(runs, baseline="former"))
-    by_budget(runs)
+    by_budget("all", runs)
+    scores = {x["method"]: x["scores"] for x in compared(runs).rows}
     theirs = [sb3.train(x, seed) for x in SET_ASIDE if sb3.can_run(x) for seed in range(SEEDS)]
     runs = pd.concat([runs, *theirs])[theirs[0].columns]
     runs = runs[runs["env"].isin(runs[runs["method"] == "sb3"]["env"])]
-    print(compared(runs, baseline="sb3"))
-    by_budget(runs)
+    by_budget("Stable-Baselines3's", runs)
+    scores = {x["method"]: x["scores"] for x in compared(runs).rows} | scores
+    for task in SET_ASIDE:
+        means = (scores[x].get(task.name, {}).get("mean") for x in METHODS)
+        SET_ASIDE_SCORES.add(task.name, task.steps, *means)
 
 
-def by_budget(runs: Any) -> None:
+def by_budget(tasks: str, runs: Any) -> None:
     """The IQM of runs that are cut at a part of their steps, and at some seconds of training."""
     part = runs["step"] / runs.groupby("run")["step"].transform("max")
     is_first = ~runs["run"].duplicated()
     cuts = {f"{x:.0%} of the steps": part <= x for x in (0.25, 0.5, 1)}
     for name, kept in (cuts | {f"{x} s": runs["seconds"] <= x for x in (3, 10, 30)}).items():
-        rows = sorted(compared(runs[kept | is_first]).rows, key=lambda x: x["method"])
-        cells = ("{method} {iqm:.2f} ({low:.2f} to {high:.2f})".format(**x) for x in rows)
-        print(name, *cells, sep=" | ", flush=True)
+        rows = compared(runs[kept | is_first]).rows
+        cells = {x["method"]: interval(x["iqm"], x["low"], x["high"]) for x in rows}
+        BUDGETS.add(tasks, name, *map(cells.get, METHODS))
 
 
 def main() -> None:

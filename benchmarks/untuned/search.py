@@ -1,8 +1,7 @@
 """The search for the defaults, over the tasks that are not set aside.
 
 `numbers` draws hyperparameters in rounds, each around the best quarter of the one before.
-`candidates` tries changes of the method on top of the present defaults. `rates` shows the
-learning rate that longer runs and larger networks need.
+`candidates` tries changes of the method on top of the present defaults.
 """
 
 import argparse
@@ -15,9 +14,9 @@ import numpy as np
 import optax
 
 import jppo
+from benchmarks.results import Table
 from benchmarks.untuned.forage import Forage
 from benchmarks.untuned.tasks import TASKS, TUNING, Task
-from benchmarks.workloads import PINNED
 
 # Where the first round draws, on a log scale. For the discounts, that is of their distance from 1.
 RANGES = {
@@ -31,6 +30,11 @@ RANGES = {
 }
 DISCOUNTS = np.array([name in ("gamma", "gae_lambda") for name in RANGES])
 FIRST_SEED = 100
+TABLE = Table(
+    "defaults_candidates",
+    "Change | Score | Time over the first",
+    "Means over 10 tasks and 3 seeds, from poor (0) to good (1), at the better of two rates.",
+)
 
 
 def restart_count(agent: Any, rollout: Any, key: Any) -> Any:
@@ -55,15 +59,6 @@ CANDIDATES: dict[str, dict[str, Any]] = {
 }
 # These can't tell candidates apart, since nearly every setting solves them.
 EASY = ("Catch-bsuite", "FourRooms-misc", "DiscountingChain-bsuite", "Battery", "Pump")
-RATES = (3e-3, 1e-3)
-LARGER: dict[str, dict[str, Any]] = {
-    "long": {"env": "Reacher-misc", "total_timesteps": 3_000_000},
-    "many_steps": {"env": "Reacher-misc", "num_epochs": 10, "num_minibatches": 32},
-    "wide": {"env": "Reacher-misc", "total_timesteps": 200_000, "hidden_sizes": (256, 256)},
-    "memory": {"env": "MetaMaze-misc", "total_timesteps": 150_000, "memory": "gru"},
-    "cheetah": {"env": "gymnasium/HalfCheetah-v5", "total_timesteps": 400_000},
-    "hopper": {"env": "gymnasium/Hopper-v5", "total_timesteps": 400_000},
-}
 
 
 def study(
@@ -95,15 +90,15 @@ def shares(runs: Any) -> dict[str, dict[str, float]]:
     }
 
 
-def report(runs: Any) -> list[str]:
-    """Prints the methods, and returns their names, best first. A mean counts every failure."""
+def report(runs: Any) -> dict[str, float]:
+    """Prints the methods, and returns their means, best first. A mean counts every failure."""
     found = shares(runs)
     means = {name: np.mean([*x.values()]) for name, x in found.items()}
     ranked = sorted(found, key=lambda name: -means[name])
     print("mean ", *(f"{name.split('/')[-1]:.5}".ljust(5) for name in found[ranked[0]]))
     for name in ranked:
         print(*(f"{x:5.2f}" for x in (means[name], *found[name].values())), name, flush=True)
-    return ranked
+    return {name: means[name] for name in ranked}
 
 
 def numbers(out: Path, rounds: int, size: int, fields: Mapping[str, Any]) -> None:
@@ -114,7 +109,7 @@ def numbers(out: Path, rounds: int, size: int, fields: Mapping[str, Any]) -> Non
     for i in range(rounds):
         named = {as_text(point): point for point in points}
         methods = {name: {**fields, **as_fields(point)} for name, point in named.items()}
-        ranked = report(study(methods, quick, [FIRST_SEED + i], out / f"round-{i}"))
+        ranked = [*report(study(methods, quick, [FIRST_SEED + i], out / f"round-{i}"))]
         best = np.array([named[name] for name in ranked[: size // 4]])
         print(f"The middle of the best quarter: {as_fields(best.mean(0))}\n", flush=True)
         points = best.mean(0) + best.std(0, ddof=1) * rng.normal(size=points.shape)
@@ -139,25 +134,19 @@ def candidates(out: Path, names: Sequence[str], seeds: int, fields: Mapping[str,
     }
     tasks = [x for x in TUNING if not x.is_python and x.name not in EASY]
     runs = study(methods, tasks, range(2 * FIRST_SEED, 2 * FIRST_SEED + seeds), out / "candidates")
-    report(runs)
-    print(runs.groupby(["method", "run"])["seconds"].max().groupby("method").sum() / seeds)
-
-
-def rates(out: Path, names: Sequence[str], seeds: int, fields: Mapping[str, Any]) -> None:
-    """Each of the `LARGER` runs under the former defaults, and under several learning rates."""
-    methods = {"former": PINNED} | {f"{x:g}": {**fields, "learning_rate": x} for x in RATES}
-    for name in names:
-        settings = [{"method": k, **x, **LARGER[name]} for k, x in methods.items()]
-        options: dict[str, Any] = {"seeds": range(300, 300 + seeds), "out": out / name}
-        runs = jppo.run_experiment({}, settings, progress=False, **options)
-        rows = jppo.compare(runs, by="method", last=0.1).rows
-        print(name, *(f"{x['method']}: {x['iqm']:.4g}" for x in rows), sep="  ", flush=True)
+    means = report(runs)
+    seconds = runs.groupby(["method", "run"])["seconds"].max().groupby("method").sum()
+    best = {name: next(x for x in means if x.split()[0] == name) for name in names}
+    for name, method in best.items():
+        TABLE.add(
+            name, round(means[method], 2), round(seconds[method] / seconds[best[names[0]]], 1)
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["numbers", "candidates", "rates"])
-    parser.add_argument("names", nargs="*", help=", ".join([*CANDIDATES, *LARGER]))
+    parser.add_argument("what", choices=["numbers", "candidates"])
+    parser.add_argument("names", nargs="*", help=", ".join(CANDIDATES))
     parser.add_argument("--out", type=Path, default=Path("runs/untuned"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--size", type=int, default=32, help="the settings of a round")
@@ -167,8 +156,6 @@ def main() -> None:
     jppo.setup()
     if args.what == "numbers":
         numbers(args.out, args.rounds, args.size, args.set)
-    elif args.what == "rates":
-        rates(args.out, args.names or [*LARGER], args.seeds, args.set)
     else:
         candidates(args.out, args.names or [*CANDIDATES], args.seeds, args.set)
 

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 import jppo
 from benchmarks.options import make_parser
+from benchmarks.results import Table
 from benchmarks.untuned.applied import Step, reals
 from benchmarks.untuned.tasks import TASKS
 
@@ -21,6 +22,11 @@ UNITS = {
 # Battery has a meter that drifts, Office a constant, and Pump a rare flag and a tiny number.
 NAMES = ("MountainCar-v0", "Battery", "Office", "Pump", "Forage")
 SEEDS = 4
+TABLE = Table(
+    "defaults_units",
+    "Task | As it is | Both times 0.001 | Both times 1,000,000 | Observations times 1,000 plus 1M",
+    "Means with the observations and the rewards in other units.",
+)
 
 
 class OtherUnits:
@@ -63,9 +69,7 @@ def main() -> None:
         config = jppo.Config(total_timesteps=task.steps, info_keys="reward:sum")
         result = jppo.run_sweep(config, settings, seeds=SEEDS, env=env, progress=False)
         scores = jppo.summarize(result, metric="episode_sum/reward", last=0.1).scores
-        rows = zip(UNITS, np.reshape(scores, (len(UNITS), SEEDS)), strict=True)
-        cells = (f"{k} {x.mean():.4g} ({x.min():.4g} to {x.max():.4g})" for k, x in rows)
-        print(task.name, *cells, sep=" | ", flush=True)
+        TABLE.add(task.name, *np.reshape(scores, (len(UNITS), SEEDS)).mean(axis=1))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from jppo.envs.randomization import Drawn
 from jppo.envs.spaces import PLAYER
 from jppo.evaluation.results import Evaluation, sides_of
 from jppo.math.collectives import fetch
+from jppo.math.scans import while_loop
 from jppo.math.trees import select, take
 from jppo.multiagent.sources import stepper_of
 from jppo.policy.acting import History, decide, first_history
@@ -197,7 +198,7 @@ def score(policy: Policy, tally: Tally, limit: int, greedy: bool | None) -> Tall
     def goes_on(tally: Tally) -> jax.Array:
         return tally[0].playing.any() & (tally[1].lengths.max() < limit)
 
-    return jax.lax.while_loop(goes_on, lambda tally: tallied(policy, tally, greedy)[0], tally)
+    return while_loop(goes_on, lambda tally: tallied(policy, tally, greedy)[0], tally)
 
 
 def tallied(

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from jppo.base.names import unknown
 from jppo.base.types import AxisName, Scalar, as_float
 from jppo.math.derivatives import safe_sqrt
+from jppo.math.scans import small_scan
 from jppo.math.statistics import Moments
 from jppo.math.statistics import moments as moments_of
 from jppo.math.trees import check_same_shape
@@ -55,7 +56,7 @@ def gae(
         return advantage, advantage
 
     steps = (deltas, terminated | truncated)
-    return jax.lax.scan(step, jnp.zeros_like(deltas[0]), steps, reverse=True)[1]
+    return small_scan(step, jnp.zeros_like(deltas[0]), steps, reverse=True)[1]
 
 
 def normalize_advantages(

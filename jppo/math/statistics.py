@@ -10,6 +10,7 @@ from flax import struct
 
 from jppo.base.types import AxisName, PyTree, as_float, float_dtype
 from jppo.math.collectives import axis_size, psum
+from jppo.math.scans import small_scan
 from jppo.math.trees import align, select, zero_where
 
 _BASE = 2**32
@@ -144,5 +145,5 @@ def sum_episodes(
             after = select(is_waiting, before, after)
         return zero_where(is_end, after), (before, after)
 
-    end, (before, after) = jax.lax.scan(step, start, (steps, ends, waiting))
+    end, (before, after) = small_scan(step, start, (steps, ends, waiting))
     return end, before, after

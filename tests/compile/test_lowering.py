@@ -3,12 +3,15 @@
 import math
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jppo
 from jppo.compile.kernels import library
+from jppo.evaluation import episodes
+from jppo.math.statistics import sum_episodes
 from jppo.policy.parts import Parts
 from jppo.runs.jobs.compiled import agent_job
 from tests.toys import Toy, tiny
@@ -146,3 +149,46 @@ def test_the_runner_gives_its_state_away():
     state = job.start()
     next(job.advance(state, 1, None, False))
     assert all(x.is_deleted() for x in jax.tree.leaves(state))
+
+
+def lowered_for(platform, function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize(("platform", "turns"), [("cpu", 128), ("cuda", 8), ("tpu", 8)])
+def test_an_accelerator_unrolls_gae_and_the_sums_of_episodes(platform, turns):
+    def both(x):
+        flags = {"terminated": x > 1, "truncated": x > 2}
+        estimates = jppo.gae(rewards=x, values=x, next_values=x, **flags, gamma=0.9, gae_lambda=0.8)
+        return estimates, sum_episodes(x[0], x, x > 1)
+
+    text = lowered_for(platform, both, jnp.zeros((128, 3)))
+    lengths = re.findall(r"cond \{\s+\S+ = stablehlo.constant dense<(\d+)>", text)
+    assert lengths == [str(turns)] * 2
+
+
+def test_an_accelerators_evaluation_checks_for_its_end_once_in_ten_steps():
+    ppo, key = jppo.make_ppo(CONFIG.replace(num_devices=1)), jax.random.key(0)
+    policy = jax.eval_shape(lambda: ppo.policy(ppo.init(key)))
+    tally = jax.eval_shape(lambda x: episodes.start_tally(x, key, 4), policy)
+
+    def has_ten_turns(platform):
+        text = lowered_for(platform, lambda *x: episodes.score(*x, greedy=True), policy, tally, 9)
+        return bool(re.search(r"cond \{\s+\S+ = stablehlo.constant dense<10>", text))
+
+    assert [has_ten_turns(x) for x in ("cpu", "cuda", "tpu")] == [False, True, True]
+
+
+@pytest.mark.slow
+def test_the_accelerators_forms_give_the_cpus_results(monkeypatch):
+    def outcome():
+        config = tiny(env="CartPole-v1", num_steps=20, hidden_sizes=(4,))  # no multiple of 16
+        result = jppo.run(config, progress=False)
+        played = jppo.evaluate(result, 16, greedy=False, max_steps=23)  # nor of 10
+        assert 0 < played.finished.sum() < 16
+        return result.metrics, played.returns, played.lengths, played.finished
+
+    expected = outcome()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    found, expected = jax.tree.map(jnp.nan_to_num, (outcome(), expected))
+    chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=1e-6)

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import jppo
-from benchmarks.per_minibatch import columns_for
 from jppo.math.trees import take
 from jppo.offline.horizons import look_ahead
 from jppo.offline.train import make_offline_trainer
 from jppo.policy.acting import decide
 from jppo.policy.parts import Parts
 from tests.offline.data import columns, short
+from tests.offline.per_row import columns_for
 from tests.toys import assert_close, assert_same, differ, log_of, shaken, tiny
 
 KEY = jax.random.key(0)

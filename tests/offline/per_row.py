@@ -1,6 +1,5 @@
-"""An offline learner that does its preprocessing again for every minibatch, as many trainers do."""
+"""An offline learner's preprocessing, done again for each row alone."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -21,11 +20,3 @@ def columns_for(
         return jax.tree.map(lambda x: x[0], algorithm.preprocess(piece))
 
     return jax.vmap(columns_of)(rows)
-
-
-def per_minibatch(algorithm: jppo.OfflineAlgorithm, span: int) -> jppo.OfflineAlgorithm:
-    def step(agent: Any, state: Any, batch: Any, key: jax.Array) -> Any:
-        columns = columns_for(algorithm, agent.dataset, batch.rows, span)
-        return algorithm.step(agent, state, batch.replace(columns=columns), key)
-
-    return dataclasses.replace(algorithm, preprocess=lambda dataset: {}, step=step)
