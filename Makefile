@@ -14,6 +14,7 @@ NEWEST += $(addprefix tests/compile/test_,lowering.py reuse.py)
 
 .PHONY: train test test-quick test-slow test-extras test-newest test-exhaustive test-accelerator
 .PHONY: lint docs snapshots constraints benchmark benchmark-setup benchmark-accelerator
+.PHONY: benchmark-page
 
 train: .venv/has-base
 	$(BIN)/jppo train $(ENV) $(ARGS)
@@ -60,6 +61,9 @@ benchmark-setup: .venv-extras/has-all .venv-brax/has-peer
 
 benchmark-accelerator: .venv/has-base .venv-rejax/has-peer
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)
+
+benchmark-page: .venv/has-base
+	$(BIN)/python -m benchmarks.page
 
 # Pin what is installed now. A local build's suffix, such as torch's +cpu, is left off.
 # Keep ml_dtypes off 0.7.0, which adds 0.6 s to each of the many processes that import JAX.

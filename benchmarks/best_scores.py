@@ -23,7 +23,7 @@ from benchmarks.results import Table, mean
 TABLE = Table(
     "best_scores",
     "Task | To pass | jppo | Verdict | Seeds | Training return, last 5% | Steps",
-    "Means over the seeds of PPO under each task's preset. A run takes 1 to 8 minutes on one core.",
+    "Means over the seeds of PPO under each task's preset.",
     packages=("gymnax", "pgx", "envpool"),
 )
 

@@ -21,7 +21,7 @@ class Workload:
     num_epochs: int = 4
     gamma: float = 0.99
     entropy_coef: float = 0.01
-    init_std: float | None = None
+    init_std: float = 1.0
     normalize_obs: bool = False
     activation: str = "tanh"
     seeds: int = 1
@@ -73,8 +73,8 @@ WORKLOADS = {
         updates=3,
         peer_scale=1 / 3,
     ),
-    "recurrent": Workload(memory="lstm", updates=64, peer="sb3_contrib", peer_scale=1 / 16),
-    "mingru": Workload(memory="mingru", updates=64, peer="jppo_lstm"),
+    "recurrent": Workload(memory="lstm", updates=192, peer="sb3_contrib", peer_scale=1 / 48),
+    "mingru": Workload(memory="mingru", updates=192, peer="jppo_lstm"),
 }
 
 # The last release's defaults. Benchmarks that are not about the defaults start from these.

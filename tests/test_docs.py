@@ -13,6 +13,8 @@ import nbformat
 import pytest
 
 import jppo
+from benchmarks import accelerator, results
+from benchmarks import page as tables
 from jppo.cli.experiment_files import read_experiment
 from jppo.cli.parser import parse
 from jppo.experiments.specs import resolve
@@ -120,18 +122,14 @@ def test_the_notebook_runs_and_shows_bars_and_pictures(tmp_path, monkeypatch):
     [
         (
             "throughput small --no-peers --scale 0.01 --repeats 1",
-            r"small .* [\d,]+ steps/s.+ [1-9]\d+ for each env step, [1-9]\d+ for",
+            r"small \| jppo: [\d,]+ .+peak: \d",
         ),
-        ("offline_speed growth --scale 0.01 --repeats 1", r"td3bc: .+ MB"),
-        ("scores CartPole-v1 --racers jppo --seeds 2", r"reached by \d of 2.+32,768 steps"),
-        ("scaling seeds --scale 0.01 --repeats 1", r"'seeds': 40.* peak +[\d.]+ MB"),
-        ("breakdown small --repeats 1", r"small .*learn +[\d.]+ ms.+\d% of [\d,]+ steps/s"),
-        ("reading", r"[1-9]\d+ functions in [1-9]\d files\s+the clipped loss: [1-9]\d* frames"),
-        ("learning chain-none", r"chain-none .*< 0.9: met"),
-        (
-            "variants cost_limit --seeds 1 --scale 0.01",
-            r"(?s)PPO-Lagrangian, cost +mean +\d.+MISSED",
-        ),
+        ("offline_speed growth --scale 0.01 --repeats 1", r"td3bc.+ MB: \d"),
+        ("scores CartPole-v1 --racers jppo --seeds 2", r"get there: \d of 2"),
+        ("scaling seeds --scale 0.01 --repeats 1", r"Sizes: 4, 40 .+Peak, MB: \d"),
+        ("wait helping --repeats 1", r"train --help.+Ratio: 0\.\d"),
+        ("learning chain-none", r"chain \| `memory`: none .+ met"),
+        ("variants cost_limit --seeds 1 --scale 0.01", r"(?s)cost \| Result: \d.+MISSED"),
     ],
 )
 def test_the_benchmarks_run(arguments, expected, tmp_path):
@@ -143,17 +141,27 @@ def test_the_benchmarks_run(arguments, expected, tmp_path):
 
 @pytest.mark.exhaustive
 def test_the_accelerator_benchmark_at_toy_size(tmp_path):
-    done = python(
-        "-m", "benchmarks.accelerator", "--toy", "--no-peers", "--out", tmp_path, cache=tmp_path
-    )
-    assert "4 cases ran on" in done.stdout, done.stderr
-    cases = json.loads((tmp_path / "results.json").read_text())["cases"]
-    assert [case["workload"]["compute_dtype"] for case in cases] == [
-        "float32",
-        "float32",
-        "bfloat16",
-        "float32",
-    ]
-    assert cases[-1]["workload"]["loops_in_command_buffers"]
-    assert all(case["jppo"]["steps_per_second"] > 0 and case["jppo"]["versions"] for case in cases)
-    assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")
+    out, options = tmp_path / "found.json", ["--toy", "--no-peers", "--minutes", "15"]
+    done = python("-m", "benchmarks.accelerator", *options, "--out", out, cache=tmp_path)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(out.read_text())
+    assert found["agrees"]
+    assert all(case["steps_per_second"]["value"] > 0 for case in found["cases"])
+    assert {x["name"] for x in found["cases"] if "over_jppo" in x} == {*accelerator.CANDIDATES}
+
+
+def test_the_pages_show_every_stored_result_and_no_other():
+    texts = [path.read_text("utf-8") for path in tables.PAGES]
+    assert [tables.filled(text) for text in texts] == texts, "Run `make benchmark-page`."
+    shown = {name for _, name, _ in tables.BLOCK.findall(texts[0])}
+    assert shown == {path.stem for path in tables.RESULTS.glob("*.json")}
+
+
+def test_a_new_result_replaces_its_own_row_alone(tmp_path):
+    table = results.Table("rates", "Task | Rate", "By the clock.")
+    how = {"script": "s", "machine": "m", "versions": {"jax": "1"}, "commit": "c"}
+    for cells in (["a|b", 1], ["c", 2], ["a|b", results.median([3, 1234.56, 4])]):
+        table.save(tmp_path, {"cells": cells} | how)
+    text = tables.filled("<!-- results: rates -->\nold\n<!-- end -->", tmp_path)
+    assert "| a\\|b | 4 (3 to 1,235) |\n| c | 2 |\n\nBy the clock." in text
+    assert "old" not in text
