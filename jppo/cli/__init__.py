@@ -4,6 +4,7 @@ A mistake gets one line and the exit status 2, and a run that fails gets one lin
 jppo or in the user's code, gets a traceback.
 """
 
+import atexit
 import contextlib
 import gc
 import os
@@ -18,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The options are read before JAX is imported, so help and a mistyped one need no wait."""
     try:
         args = parse(argv)
-        with _sparing_the_collector() if argv is None else contextlib.nullcontext():
+        with _as_own_process() if argv is None else contextlib.nullcontext():
             from jppo.cli.running import run
         return run(args)
     except InputError as error:
@@ -32,13 +33,23 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 @contextlib.contextmanager
-def _sparing_the_collector() -> Iterator[None]:
-    """Looking for garbage among modules and traced programs takes a tenth of a short run."""
+def _as_own_process() -> Iterator[None]:
+    """Around the imports: settings that shorten a small run, and would be rude in a library.
+
+    They save looking for garbage among modules and traced programs, writing a traceback into each
+    operation, and compiling an environment's tiny programs anew.
+    """
     gc.disable()
     yield
+    import jax
+
     gc.freeze()
     gc.set_threshold(10_000)
     gc.enable()
+    atexit.register(gc.freeze)
+    for name in ("jax_traceback_in_locations_limit", "jax_persistent_cache_min_compile_time_secs"):
+        if name.upper() not in os.environ:
+            jax.config.update(name, 0)
 
 
 def show(*words: object) -> None:

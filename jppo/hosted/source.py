@@ -165,8 +165,6 @@ class HostSource:
             record["may_pay"] = tape.absent[-1] & envs.has_paid_absent
         elif tape.is_out is not None:
             record["is_out"] = tape.is_out
-        else:
-            record["dropped"] = _spoiled_steps(faulty, ended)
         if envs.has_games:  # whole games are reported, and not lives
             record["_sums"] = self._sum_games(tape)
         reset_keys = None if tape.drawn[2] is None else np.roll(tape.drawn[2], -1, 0)
@@ -183,14 +181,6 @@ class HostSource:
             self._games[:, over] = 0
         names = ("episodes", "episode_return", "episode_length")
         return dict(zip(names, totals.astype(float_dtype())[:, None, None], strict=True))
-
-
-def _spoiled_steps(faulty: np.ndarray, ended: np.ndarray) -> np.ndarray:
-    """`spoiled_steps`. XLA would copy that into each use, for a quarter of the compile time."""
-    spoiled = faulty & ended
-    for t in reversed(range(len(ended) - 1)) if spoiled.any() else ():
-        spoiled[t] |= spoiled[t + 1] & ~ended[t]
-    return spoiled
 
 
 def _acts_by_rows(trainer: Trainer) -> bool:

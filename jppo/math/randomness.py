@@ -134,19 +134,24 @@ def random_groups(key: jax.Array, deals: int, num_groups: int, group_size: int) 
     uniform shuffle.
     """
     shape = (deals, _SHUFFLE_ROUNDS, num_groups + group_size)
-    # These are `jax.random.bits`, in a form that XLA does not compute anew for each of its uses.
-    pairs = split_data(key, math.prod(shape)).ravel()
-    turns = (pairs[::2] ^ pairs[1::2]).reshape(shape)
+    turns = _random_bits(jax.random.key_data(key), 32, shape)
     return jax.vmap(lambda turns: deal(turns, num_groups, group_size))(turns)
 
 
 def deal(turns: jax.Array, num_groups: int, group_size: int) -> jax.Array:
     """One deal. Each round's random `turns` are those of the rows, and then of the columns."""
-    row, column = jnp.indices((num_groups, group_size), jnp.uint32)
-    row_turns, column_turns = turns[:, :num_groups] % group_size, turns[:, num_groups:] % num_groups
-    for i in range(_SHUFFLE_ROUNDS if num_groups > 1 else 0):
-        column = _wrap(column + row_turns[i].at[row].get(mode="promise_in_bounds"), group_size)
-        row = _wrap(row + column_turns[i].at[column].get(mode="promise_in_bounds"), num_groups)
+
+    def rotate(places: PyTree, turns: PyTree) -> PyTree:
+        row, column = places
+        of_rows, of_columns = turns[:num_groups] % group_size, turns[num_groups:] % num_groups
+        column = _wrap(column + of_rows.at[row].get(mode="promise_in_bounds"), group_size)
+        row = _wrap(row + of_columns.at[column].get(mode="promise_in_bounds"), num_groups)
+        return (row, column), None
+
+    zeros = jnp.zeros_like(turns, shape=(2, num_groups, group_size))  # varying as `turns` do
+    row, column = zeros + jnp.indices((num_groups, group_size), jnp.uint32)
+    if num_groups > 1:
+        (row, column), _ = jax.lax.scan(rotate, (row, column), turns)
     return (row * group_size + column).astype(jnp.int32)
 
 

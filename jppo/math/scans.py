@@ -21,7 +21,7 @@ def small_scan(
     """
 
     def scan(unroll: int) -> Callable[..., PyTree]:
-        return lambda *args: jax.lax.scan(step, *args, reverse=reverse, unroll=unroll)
+        return lambda first, each: jax.lax.scan(step, first, each, reverse=reverse, unroll=unroll)
 
     return jax.lax.platform_dependent(carry, steps, cpu=scan(1), default=scan(UNROLL))
 

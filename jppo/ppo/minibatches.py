@@ -131,13 +131,17 @@ def make_gather(agent: Agent, rollout: Rollout) -> Gather:
     numbers, layout = jax.tree.flatten({n: getattr(rollout, n) for n in _NUMBERS + _OF_STREAMS})
     others = {name: getattr(rollout, name) for name in _OTHERS}
     table = merge_leading((inputs, jnp.stack(numbers, axis=-1), others))
+    # A CPU gathers flat rows several times faster than images.
+    flat = jax.tree.map(lambda x: x.reshape(len(x), -1) if x.ndim > 2 and x.size else x, table)
 
     def gather(turn: Turn) -> tuple[Agent, Minibatch]:
         rows = chunks = turn.chunks
         if length > 1:
             first = chunks // columns * (length * columns) + chunks % columns
             rows = (first[None] + jnp.arange(length)[:, None] * columns).ravel()
-        inputs, stacked, others = _rows(table, rows)
+        inputs, stacked, others = jax.tree.map(
+            lambda x, whole: x.reshape(len(x), *whole.shape[1:]), _rows(flat, rows), table
+        )
         fields = others | jax.tree.unflatten(layout, [stacked[:, i] for i in range(len(numbers))])
         fields["valid"] = None if rollout.valid is None else fields["valid"] > 0
         if fields["next_obs"] is not None:

@@ -14,6 +14,7 @@ from jppo.base.nodes import Node
 from jppo.base.types import AxisName, PyTree, Scalar, float_dtype
 from jppo.envs import spaces
 from jppo.math.collectives import varying
+from jppo.math.scans import small_scan
 from jppo.math.statistics import sum_episodes
 from jppo.math.trees import take, zero_where
 from jppo.policy.acting import History, first_history, with_agents
@@ -224,10 +225,12 @@ def add_up(
 
 def spoiled_steps(faulty: jax.Array, ended: jax.Array) -> jax.Array:
     """The `faulty` steps, each of which ends an episode, and those before them in that episode."""
-    steps = jnp.arange(len(ended), dtype=jnp.int32)[:, None]
-    # The next end at or after each step, as twice its index, plus 1 if it is faulty.
-    next_end = jax.lax.cummin(jnp.where(ended, 2 * steps + faulty, 2 * len(ended)), reverse=True)
-    return next_end & 1 > 0
+
+    # XLA would copy a cumulative minimum into each use, for a quarter of the compile time.
+    def step(is_spoiled: jax.Array, now: tuple[jax.Array, jax.Array]) -> PyTree:
+        return (jnp.where(*now, is_spoiled),) * 2
+
+    return small_scan(step, jnp.zeros_like(faulty[0] & ended[0]), (ended, faulty), reverse=True)[1]
 
 
 def breaks(rollout: Rollout) -> jax.Array:

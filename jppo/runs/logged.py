@@ -133,7 +133,8 @@ def _of_result(result: Any) -> Logged:
     metrics = {name: np.asarray(x) for name, x in fetch(dict(result.metrics)).items()}
     updates = next(iter(metrics.values())).shape[-1]
     learner = getattr(result.state, "learner", None)
-    total = updates if learner is None else float(np.max(fetch(learner.steps.as_float())))
+    steps = learner and fetch(learner.steps)
+    total = updates if steps is None else float(np.max(steps.high * 2.0**32 + steps.low))
     found = Logged(
         metrics={name: x.reshape(-1, updates) for name, x in metrics.items()},
         steps=np.arange(1, updates + 1) * total / updates,
