@@ -36,8 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _as_own_process() -> Iterator[None]:
     """Around the imports: settings that shorten a small run, and would be rude in a library.
 
-    They save looking for garbage among modules and traced programs, writing a traceback into each
-    operation, and compiling an environment's tiny programs anew.
+    They save looking for garbage among modules and traced programs, and writing a traceback into
+    each operation.
     """
     gc.disable()
     yield
@@ -47,9 +47,8 @@ def _as_own_process() -> Iterator[None]:
     gc.set_threshold(10_000)
     gc.enable()
     atexit.register(gc.freeze)
-    for name in ("jax_traceback_in_locations_limit", "jax_persistent_cache_min_compile_time_secs"):
-        if name.upper() not in os.environ:
-            jax.config.update(name, 0)
+    if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
+        jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def show(*words: object) -> None:
