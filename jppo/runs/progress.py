@@ -104,9 +104,8 @@ class Progress:
             return f"{text} No episode ended in the last 5%. The last known return: {returns}"
         if self._job.labels:
             return f"{text} Mean return in the last 5%, with each run counted alike: {returns}"
-        return (
-            f"{text} Mean return of the {episodes:,} episodes that ended in the last 5%: {returns}"
-        )
+        ended = f"{episodes:,} episode{'s' * (episodes > 1)}"
+        return f"{text} Mean return of the {ended} that ended in the last 5%: {returns}"
 
     def _news(self, history: MetricHistory) -> str:
         columns, parts = history.columns(), []

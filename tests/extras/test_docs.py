@@ -27,11 +27,11 @@ def test_the_page_goes_the_whole_way(page, files, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("best_scores gymnasium/Hopper-v5 --seeds 0 --scale 0.005", r"against 2609: MISSED"),
-        ("agents kuhn_poker --seeds 0 --scale 0.001", r"(?s)exploitability 0\.[2-5].+MISSED"),
+        ("best_scores gymnasium/Hopper-v5 --seeds 0 --scale 0.005", r"To pass: 2,609 .+missed"),
+        ("agents kuhn_poker --seeds 0 --scale 0.001", r"(?s)seed: 0\.[2-5].+MISSED"),
     ],
 )
 def test_the_benchmarks_run(arguments, expected, tmp_path):
     done = python("-m", *f"benchmarks.{arguments}".split(), cache=tmp_path)
     assert re.search(expected, done.stdout), done.stderr
-    assert done.returncode == ("MISSED" in expected), done.stderr
+    assert done.returncode == 1, done.stderr  # toy sizes miss the goals
