@@ -43,7 +43,7 @@ def caption(table: dict[str, Any]) -> str:
 
     rows = table["rows"]
     scripts = each(f"`python -m {x['script']}`" for x in rows)
-    versions = each(f"{name} {x}" for row in rows for name, x in row["versions"].items())
+    versions = each(sorted(f"{name} {x}" for row in rows for name, x in row["versions"].items()))
     machines, commits = each((x["machine"] for x in rows), " or "), each(x["commit"] for x in rows)
     return f"{table['method']}\n<small>{scripts} at {commits}, on {machines}; {versions}.</small>"
 
