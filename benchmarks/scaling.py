@@ -15,7 +15,7 @@ TABLE = Table(
     "scaling",
     "What grows | Workload | Sizes | Steps a second | Time over the first | Program, MB | Peak, MB"
     " | Compile, s",
-    "Each size has a process of its own, and the two take turns. The first row's runs have one device.",
+    "Each size has a process of its own, and the two take turns. The first row has one device.",
 )
 # What varies, the workload that it starts from, and the changes for each case.
 SERIES = {
