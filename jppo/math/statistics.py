@@ -108,7 +108,8 @@ def moments(
     axes = tuple(range(x.ndim if sample_axes is None else sample_axes))
     count = count_samples(x.shape[: len(axes)], mask, axis_name) if count is None else count
     local_mean = functools.partial(part_of_mean, axes=axes, mask=mask, count=count)
-    rough_mean = psum(local_mean(x), axis_name)
+    x = x if mask is None else jnp.where(align(mask, x), x, 0)  # so that XLA stores only this form
+    rough_mean = psum(local_mean(x, mask=None), axis_name)
     deviations = x - jnp.expand_dims(rough_mean, axes)
     # `error` is what rounding took from the mean. With it, constant samples have exactly their
     # own value as the mean, and normalize to zeros rather than to amplified rounding noise.

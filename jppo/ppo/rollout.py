@@ -230,7 +230,9 @@ def spoiled_steps(faulty: jax.Array, ended: jax.Array) -> jax.Array:
     def step(is_spoiled: jax.Array, now: tuple[jax.Array, jax.Array]) -> PyTree:
         return (jnp.where(*now, is_spoiled),) * 2
 
-    return small_scan(step, jnp.zeros_like(faulty[0] & ended[0]), (ended, faulty), reverse=True)[1]
+    # As floats, its zeros are those of the other loops, and need no kernels of their own.
+    start = jnp.zeros_like(faulty[0] & ended[0], float_dtype())
+    return small_scan(step, start, (ended, faulty), reverse=True)[1] > 0
 
 
 def breaks(rollout: Rollout) -> jax.Array:
