@@ -82,23 +82,30 @@ def late_rate(times: list[float]) -> float:
     return ENVS * STEPS * (len(late) - 1) / (late[-1] - late[0])
 
 
-def run_jppo(task: Task, seed: int, cache: str) -> dict[str, Any]:
+def time_collecting() -> list[float]:
+    """A list that gets the seconds of each later rollout. The release has no such source."""
+    from jppo.hosted.source import HostSource
+
+    collect, seconds = HostSource.take_steps, []
+
+    def timed_collect(*arguments: Any) -> Any:
+        start, found = time.perf_counter(), collect(*arguments)
+        seconds.append(time.perf_counter() - start)
+        return found
+
+    HostSource.take_steps = timed_collect
+    return seconds
+
+
+def run_jppo(task: Task, seed: int, cache: str, is_release: bool) -> dict[str, Any]:
     import jppo
 
     jppo.setup(compilation_cache=cache or False)
     config = jppo.Config(total_timesteps=task.steps, num_envs=ENVS, num_steps=STEPS, **PINNED)
     config = config.replace(num_epochs=1, shared_torso=True) if task.has_images else config
-    is_named, times, collecting = isinstance(task.env, str), [], []
-    if source := getattr(sys.modules.get("jppo.hosted.source"), "HostSource", None):
-        collect = source.take_steps
-
-        def timed_collect(*arguments: Any) -> Any:
-            start, found = time.perf_counter(), collect(*arguments)
-            collecting.append(time.perf_counter() - start)
-            return found
-
-        source.take_steps = timed_collect
+    is_named, times = isinstance(task.env, str), []
     start = time.perf_counter()
+    collecting = None if is_release else time_collecting()
     jppo.run(
         config.replace(env=f"gymnasium/{task.env}") if is_named else config,
         seed,
@@ -107,7 +114,9 @@ def run_jppo(task: Task, seed: int, cache: str) -> dict[str, Any]:
         callback=lambda _: times.append(time.perf_counter()),
     )
     found = {"rate": late_rate(times), "whole": time.perf_counter() - start}
-    return found | {"collecting": collecting and late_rate([*itertools.accumulate(collecting)])}
+    if collecting is not None:
+        found["collecting"] = late_rate([*itertools.accumulate(collecting)])
+    return found
 
 
 def run_sb3(task: Task, seed: int, vector: str, threads: int) -> dict[str, Any]:
@@ -167,8 +176,8 @@ def measure(who: str, name: str, *arguments: Any, root: Path = ROOT) -> dict[str
 
 def compare(name: str, release: Path, repeats: int, cache: str, has_peer: bool) -> None:
     runs: dict[str, Callable[[int], dict[str, Any]]] = {
-        "jppo": lambda seed: measure("jppo", name, seed, cache),
-        "release": lambda seed: measure("jppo", name, seed, cache, root=release),
+        "jppo": lambda seed: measure("jppo", name, seed, cache, False),
+        "release": lambda seed: measure("jppo", name, seed, cache, True, root=release),
     }
     for run in runs.values() if cache else ():
         run(0)

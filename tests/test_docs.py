@@ -128,6 +128,7 @@ def test_the_notebook_runs_and_shows_bars_and_pictures(tmp_path, monkeypatch):
         ("scores CartPole-v1 --racers jppo --seeds 2", r"get there: \d of 2"),
         ("scaling seeds --scale 0.01 --repeats 1", r"Sizes: 4, 40 .+Peak, MB: \d"),
         ("wait helping --repeats 1", r"train --help.+Ratio: 0\.\d"),
+        ("python_envs cartpole --no-peers --repeats 1", r"Collecting, over that: \d"),
         ("learning chain-none", r"chain \| `memory`: none .+ met"),
         ("variants cost_limit --seeds 1 --scale 0.01", r"(?s)cost \| Result: \d.+MISSED"),
     ],
