@@ -1,4 +1,7 @@
-"""Policies in and out. `exports` and `sides` run in `.venv-extras`, and `sb3` in `.venv`."""
+"""Policies in and out. `exports` and `sides` run in `.venv-extras`, and `sb3` in `.venv`.
+
+`exports` also needs gcc, clang and arm-none-eabi-gcc.
+"""
 
 import functools
 import shutil
